@@ -1,0 +1,83 @@
+"""Triton kernels for box IoU, matching, scatter and broadcast elementwise operators."""
+
+import importlib
+from types import ModuleType
+
+from tkernels.ops.boxes.api import box_iou
+from tkernels.ops.elementwise.api import (
+    add,
+    atan2,
+    bitwise_and,
+    bitwise_left_shift,
+    bitwise_or,
+    bitwise_right_shift,
+    bitwise_xor,
+    div,
+    eq,
+    floor_divide,
+    fmod,
+    ge,
+    gt,
+    le,
+    logical_and,
+    logical_or,
+    logical_xor,
+    lt,
+    maximum,
+    minimum,
+    mul,
+    ne,
+    pow,
+    quantized_compare,
+    remainder,
+    squared_difference,
+    sub,
+)
+from tkernels.ops.matching.api import Assignment, Matching, argmax_match, bipartite_match
+from tkernels.ops.scatter.api import scatter_nd, scatter_nd_
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Assignment",
+    "Matching",
+    "add",
+    "argmax_match",
+    "atan2",
+    "bipartite_match",
+    "bitwise_and",
+    "bitwise_left_shift",
+    "bitwise_or",
+    "bitwise_right_shift",
+    "bitwise_xor",
+    "box_iou",
+    "div",
+    "eq",
+    "floor_divide",
+    "fmod",
+    "ge",
+    "gt",
+    "le",
+    "logical_and",
+    "logical_or",
+    "logical_xor",
+    "lt",
+    "maximum",
+    "minimum",
+    "mul",
+    "ne",
+    "pow",
+    "quantized_compare",
+    "remainder",
+    "scatter_nd",
+    "scatter_nd_",
+    "squared_difference",
+    "sub",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`tkernels.testing` needs Triton, so it is imported when first used, as is `compat`."""
+    if name in ("compat", "testing"):
+        return importlib.import_module(f"tkernels.{name}")
+    raise AttributeError(f"module 'tkernels' has no attribute {name!r}")

@@ -1,0 +1,115 @@
+"""From a planned launch to a compiled kernel, for any GPU, present or not.
+
+The signature is written from the plan rather than inferred from values. Triton's own inference
+compiles up to three variants for each integer, and inside tuples it cannot be turned off.
+"""
+
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+
+from tkernels.runtime import dtypes
+from tkernels.runtime.plan import (
+    VECTOR_BYTES,
+    Const,
+    Launch,
+    Multiple,
+    Number,
+    Operand,
+    Scalar,
+    map_leaves,
+)
+
+LANGUAGE_LOCK = threading.RLock()
+"""Held to compile and to interpret: the interpreter patches `triton.language` while it runs."""
+
+OPTIONS = {
+    "enable_fp_fusion": False,  # the same formula gives the same bits in every kernel
+    "debug": True,  # without it `tl.device_assert` compiles to nothing
+    "sanitize_overflow": False,  # `debug` would also trap integer sums, which must wrap
+    "num_stages": 1,  # no kernel here feeds a matrix unit, so there is nothing to pipeline
+}
+NVIDIA_OPTIONS = {"enable_reflect_ftz": False}  # libdevice keeps subnormals
+
+_compiled: dict[object, CompiledKernel] = {}
+
+
+def language_type(dtype: torch.dtype) -> tl.dtype:
+    return tl.int1 if dtype == torch.bool else getattr(tl, dtypes.name(dtype))
+
+
+def constant(leaf: Const | None) -> Any:
+    """The value of a compile-time argument, with torch dtypes translated."""
+    value = None if leaf is None else leaf.value
+    return language_type(value) if isinstance(value, torch.dtype) else value
+
+
+def _type_name(dtype: torch.dtype) -> str:
+    return language_type(dtype).name.replace("uint", "u").replace("int", "i")
+
+
+def _leaf_type(leaf: Any, index_dtype: torch.dtype) -> str:
+    match leaf:
+        case Operand():
+            return "*" + _type_name(leaf.dtype)
+        case Scalar() | Number():
+            return _type_name(leaf.dtype)
+        case Const() | None:
+            return "constexpr"
+        case Multiple() | int() if not isinstance(leaf, bool):
+            return _type_name(index_dtype)
+    raise TypeError(f"a kernel argument needs a type: wrap {leaf!r} in Number or Const")
+
+
+def _paths(values: tuple[Any, ...], *prefix: int) -> Iterator[tuple[tuple[int, ...], Any]]:
+    for position, value in enumerate(values):
+        if isinstance(value, tuple):
+            yield from _paths(value, *prefix, position)
+        else:
+            yield (*prefix, position), value
+
+
+def source(launch: Launch) -> ASTSource:
+    """The kernel with everything that it is specialised on."""
+    index_dtype = launch.index_dtype
+    types = map_leaves(lambda leaf: _leaf_type(leaf, index_dtype), launch.args)
+    constants, attributes = {}, {}
+    for path, leaf in _paths(launch.args):
+        if leaf is None or isinstance(leaf, Const):
+            constants[path] = constant(leaf)
+        elif isinstance(leaf, Multiple):
+            attributes[path] = [["tt.divisibility", leaf.of]]
+        elif isinstance(leaf, Operand) and leaf.aligned:
+            attributes[path] = [["tt.divisibility", VECTOR_BYTES]]
+    signature = dict(zip(launch.kernel.arg_names, types, strict=True))
+    return ASTSource(launch.kernel, signature, constants, attributes)
+
+
+def specialisation(launch: Launch) -> tuple[str, int]:
+    """Equal for launches that share a compiled kernel."""
+    return source(launch).hash(), launch.num_warps
+
+
+def target(arch: int | str) -> GPUTarget:
+    """90 is sm_90; a string such as "gfx942" is an AMD GPU."""
+    if isinstance(arch, int):
+        return GPUTarget("cuda", arch, 32)
+    return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+
+
+def compile_launch(launch: Launch, arch: int | str, device: int | None = None) -> CompiledKernel:
+    """Compile, once. A kernel is loaded onto one `device`, so each device has its own."""
+    with LANGUAGE_LOCK:
+        key = (specialisation(launch), arch, device)
+        if key not in _compiled:
+            options = {**OPTIONS, "num_warps": launch.num_warps}
+            if isinstance(arch, int):
+                options.update(NVIDIA_OPTIONS)
+            _compiled[key] = triton.compile(source(launch), target(arch), options)
+        return _compiled[key]

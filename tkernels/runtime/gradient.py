@@ -1,0 +1,47 @@
+"""One description of a gradient, attached in each of the ways that torch needs."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+
+class Gradient(NamedTuple):
+    """The two halves of an `autograd.Function`."""
+
+    setup_context: Callable[[Any, tuple[Any, ...], Any], None]
+    backward: Callable[..., tuple[Any, ...]]
+
+
+def eager(name: str, run: Callable[..., Any], gradient: Gradient) -> Callable[..., Any]:
+    """For plain autograd. A Function with a separate `setup_context` costs more on each call."""
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        output = run(*args)
+        gradient.setup_context(ctx, args, output)
+        return output
+
+    return _function(name, forward=forward, backward=gradient.backward)
+
+
+def transformable(name: str, run: Callable[..., Any], gradient: Gradient) -> Callable[..., Any]:
+    """For `torch.func`, and to refuse the tangents that a registered operator drops silently."""
+
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        raise NotImplementedError(f"{name}: forward-mode differentiation is not supported")
+
+    return _function(
+        name,
+        forward=lambda *args: run(*args),
+        setup_context=gradient.setup_context,
+        backward=gradient.backward,
+        jvp=jvp,
+    )
+
+
+def _function(name: str, **methods: Callable[..., Any]) -> Callable[..., Any]:
+    members: dict[str, Any] = {key: staticmethod(method) for key, method in methods.items()}
+    members["generate_vmap_rule"] = "setup_context" in methods
+    title = name.title().replace("_", "")
+    function: Any = type(title, (torch.autograd.Function,), members)
+    return function.apply
