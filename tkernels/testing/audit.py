@@ -1,0 +1,112 @@
+"""Reads compiled code for what the interpreter cannot show."""
+
+import collections
+import functools
+import math
+import re
+import subprocess
+import tempfile
+from typing import NamedTuple
+
+import triton
+from triton.compiler import CompiledKernel
+
+from tkernels.testing.memory import KernelFault
+
+_INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)(.*?);")
+_LABEL = re.compile(r"\.L_x_\d+")
+_VOLATILE_LOAD = re.compile(r"tt\.load .*isVolatile = true.*: (?:tensor<((?:\d+x)+))?")
+
+
+class Instruction(NamedTuple):
+    opcode: str  # with its modifiers: "STG.E.128"
+    target: int | None  # for a branch, the position that it goes to
+
+
+class MachineCode:
+    """A kernel as an NVIDIA GPU would get it, read with the tools that Triton ships."""
+
+    def __init__(self, compiled: CompiledKernel) -> None:
+        self._cubin = compiled.asm["cubin"]
+
+    def _dump(self, tool: str, flag: str) -> str:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(self._cubin)
+            file.flush()
+            command = [getattr(triton.knobs.nvidia, tool).path, flag, file.name]
+            return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+    @functools.cached_property
+    def _resources(self) -> dict[str, int]:
+        usage = self._dump("cuobjdump", "-res-usage")
+        return {key: int(value) for key, value in re.findall(r"\b(REG|STACK):(\d+)", usage)}
+
+    @property
+    def registers(self) -> int:
+        return self._resources["REG"]
+
+    @property
+    def spilled_bytes(self) -> int:
+        """Stack for each thread, which is where spilled registers go."""
+        return self._resources["STACK"]
+
+    @functools.cached_property
+    def sass(self) -> str:
+        return self._dump("nvdisasm", "-c")
+
+    @functools.cached_property
+    def instructions(self) -> list[Instruction]:
+        found: list[tuple[str, list[str]]] = []
+        labels = {}
+        for line in self.sass.splitlines():
+            if label := _LABEL.match(line):
+                labels[label[0]] = len(found)
+            elif (match := _INSTRUCTION.search(line)) and match[1] != "NOP":
+                found.append((match[1], _LABEL.findall(match[2])))
+        return [
+            Instruction(opcode, labels[names[0]] if opcode.startswith("BRA") and names else None)
+            for opcode, names in found
+        ]
+
+    @functools.cached_property
+    def opcodes(self) -> collections.Counter[str]:
+        return collections.Counter(instruction.opcode for instruction in self.instructions)
+
+    def widest(self, kind: str) -> int:
+        """Bits in the widest access of a kind ("LDG", "STG" or "REDG"); 0 if there is none."""
+        return max((access_bits(op) for op in self.opcodes if op.startswith(kind)), default=0)
+
+
+def access_bits(opcode: str) -> int:
+    """The width of a memory instruction: `LDG.E.U8` is 8 bits, `REDG.E.ADD.F32x4` is 128."""
+    size = re.search(r"\.(?:[USF]|BF)?(8|16|32|64|128)(?:x(\d))?\b", opcode)
+    return int(size[1]) * int(size[2] or 1) if size else 32
+
+
+def audit(compiled: CompiledKernel) -> None:
+    """Raise `KernelFault` if a kernel compiled for an NVIDIA GPU breaks a house rule."""
+    ttir, ptx = compiled.asm["ttir"], compiled.asm["ptx"]
+    threads = 32 * compiled.metadata.num_warps
+    volatile_blocks = [
+        math.prod(int(size) for size in re.findall(r"\d+", shape))
+        for shape in _VOLATILE_LOAD.findall(ttir)
+    ]
+    rules = {
+        "spills registers": MachineCode(compiled).spilled_bytes > 0,
+        "fences an atomic: pass sem='relaxed'": re.search(
+            r"\b(atom|red|fence|membar)\S*\.(acq_rel|acquire|release|sc|gl)\b", ptx
+        ),
+        "divides approximately: use tl.div_rn": re.search(r"arith\.divf .*f32\b", ttir),
+        "may fuse a multiply and an add": compiled.metadata.enable_fp_fusion,
+        "lost its device assertion": "tt.assert" in ttir and "__assertfail" not in ptx,
+        "traps integer overflow": "overflow detected" in ttir,
+        "reads changing memory twice, once for each of two layouts": (
+            compiled.asm["ttgir"].count("isVolatile = true") != len(volatile_blocks)
+        ),
+        # Each warp would load its own copy, and they could disagree and branch around a barrier.
+        "reads changing memory in a block smaller than the program": any(
+            size < threads for size in volatile_blocks
+        ),
+    }
+    if broken := [rule for rule, applies in rules.items() if applies]:
+        raise KernelFault(f"{compiled.name} {'; '.join(broken)}")
