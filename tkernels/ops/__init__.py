@@ -1,0 +1,1 @@
+"""The four operator families. Each has the same parts: api, checks, plan, kernels, reference."""

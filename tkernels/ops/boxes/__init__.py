@@ -1,0 +1,1 @@
+"""Overlap measures between axis-aligned boxes."""

@@ -1,0 +1,1 @@
+"""Binary and comparison operators with torch's broadcasting and type promotion."""

@@ -1,0 +1,1 @@
+"""Matching rows to columns by score."""

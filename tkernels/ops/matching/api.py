@@ -1,0 +1,115 @@
+"""Matching.
+
+Scores are `[..., R, C]` of any float dtype, and no gradient flows. Ties go to the lowest index.
+Thresholds are rounded to float32 (float64 for float64 scores) and compared exactly, and NaN never
+matches. These arguments are common to all:
+
+row_mask, col_mask: bool `[..., R]` and `[..., C]`, True for the entries that are real.
+row_offsets: B + 1 integers from 0 to R, a list or a tensor, that cut `[R, C]` into B problems.
+    Results by column are then `[B, C]`, with rows counted from the start of their problem.
+    `row_mask` is `[R]`, and `col_mask` is `[C]` or `[B, C]`.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tkernels.ops.matching import checks, reference
+from tkernels.ops.matching.checks import Offsets
+from tkernels.runtime.operator import Operator, exportable
+
+_PROBLEMS = "Tensor score, Tensor? row_offsets, Tensor? row_mask, Tensor? col_mask"
+_BIPARTITE_MATCH = Operator(
+    f"bipartite_match({_PROBLEMS}, Scalar min_score) -> (Tensor, Tensor, Tensor)",
+    check=checks.bipartite_match,
+    prepare=checks.host_offsets("bipartite_match"),
+    reference=reference.bipartite_match,
+    plan="tkernels.ops.matching.plan:bipartite_match",
+)
+_ARGMAX_MATCH = Operator(
+    f"argmax_match({_PROBLEMS}, Scalar high, Scalar low, Scalar force_above, str force)"
+    " -> (Tensor, Tensor)",
+    check=checks.argmax_match,
+    prepare=checks.host_offsets("argmax_match"),
+    reference=reference.argmax_match,
+    plan="tkernels.ops.matching.plan:argmax_match",
+)
+
+
+@exportable
+class Matching(NamedTuple):
+    """A one-to-one matching. An unmatched or masked row or column has index -1 and score 0."""
+
+    row_to_col: Tensor
+    col_to_row: Tensor
+    col_scores: Tensor
+
+
+@exportable
+class Assignment(NamedTuple):
+    """Each column's row: -1 is unmatched and -2 is ignored.
+
+    `scores` holds the value for that row. Where there is no row it holds the column's best value,
+    or 0 if the column has none.
+    """
+
+    indices: Tensor
+    scores: Tensor
+
+
+def bipartite_match(
+    score: Tensor,
+    min_score: float = 1e-6,
+    *,
+    row_offsets: Offsets = None,
+    row_mask: Tensor | None = None,
+    col_mask: Tensor | None = None,
+) -> Matching:
+    """Greedy one-to-one matching.
+
+    The result is exactly that of the serial rule: take the largest free pair with
+    `score >= min_score`, retire its row and its column, and repeat. Ties go to the lowest row,
+    then the lowest column.
+
+    >>> tkernels.bipartite_match(torch.tensor([[0.9, 0.8, 0.0], [0.1, 0.6, 0.0]])).col_to_row
+    tensor([ 0,  1, -1])
+    """
+    fn = "bipartite_match"
+    offsets = checks.offsets_tensor(fn, row_offsets)
+    min_score = checks.threshold(fn, "min_score", min_score)
+    return Matching(*_BIPARTITE_MATCH(score, offsets, row_mask, col_mask, min_score))
+
+
+def argmax_match(
+    score: Tensor,
+    high: float = 0.5,
+    low: float | None = None,
+    *,
+    force: str = "none",
+    force_above: float = 0.0,
+    row_offsets: Offsets = None,
+    row_mask: Tensor | None = None,
+    col_mask: Tensor | None = None,
+) -> Assignment:
+    """Give each column its best row, if the score reaches `high`.
+
+    A column below `low` gets -1. One from `low` up to `high`, or a masked one, gets -2.
+
+    Args:
+        low: None means `high`.
+        force: How rows are kept from going without a column, whatever the thresholds.
+            "ties": each column that equals some row's maximum gets back its own best row.
+            "best": each row takes its first best column, and the highest row wins a collision.
+            "bipartite": `bipartite_match` first, and thresholds for the columns left over.
+        force_above: Only scores strictly above this are forced.
+
+    >>> score = torch.tensor([[0.7, 0.45, 0.1], [0.1, 0.2, 0.3]])
+    >>> tkernels.argmax_match(score, 0.5, 0.4).indices
+    tensor([ 0, -2, -1])
+    >>> tkernels.argmax_match(score, 0.5, 0.4, force="ties").indices
+    tensor([ 0, -2,  1])
+    """
+    fn = "argmax_match"
+    offsets = checks.offsets_tensor(fn, row_offsets)
+    thresholds = checks.thresholds(fn, high, low, force_above)
+    return Assignment(*_ARGMAX_MATCH(score, offsets, row_mask, col_mask, *thresholds, force))

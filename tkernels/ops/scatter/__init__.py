@@ -1,0 +1,1 @@
+"""Reductions of rows into slots chosen by an index."""

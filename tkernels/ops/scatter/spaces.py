@@ -1,0 +1,46 @@
+"""Search spaces and heuristics for the scatter kernels. `dtype` is the updates'."""
+
+import torch
+
+from tkernels.runtime.plan import Gpu
+from tkernels.tuning import Config, Space
+
+ROW_BLOCK = {"ROWS": 512, "num_warps": 4}
+"""For the passes that read only indices."""
+
+_WIDTHS = (1, 4, 16, 64, 128)
+
+
+def _width(cols: int) -> int:
+    return 1 if cols == 1 else 4 if cols <= 8 else 16 if cols <= 48 else 64
+
+
+def _tile(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
+    """Tall enough that a run or a hot slot has many rows in one tile to combine."""
+    width = _width(cols)
+    height = {1: 512, 4: 256, 16: 64, 64: 32}[width]
+    return {"ROWS": height, "COLS": width, "num_warps": 8 if width == 64 else 4}
+
+
+def _owner(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
+    """One warp, which learns without a barrier whether any of its lanes goes on."""
+    width = _width(cols)
+    return {"ROWS": 32 if width <= 4 else 128 // width, "COLS": width, "num_warps": 1}
+
+
+def _per_thread(config: Config) -> int:
+    return config["ROWS"] * config["COLS"] // (32 * config["num_warps"])
+
+
+TILE = Space(
+    "scatter_tile",
+    {"ROWS": (16, 32, 64, 256, 512, 1024), "COLS": _WIDTHS, "num_warps": (2, 4, 8)},
+    _tile,
+    lambda config: 2 <= _per_thread(config) <= (4 if config["COLS"] == 1 else 16),
+)
+OWNER = Space(
+    "scatter_owner",
+    {"ROWS": (1, 2, 8, 32, 128), "COLS": _WIDTHS, "num_warps": (1, 4)},
+    _owner,
+    lambda config: 1 <= _per_thread(config) <= 8,
+)
