@@ -1,0 +1,79 @@
+"""The three ways in which one test body is run."""
+
+import contextlib
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from tkernels.runtime import mode
+
+_audited = set()
+
+
+class Backend:
+    """`backend(fn, *args)` calls `fn` with its tensors on the backend, and returns CPU tensors."""
+
+    def __init__(self, name):
+        self.name = name
+        self.device = torch.device("cuda" if name == "cuda" else "cpu")
+        self.launches = []
+
+    def put(self, x):
+        """`x` on the backend's device, with the same strides and alignment."""
+        if x.device.type == self.device.type:
+            return x
+        storage = x.detach().untyped_storage().cuda()
+        moved = torch.empty(0, dtype=x.dtype, device=self.device)
+        moved.set_(storage, x.storage_offset(), x.shape, x.stride())
+        return moved.requires_grad_(x.requires_grad)
+
+    def __call__(self, fn, *args, **kwargs):
+        args, kwargs = tree_map_only(torch.Tensor, self.put, (args, kwargs))
+        return tree_map_only(torch.Tensor, torch.Tensor.cpu, fn(*args, **kwargs))
+
+    @contextlib.contextmanager
+    def using(self, seed=0, **configs):
+        """Run under this interleaving, and with these configurations by name of search space."""
+        if self.name == "reference":
+            yield
+            return
+        if self.name == "cuda":
+            with mode.use(_Watched(self.launches, configs)):
+                yield
+            return
+        from tkernels.testing import interpret
+
+        with interpret(seed, configs=configs) as launches:
+            try:
+                yield
+            finally:
+                self.launches += launches
+
+    def audit(self):
+        """Compile what ran, and check it for what running could not show."""
+        from tkernels.runtime import compiler
+        from tkernels.testing import audit
+
+        for recorded in self.launches:
+            key = compiler.specialisation(recorded.launch)
+            if key not in _audited:
+                audit(recorded.compiled)
+                _audited.add(key)
+
+
+class _Watched(mode.Mode):
+    """The ordinary GPU path, noting each launch that it plans."""
+
+    def __init__(self, launches, configs):
+        super().__init__()
+        self._launches, self._configs = launches, configs
+
+    def bind(self, planner, device):
+        from tkernels.testing import RecordedLaunch
+
+        def watched(gpu):
+            plan = planner(gpu, **self._configs)
+            self._launches += [RecordedLaunch(launch, gpu.arch) for launch in plan.launches]
+            return plan
+
+        return super().bind(watched, device)

@@ -1,0 +1,42 @@
+"""Inputs and assertions that many tests share."""
+
+import functools
+from pathlib import Path
+
+import pytest
+import torch
+
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+NAN, INF = float("nan"), float("inf")
+
+assert_equal = functools.partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
+
+
+def dtypes(values, name="dtype"):
+    return pytest.mark.parametrize(
+        name, values, ids=lambda dtype: str(dtype).removeprefix("torch.")
+    )
+
+
+def boxes(*shape, scale=100.0):
+    """Random xyxy boxes of positive area, of which about half overlap."""
+    return (torch.rand(*shape, 2, 2) * scale + 0.01).cumsum(-2).flatten(-2)
+
+
+def meta(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def far_apart(values, stride=2**30):
+    """`values` with its rows so far apart that offsets need 64 bits. The gaps are never touched."""
+    strides = (stride, *values[0].contiguous().stride())
+    return torch.empty_strided(values.shape, strides, dtype=values.dtype).copy_(values)
+
+
+def shared_data(name):
+    """A file of real data, which is not part of the project."""
+    path = Path(__file__).parents[2] / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"needs {name} in ../shared/data")
+    return path
