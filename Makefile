@@ -1,0 +1,34 @@
+# Each target runs one Python command. PYTHON=... uses that environment and installs nothing;
+# otherwise .venv is made with `python3`. ARGS=... is passed on.
+VENV ?= .venv
+RESULTS ?= results
+
+ifdef PYTHON
+RUN := $(PYTHON)
+needs =
+else
+RUN := $(VENV)/bin/python
+needs = $(VENV)/.has-$(1)
+endif
+
+.PHONY: demo test lint gpu
+
+demo: $(call needs,plot)
+	$(RUN) -m tkernels demo $(ARGS)
+
+test: $(call needs,test)
+	$(RUN) -m pytest -q -n auto --dist worksteal $(ARGS)
+
+lint: $(call needs,dev)
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+# Never installs: a machine with a GPU has its own torch, and may have no network.
+gpu:
+	$(or $(PYTHON),python3) -m tests.gpu.stages --results $(RESULTS) $(ARGS)
+
+$(VENV)/.has-%: pyproject.toml
+	test -x $(RUN) || python3 -m venv $(VENV)
+	$(RUN) -m pip install --quiet --editable ".[$*]"
+	touch $@

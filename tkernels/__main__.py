@@ -1,0 +1,5 @@
+import sys
+
+from tkernels.cli import main
+
+sys.exit(main())

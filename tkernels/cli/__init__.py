@@ -1,0 +1,36 @@
+"""The `tkernels` command."""
+
+import argparse
+import importlib
+import pkgutil
+import sys
+from collections.abc import Sequence
+
+import tkernels
+
+
+class CommandError(Exception):
+    """Ends a command with one line and a non-zero exit."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Each module in `commands` is one: its docstring, `add_arguments(parser)` and `run(args)`."""
+    from tkernels.cli import commands
+
+    parser = argparse.ArgumentParser(prog="tkernels", description=tkernels.__doc__)
+    parser.add_argument("--version", action="version", version=tkernels.__version__)
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for found in pkgutil.iter_modules(commands.__path__):
+        module = importlib.import_module(f"{commands.__name__}.{found.name}")
+        description = module.__doc__ or ""
+        command = subparsers.add_parser(
+            found.name, help=description.partition("\n")[0], description=description
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        return args.run(args)
+    except CommandError as error:
+        print(f"tkernels {args.command}: {error}", file=sys.stderr)
+        return 1
