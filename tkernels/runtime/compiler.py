@@ -4,6 +4,8 @@ The signature is written from the plan rather than inferred from values. Triton'
 compiles up to three variants for each integer, and inside tuples it cannot be turned off.
 """
 
+import contextlib
+import subprocess
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +16,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from tkernels.runtime import dtypes
+from tkernels.runtime import cubin, dtypes
 from tkernels.runtime.plan import (
     VECTOR_BYTES,
     Const,
@@ -108,8 +110,21 @@ def compile_launch(launch: Launch, arch: int | str, device: int | None = None) -
     with LANGUAGE_LOCK:
         key = (specialisation(launch), arch, device)
         if key not in _compiled:
-            options = {**OPTIONS, "num_warps": launch.num_warps}
-            if isinstance(arch, int):
-                options.update(NVIDIA_OPTIONS)
-            _compiled[key] = triton.compile(source(launch), target(arch), options)
+            _compiled[key] = _compile(launch, arch)
         return _compiled[key]
+
+
+def _compile(launch: Launch, arch: int | str) -> CompiledKernel:
+    options = {**OPTIONS, "num_warps": launch.num_warps}
+    if not isinstance(arch, int):
+        return triton.compile(source(launch), target(arch), options)
+    options.update(NVIDIA_OPTIONS)
+    kernel = triton.compile(source(launch), target(arch), options)
+    # ptxas will spill a few registers to fit one more program on a multiprocessor, unless it is
+    # given a limit. Given one always, it would be needlessly lavish with the other kernels.
+    limit = min(255, 2048 // launch.num_warps)
+    with contextlib.suppress(OSError, RuntimeError, subprocess.CalledProcessError):  # no cuobjdump
+        registers, stack_bytes = cubin.resources(kernel.asm["cubin"])
+        if stack_bytes > 0 and registers < limit:
+            return triton.compile(source(launch), target(arch), {**options, "maxnreg": limit})
+    return kernel

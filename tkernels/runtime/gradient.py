@@ -13,6 +13,15 @@ class Gradient(NamedTuple):
     backward: Callable[..., tuple[Any, ...]]
 
 
+def refused(message: str) -> Gradient:
+    """For a backward operator: without a gradient of its own, second derivatives would be 0."""
+
+    def backward(ctx: Any, *grads: Any) -> NoReturn:
+        raise NotImplementedError(message)
+
+    return Gradient(lambda ctx, inputs, output: None, backward)
+
+
 def eager(name: str, run: Callable[..., Any], gradient: Gradient) -> Callable[..., Any]:
     """For plain autograd. A Function with a separate `setup_context` costs more on each call."""
 

@@ -4,13 +4,11 @@ import collections
 import functools
 import math
 import re
-import subprocess
-import tempfile
 from typing import NamedTuple
 
-import triton
 from triton.compiler import CompiledKernel
 
+from tkernels.runtime import cubin
 from tkernels.testing.memory import KernelFault
 
 _INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)(.*?);")
@@ -24,35 +22,26 @@ class Instruction(NamedTuple):
 
 
 class MachineCode:
-    """A kernel as an NVIDIA GPU would get it, read with the tools that Triton ships."""
+    """A kernel as an NVIDIA GPU would get it."""
 
     def __init__(self, compiled: CompiledKernel) -> None:
         self._cubin = compiled.asm["cubin"]
 
-    def _dump(self, tool: str, flag: str) -> str:
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(self._cubin)
-            file.flush()
-            command = [getattr(triton.knobs.nvidia, tool).path, flag, file.name]
-            return subprocess.run(command, check=True, capture_output=True, text=True).stdout
-
     @functools.cached_property
-    def _resources(self) -> dict[str, int]:
-        usage = self._dump("cuobjdump", "-res-usage")
-        return {key: int(value) for key, value in re.findall(r"\b(REG|STACK):(\d+)", usage)}
+    def _resources(self) -> cubin.Resources:
+        return cubin.resources(self._cubin)
 
     @property
     def registers(self) -> int:
-        return self._resources["REG"]
+        return self._resources.registers
 
     @property
     def spilled_bytes(self) -> int:
-        """Stack for each thread, which is where spilled registers go."""
-        return self._resources["STACK"]
+        return self._resources.stack_bytes
 
     @functools.cached_property
     def sass(self) -> str:
-        return self._dump("nvdisasm", "-c")
+        return cubin.dump(self._cubin, "nvdisasm", "-c")
 
     @functools.cached_property
     def instructions(self) -> list[Instruction]:
