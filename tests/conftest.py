@@ -1,4 +1,3 @@
-import os
 import zlib
 
 import hypothesis
@@ -8,8 +7,7 @@ import torch
 from tests.backends import Backend
 from tkernels.runtime import mode
 
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
+torch.set_num_threads(1)  # the tests run in parallel instead
 
 hypothesis.settings.register_profile(
     "quick",

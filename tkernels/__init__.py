@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from tkernels.ops.boxes.api import box_iou
+from tkernels.ops.boxes.api import assign_boxes, box_iou, box_iou_loss
 from tkernels.ops.elementwise.api import (
     add,
     atan2,
@@ -43,6 +43,7 @@ __all__ = [
     "Matching",
     "add",
     "argmax_match",
+    "assign_boxes",
     "atan2",
     "bipartite_match",
     "bitwise_and",
@@ -51,6 +52,7 @@ __all__ = [
     "bitwise_right_shift",
     "bitwise_xor",
     "box_iou",
+    "box_iou_loss",
     "div",
     "eq",
     "floor_divide",

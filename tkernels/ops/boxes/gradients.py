@@ -1,25 +1,21 @@
-"""The gradient of `box_iou`."""
+"""The gradient of box overlap. Forward keeps only the boxes."""
 
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from tkernels.ops.boxes import reference
 from tkernels.runtime.gradient import Gradient
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.options = inputs[2:]
+def gradient(box_iou_backward: Callable[..., tuple[Tensor, Tensor]]) -> Gradient:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        boxes1, boxes2, *ctx.options, _ = inputs
+        ctx.save_for_backward(boxes1, boxes2)
 
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        first, second = ctx.needs_input_grad[:2]
+        grad1, grad2 = box_iou_backward(grad, *ctx.saved_tensors, *ctx.options, first, second)
+        return grad1 if first else None, grad2 if second else None, *[None] * 6
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """Recomputes the reference with torch's operators, so forward keeps only the boxes."""
-    boxes = [x if x.is_floating_point() else x.to(torch.float32) for x in ctx.saved_tensors]
-    _, pull_back = torch.func.vjp(lambda a, b: reference.box_iou(a, b, *ctx.options), *boxes)[:2]
-    grads = zip(pull_back(grad), ctx.needs_input_grad, strict=False)
-    return *(each if needed else None for each, needed in grads), *[None] * len(ctx.options)
-
-
-BOX_IOU = Gradient(_setup_context, _backward)
+    return Gradient(setup_context, backward)

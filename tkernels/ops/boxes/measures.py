@@ -13,6 +13,7 @@ from triton.language.extra import libdevice
 
 from tkernels.runtime.device import address, convert, exact_divide, maximum, minimum, step
 from tkernels.runtime.layout import Strided
+from tkernels.runtime.plan import Const
 
 ASPECT_WEIGHT = tl.constexpr(4 / math.pi**2)
 
@@ -25,6 +26,7 @@ class Measure(NamedTuple):
     has_offset: Any
     offset: Any
     eps: Any
+    is_loss: Any = Const(False)  # 1 - the measure, with `eps` in every denominator
 
 
 class Box(NamedTuple):
@@ -36,16 +38,13 @@ class Box(NamedTuple):
 
 
 @triton.jit
-def _length(low: tl.tensor, high: tl.tensor, measure: Measure) -> tl.tensor:
-    length = high - low
-    if measure.has_offset:
-        length += measure.offset
-    return length
+def length(low: tl.tensor, high: tl.tensor, measure: Measure) -> tl.tensor:
+    return high - low + measure.offset if measure.has_offset else high - low
 
 
 @triton.jit
 def side(low: tl.tensor, high: tl.tensor, measure: Measure) -> tl.tensor:
-    return maximum(_length(low, high, measure), 0.0)
+    return maximum(length(low, high, measure), 0.0)
 
 
 @triton.jit
@@ -86,37 +85,55 @@ def ratio(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def _angle(box: Box, measure: Measure) -> tl.tensor:
     """atan(width / height), signs and all: a right angle for a horizontal line, 0 for a point."""
-    width, height = _length(box.x1, box.x2, measure), _length(box.y1, box.y2, measure)
+    width, height = length(box.x1, box.x2, measure), length(box.y1, box.y2, measure)
     return libdevice.atan2(tl.where(height < 0, -width, width), tl.abs(height))
 
 
 @triton.jit
-def _squared_gap(a: Box, b: Box) -> tl.tensor:
-    dx = (a.x1 + a.x2) * 0.5 - (b.x1 + b.x2) * 0.5
-    dy = (a.y1 + a.y2) * 0.5 - (b.y1 + b.y2) * 0.5
-    return dx * dx + dy * dy
+def turn(a: Box, b: Box, measure: Measure) -> tl.tensor:
+    return _angle(a, measure) - _angle(b, measure)
+
+
+@triton.jit
+def centre_gap(a: Box, b: Box) -> tl.tuple:
+    return (a.x1 + a.x2) * 0.5 - (b.x1 + b.x2) * 0.5, (a.y1 + a.y2) * 0.5 - (b.y1 + b.y2) * 0.5
+
+
+@triton.jit
+def common_sides(a: Box, b: Box, measure: Measure) -> tl.tuple:
+    width = side(maximum(a.x1, b.x1), minimum(a.x2, b.x2), measure)
+    return width, side(maximum(a.y1, b.y1), minimum(a.y2, b.y2), measure)
+
+
+@triton.jit
+def hull_sides(a: Box, b: Box, measure: Measure) -> tl.tuple:
+    """Of the smallest box around both."""
+    width = side(minimum(a.x1, b.x1), maximum(a.x2, b.x2), measure)
+    return width, side(minimum(a.y1, b.y1), maximum(a.y2, b.y2), measure)
+
+
+@triton.jit
+def denominator(area: tl.tensor, measure: Measure) -> tl.tensor:
+    return area + measure.eps if measure.is_loss else area
 
 
 @triton.jit
 def overlap(a: Box, b: Box, measure: Measure) -> tl.tensor:
     """The measure between boxes whose fields broadcast against each other."""
-    width = side(maximum(a.x1, b.x1), minimum(a.x2, b.x2), measure)
-    height = side(maximum(a.y1, b.y1), minimum(a.y2, b.y2), measure)
+    width, height = common_sides(a, b, measure)
     common = width * height
     union = a.area + b.area - common
-    iou = share(common, a.area if measure.mode == "iof" else union)
+    iou = share(common, denominator(a.area if measure.mode == "iof" else union, measure))
     value = iou
-    if measure.mode != "iou" and measure.mode != "iof":
-        hull_width = side(minimum(a.x1, b.x1), maximum(a.x2, b.x2), measure)
-        hull_height = side(minimum(a.y1, b.y1), maximum(a.y2, b.y2), measure)
-        if measure.mode == "giou":
-            hull = hull_width * hull_height
-            value -= share(hull - union, hull)
-        else:
-            diagonal = hull_width * hull_width + hull_height * hull_height + measure.eps
-            value -= ratio(_squared_gap(a, b), diagonal)
-        if measure.mode == "ciou":
-            turn = _angle(a, measure) - _angle(b, measure)
-            aspect = ASPECT_WEIGHT * (turn * turn)
-            value -= ratio(aspect, 1 - iou + aspect + measure.eps) * aspect
-    return value
+    if measure.mode == "giou":
+        width, height = hull_sides(a, b, measure)
+        value -= share(width * height - union, denominator(width * height, measure))
+    elif measure.mode == "diou" or measure.mode == "ciou":
+        width, height = hull_sides(a, b, measure)
+        dx, dy = centre_gap(a, b)
+        value -= ratio(dx * dx + dy * dy, width * width + height * height + measure.eps)
+    if measure.mode == "ciou":
+        angle = turn(a, b, measure)
+        aspect = ASPECT_WEIGHT * (angle * angle)
+        value -= ratio(aspect, 1 - iou + aspect + measure.eps) * aspect
+    return 1 - value if measure.is_loss else value

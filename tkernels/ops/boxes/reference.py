@@ -1,30 +1,75 @@
 """Box overlap in plain torch: the CPU path and the definition. It is differentiable as written."""
 
+import itertools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from tkernels.ops.matching.reference import argmax_match
 from tkernels.runtime import dtypes
 
 
 def box_iou(
-    boxes1: Tensor,
-    boxes2: Tensor,
-    offset: float | None,
-    eps: float,
-    fmt: str,
-    mode: str,
-    aligned: bool,
-    out_dtype: torch.dtype | None,
-) -> Tensor:
+    boxes1: Tensor, boxes2: Tensor, offset: float | None, eps: float,
+    fmt: str, mode: str, pairing: str, out_dtype: torch.dtype | None,
+) -> Tensor:  # fmt: skip
     dtype = dtypes.working_float(boxes1.dtype, boxes2.dtype)
-    if not aligned:
+    if pairing == "pairwise":
         boxes1, boxes2 = boxes1.unsqueeze(-2), boxes2.unsqueeze(-3)
-    value = _overlap(
-        _corners(boxes1.to(dtype), fmt), _corners(boxes2.to(dtype), fmt), offset, eps, mode
+    a, b = _corners(boxes1.to(dtype), fmt), _corners(boxes2.to(dtype), fmt)
+    value = _overlap(a, b, offset, eps, mode, is_loss=pairing == "loss")
+    return (1 - value if pairing == "loss" else value).to(out_dtype or dtype)
+
+
+def box_iou_backward(
+    grad: Tensor, boxes1: Tensor, boxes2: Tensor, *options: Any
+) -> tuple[Tensor, ...]:
+    """Autograd's own gradient of the definition, and an empty tensor where none is wanted."""
+    dtype = dtypes.working_float(boxes1.dtype, boxes2.dtype)
+
+    def forward(a: Tensor, b: Tensor) -> Tensor:
+        return box_iou(a, b, *options[:-2], None)  # type: ignore[call-arg]
+
+    grads = torch.func.vjp(forward, boxes1.to(dtype), boxes2.to(dtype))[1](grad.to(dtype))
+    return tuple(
+        each if wanted else each.new_empty(0)
+        for each, wanted in zip(grads, options[-2:], strict=True)
     )
-    return value.to(out_dtype or dtype)
+
+
+def assign_boxes(
+    gt: Tensor, anchors: Tensor, gt_mask: Tensor | None, anchor_mask: Tensor | None,
+    offset: float | None, high: float, low: float, force_above: float, force: str, fmt: str,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """An image at a time, and its real boxes only, so that the matrix stays small."""
+    batch = torch.broadcast_shapes(gt.shape[:-2], anchors.shape[:-2])
+    shape = (*batch, anchors.shape[-2])
+    indices = torch.empty(shape, dtype=torch.int64)
+    scores = torch.empty(shape, dtype=dtypes.working_float(gt.dtype, anchors.dtype))
+    gt, anchors = gt.expand(*batch, -1, 4), anchors.expand(*batch, -1, 4)
+    for image in itertools.product(*map(range, batch)):
+        rows = torch.arange(gt.shape[-2])
+        if gt_mask is not None:
+            rows = rows[gt_mask.expand(gt.shape[:-1])[image]]
+        col_mask = None if anchor_mask is None else anchor_mask.expand(shape)[image]
+        iou = _in_pieces(gt[image][rows], anchors[image], offset, fmt)
+        found, scores[image] = argmax_match(
+            iou, None, None, col_mask, high, low, force_above, force
+        )
+        indices[image] = rows[found.clamp(min=0)].where(found >= 0, found) if len(rows) else found
+    return indices, scores
+
+
+def _in_pieces(gt: Tensor, anchors: Tensor, offset: float | None, fmt: str) -> Tensor:
+    """The IoU matrix, with temporaries the size of a few rows rather than of all."""
+    out = torch.empty(len(gt), len(anchors), dtype=dtypes.working_float(gt.dtype, anchors.dtype))
+    step = max(2**21 // max(len(anchors), 1), 1)
+    for start in range(0, len(gt), step):
+        rows = slice(start, start + step)
+        out[rows] = box_iou(gt[rows], anchors, offset, 0, fmt, "iou", "pairwise", None)
+    return out
 
 
 def _corners(boxes: Tensor, fmt: str) -> tuple[Tensor, ...]:
@@ -43,30 +88,38 @@ def _ratio(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _overlap(
-    a: tuple[Tensor, ...], b: tuple[Tensor, ...], offset: float | None, eps: float, mode: str
+    a: tuple[Tensor, ...],
+    b: tuple[Tensor, ...],
+    offset: float | None,
+    eps: float,
+    mode: str,
+    is_loss: bool,
 ) -> Tensor:
+    def share(part: Tensor, whole: Tensor) -> Tensor:
+        return _ratio(part, whole + eps if is_loss else whole)
+
     def lengths(x1: Tensor, y1: Tensor, x2: Tensor, y2: Tensor) -> tuple[Tensor, Tensor]:
         width, height = x2 - x1, y2 - y1
         return (width, height) if offset is None else (width + offset, height + offset)
 
     def sides(*corners: Tensor) -> tuple[Tensor, Tensor]:
         width, height = lengths(*corners)
-        return width.clamp(min=0), height.clamp(min=0)
+        return width.relu(), height.relu()  # not clamp, whose gradient at 0 varies by version
 
     high, low = torch.maximum, torch.minimum
     area_a, area_b = torch.mul(*sides(*a)), torch.mul(*sides(*b))
     common = torch.mul(*sides(high(a[0], b[0]), high(a[1], b[1]), low(a[2], b[2]), low(a[3], b[3])))
     if mode == "iof":
-        return _ratio(common, area_a)
+        return share(common, area_a)
     union = area_a + area_b - common
-    iou = _ratio(common, union)
+    iou = share(common, union)
     if mode == "iou":
         return iou
 
     width, height = sides(low(a[0], b[0]), low(a[1], b[1]), high(a[2], b[2]), high(a[3], b[3]))
     if mode == "giou":
         hull = width * height
-        return iou - _ratio(hull - union, hull)
+        return iou - share(hull - union, hull)
     dx = (a[0] + a[2]) * 0.5 - (b[0] + b[2]) * 0.5
     dy = (a[1] + a[3]) * 0.5 - (b[1] + b[3]) * 0.5
     diou = iou - _ratio(dx * dx + dy * dy, width * width + height * height + eps)
@@ -79,6 +132,6 @@ def _overlap(
 
 
 def _angle(width: Tensor, height: Tensor) -> Tensor:
-    """atan(width / height); 0 for a point, with a finite gradient."""
+    """atan(width / height); 0 for a point, with no gradient."""
     point, sign = (width == 0) & (height == 0), torch.where(height < 0, -1, 1)
-    return torch.atan2(width * sign, torch.where(point, 1, height * sign))
+    return torch.atan2(torch.where(point, 0, width * sign), torch.where(point, 1, height * sign))

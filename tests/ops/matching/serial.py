@@ -1,0 +1,82 @@
+"""The matching rules as plain loops over one problem, written from the documentation."""
+
+import math
+
+import torch
+
+
+def _pairs(score, row_mask, col_mask):
+    return {
+        (row, col): value
+        for row, values in enumerate(score.tolist())
+        for col, value in enumerate(values)
+        if (row_mask is None or row_mask[row])
+        and (col_mask is None or col_mask[col])
+        and not math.isnan(value)
+    }
+
+
+def _rounded(threshold, score):
+    return threshold if score.dtype == torch.float64 else torch.tensor(threshold).float().item()
+
+
+def _best_first(pairs):
+    return sorted(pairs, key=lambda pair: (-pairs[pair], pair))
+
+
+def _greedy(pairs):
+    col_to_row = {}
+    for row, col in _best_first(pairs):
+        if col not in col_to_row and row not in col_to_row.values():
+            col_to_row[col] = row
+    return col_to_row
+
+
+def _lookup(mapping, size):
+    return torch.tensor([mapping.get(i, -1) for i in range(size)], dtype=torch.int64)
+
+
+def _scores(pairs, col_to_row, score):
+    values = [pairs.get((col_to_row.get(col), col), 0) for col in range(score.shape[1])]
+    return torch.tensor(values, dtype=score.dtype)
+
+
+def bipartite(score, min_score=1e-6, row_mask=None, col_mask=None):
+    pairs, floor = _pairs(score, row_mask, col_mask), _rounded(min_score, score)
+    col_to_row = _greedy({pair: value for pair, value in pairs.items() if value >= floor})
+    row_to_col = {row: col for col, row in col_to_row.items()}
+    rows, cols = score.shape
+    return _lookup(row_to_col, rows), _lookup(col_to_row, cols), _scores(pairs, col_to_row, score)
+
+
+def argmax(score, high, low, force="none", force_above=0.0, row_mask=None, col_mask=None):
+    pairs = _pairs(score, row_mask, col_mask)
+    high, low, force_above = (_rounded(each, score) for each in (high, low, force_above))
+    strong = {pair: value for pair, value in pairs.items() if value > force_above}
+    best_row, best_col = {}, {}
+    for row, col in _best_first(pairs):
+        best_row.setdefault(col, row)
+    for row, col in _best_first(strong):
+        best_col.setdefault(row, col)
+    forced = {
+        "none": {},
+        "ties": {
+            col: best_row[col]
+            for (row, col), value in strong.items()
+            if value == pairs[row, best_col[row]]
+        },
+        "best": {col: row for row, col in sorted(best_col.items())},
+        "bipartite": _greedy(strong),
+    }[force]
+    indices = {
+        col: row if pairs[row, col] >= high else -2 if pairs[row, col] >= low else -1
+        for col, row in best_row.items()
+    }
+    masked = {} if col_mask is None else {col: -2 for col, real in enumerate(col_mask) if not real}
+    return _lookup(indices | forced | masked, score.shape[1]), _scores(
+        pairs, best_row | forced, score
+    )
+
+
+def stack(results):
+    return tuple(torch.stack(each) for each in zip(*results, strict=True))

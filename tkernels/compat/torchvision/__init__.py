@@ -1,0 +1,26 @@
+"""torchvision's box operators and matchers, and `accelerate` for its detection models."""
+
+from tkernels.compat.torchvision.matchers import Matcher, SSDMatcher
+from tkernels.compat.torchvision.models import accelerate
+from tkernels.compat.torchvision.overlap import (
+    box_iou,
+    complete_box_iou,
+    complete_box_iou_loss,
+    distance_box_iou,
+    distance_box_iou_loss,
+    generalized_box_iou,
+    generalized_box_iou_loss,
+)
+
+__all__ = [
+    "Matcher",
+    "SSDMatcher",
+    "accelerate",
+    "box_iou",
+    "complete_box_iou",
+    "complete_box_iou_loss",
+    "distance_box_iou",
+    "distance_box_iou_loss",
+    "generalized_box_iou",
+    "generalized_box_iou_loss",
+]
