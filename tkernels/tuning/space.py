@@ -4,10 +4,16 @@ import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from tkernels.runtime.layout import next_power_of_2
 from tkernels.runtime.plan import Gpu
 
 Config = Mapping[str, int]
 """Block sizes by the kernel's own parameter names, and `num_warps`."""
+
+Sizes = Mapping[str, int]
+"""A problem, by the names that its heuristic takes."""
+
+Form = frozenset[tuple[str, int]]
 
 
 @dataclass(frozen=True)
@@ -19,12 +25,17 @@ class Space:
         heuristic: The configuration for a GPU and a problem, whose sizes come by name.
         allows: Whether a combination of values may be used. Every allowed one must give the
             right result on every problem.
+        bucket: Coarsens a size. A tuned configuration serves all sizes in its own buckets.
+        spare_forms: How many compiled forms a table may add to the heuristic's own, for one dtype,
+            with each kernel still compiled at most 12 times as sizes change.
     """
 
     name: str
     values: Mapping[str, tuple[int, ...]]
     heuristic: Callable[..., Config]
     allows: Callable[[Config], bool] = lambda config: True
+    bucket: Callable[[int], int] = next_power_of_2
+    spare_forms: int = 2
 
     def __contains__(self, config: Config) -> bool:
         return (
@@ -37,6 +48,16 @@ class Space:
         combinations = itertools.product(*self.values.values())
         configs = (dict(zip(self.values, values, strict=True)) for values in combinations)
         return [config for config in configs if self.allows(config)]
+
+
+def form(config: Config) -> Form:
+    """The part of a configuration that is compiled in: `num_warps` and the names in capitals."""
+    return frozenset(item for item in config.items() if item[0].isupper() or item[0] == "num_warps")
+
+
+def spell(values: Mapping[str, int]) -> str:
+    """Sizes or a configuration, for people."""
+    return " ".join(f"{name}={value}" for name, value in values.items())
 
 
 def fills(gpu: Gpu, programs: int) -> bool:

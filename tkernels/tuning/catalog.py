@@ -1,0 +1,20 @@
+"""Every search space of the package, for the tools that list or sweep them."""
+
+import functools
+import importlib
+from pathlib import Path
+
+from tkernels.tuning.space import Space
+
+_OPS = Path(__file__).parents[1] / "ops"
+
+
+@functools.cache
+def spaces() -> dict[str, Space]:
+    """By name. Each family declares its own in `spaces.py`, which needs no Triton."""
+    modules = [
+        importlib.import_module(f"tkernels.ops.{path.parent.name}.{path.stem}")
+        for path in sorted(_OPS.glob("*/*spaces.py"))
+    ]
+    declared = (value for module in modules for value in vars(module).values())
+    return {space.name: space for space in declared if isinstance(space, Space)}

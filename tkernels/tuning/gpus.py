@@ -1,0 +1,25 @@
+"""The GPUs that plans are made for where there is no real one."""
+
+import torch
+
+from tkernels.runtime import mode
+from tkernels.runtime.plan import Gpu
+
+_MULTIPROCESSORS = 132  # an H100's, so that the heuristics choose as they would there
+
+INTERPRETER = Gpu("interpreter", 90, _MULTIPROCESSORS)
+"""Timings carry the name of their GPU, so those of the interpreter serve nothing else."""
+
+
+def stand_in(arch: int | str) -> Gpu:
+    """A GPU to compile for."""
+    return Gpu(f"stand-in for {arch}", arch, _MULTIPROCESSORS)
+
+
+def target_for(active: mode.Mode, device: torch.device) -> mode.Target:
+    """Where tensors on `device` go. If not to the kernels, then where they would go on a GPU."""
+    if active.takes(device):
+        return active.target(device)
+    if torch.cuda.is_available():
+        return active.target(torch.device("cuda", torch.cuda.current_device()))
+    return mode.Target(stand_in(90), None)

@@ -1,0 +1,104 @@
+"""Where entries are kept: the user's cache and the shipped tables, each one file for a GPU model.
+
+Trouble with a file is one warning. It never fails an operator, and the file is left as it is.
+"""
+
+import dataclasses
+import functools
+import os
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tkernels.tuning import files
+from tkernels.tuning.entry import Entry
+
+TABLES = Path(__file__).with_name("tables")
+_LOCK_SECONDS = 30
+
+_unsaved: dict[Path, list[Entry]] = {}
+_warned: set[object] = set()
+
+
+class TuningWarning(UserWarning):
+    """Something kept a call from its best configuration. Results are not affected."""
+
+
+def warn_once(subject: object, message: str) -> None:
+    if subject not in _warned:
+        _warned.add(subject)
+        warnings.warn(f"tkernels: {message}", TuningWarning, stacklevel=2)
+
+
+def cache_folder() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("TKERNELS_CACHE_DIR") or f"{caches}/tkernels"))
+
+
+def file_name(gpu: str) -> str:
+    return "-".join(re.findall(r"[a-z0-9]+", gpu.lower())) + ".json"
+
+
+def cached(gpu: str) -> list[Entry]:
+    path = cache_folder() / file_name(gpu)
+    return [*_unsaved.get(path, ()), *_load(path)]
+
+
+def shipped(gpu: str) -> list[Entry]:
+    return _load(TABLES / file_name(gpu))
+
+
+def save(entry: Entry) -> None:
+    """Add to the user's cache. If that cannot be done, the entry still serves this process."""
+    import filelock
+
+    path = cache_folder() / file_name(entry.gpu)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(path.with_name(f".{path.name}.lock"), timeout=_LOCK_SECONDS):
+            merge(path, [entry], Entry.identity)
+    except (OSError, files.FormatError) as error:
+        _unsaved.setdefault(path, []).insert(0, entry)
+        warn_once(
+            path, f"cannot save to {path}: {cause(error)}; tuning lasts for this process only"
+        )
+
+
+def read(path: Path) -> list[Entry]:
+    """Raises `OSError` or `FormatError`."""
+    return files.build(list[Entry], _items(path), "entries")
+
+
+def merge(path: Path, entries: Sequence[Entry], key: Callable[[Entry], object]) -> None:
+    """Write `entries` in place of those with the same `key`. Others keep every field they have."""
+    items = _items(path) if path.exists() else []
+    present = zip(items, files.build(list[Entry], items, "entries"), strict=True)
+    replaced = set(map(key, entries))
+    kept = [item for item, entry in present if key(entry) not in replaced]
+    files.replace(path, files.listing("entries", [*kept, *map(dataclasses.asdict, entries)]))
+
+
+def cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)
+
+
+def _items(path: Path) -> Any:
+    return files.parse(path.read_bytes()).get("entries")
+
+
+def _load(path: Path) -> list[Entry]:
+    try:
+        status = path.stat()
+        return _load_version(path, status.st_ino, status.st_mtime_ns, status.st_size)
+    except FileNotFoundError:
+        return []
+    except (OSError, files.FormatError) as error:
+        warn_once(path, f"ignoring {path}, and saving nothing to it: {cause(error)}")
+        return []
+
+
+@functools.lru_cache(maxsize=32)
+def _load_version(path: Path, *version: int) -> list[Entry]:
+    return read(path)
