@@ -1,0 +1,67 @@
+"""From a case to the operator call behind it, caught on its way to the kernels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import tkernels
+from autotune.cases import Case
+from autotune.grid import RECIPES
+from autotune.inputs import Inputs
+from tkernels.runtime import mode
+from tkernels.runtime.plan import Gpu, Plan
+from tkernels.tuning import Config
+from tkernels.tuning.layer import Layer
+
+
+@dataclass(frozen=True)
+class Call:
+    case: Case
+    planner: mode.Planner
+    args: tuple[Any, ...]
+
+    def heuristics(self, gpu: Gpu) -> dict[str, Config]:
+        """For each of the call's spaces. They are forced, so that no cache or table has a say."""
+        return {
+            choice.space.name: Case.of(choice).on(gpu).heuristic
+            for choice in self.planner(gpu).choices
+        }
+
+    def plans(self, gpu: Gpu, configs: list[Config]) -> list[Plan]:
+        others = self.heuristics(gpu)
+        return [self.planner(gpu, **{**others, self.case.space: config}) for config in configs]
+
+
+def make(case: Case, device: torch.device) -> Call:
+    """Run the case's recipe in the current mode."""
+    with mode.use(_Catching(case)) as catching:
+        RECIPES[case.space].call(Inputs(device, getattr(torch, case.dtype)), **case.sizes)
+    if not catching.calls:
+        raise ValueError(f"no call reaches {case.space} with these sizes")
+    return catching.calls[0]
+
+
+def sketch(case: Case) -> Call:
+    """On meta tensors: enough to plan and to compile."""
+    with tkernels.testing.record(compile=False):
+        return make(case, torch.device("meta"))
+
+
+class _Catching(Layer):
+    def __init__(self, case: Case) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self._case = case
+
+    def bind(self, planner: mode.Planner, device: torch.device) -> Callable[..., Any]:
+        run = self.below.bind(planner, device)
+        if self._case not in map(Case.of, planner(self.target(device).gpu).choices):
+            return run
+
+        def catch(*args: Any) -> Any:
+            self.calls.append(Call(self._case, planner, args))
+            return run(*args)
+
+        return catch

@@ -1,0 +1,88 @@
+"""A case is one problem for one search space. Cases come from the grid, or from a shapes file."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from autotune import UsageError
+from autotune.grid import RECIPES, Recipe
+from tkernels.runtime import dtypes
+from tkernels.runtime.plan import Gpu
+from tkernels.tuning import Choice, catalog, files
+from tkernels.tuning.lookup import Problem
+from tkernels.tuning.space import Sizes, spell
+
+
+@dataclass(frozen=True)
+class Case:
+    space: str
+    dtype: str
+    sizes: Sizes
+
+    @classmethod
+    def of(cls, choice: Choice) -> "Case":
+        return cls(choice.space.name, dtypes.name(choice.dtype), choice.sizes)
+
+    def on(self, gpu: Gpu) -> Problem:
+        return Problem(catalog.spaces()[self.space], gpu, getattr(torch, self.dtype), self.sizes)
+
+    def objection(self) -> str | None:
+        """Why this version of tkernels has no such problem, or None."""
+        if self.space not in RECIPES:
+            return f"the space must be one of {', '.join(RECIPES)}"
+        if not isinstance(getattr(torch, self.dtype, None), torch.dtype):
+            return "the dtype must be one of torch's, such as float32"
+        names = RECIPES[self.space].axes.keys()
+        if self.sizes.keys() != names or not all(0 < n < 2**63 for n in self.sizes.values()):
+            return f"the sizes must be {' and '.join(names)}, above 0"
+        return None
+
+    def __hash__(self) -> int:
+        return hash((self.space, self.dtype, frozenset(self.sizes.items())))
+
+    def __str__(self) -> str:
+        return f"{self.space} {self.dtype} {spell(self.sizes)}"
+
+
+def swept(tiny: bool) -> list[Case]:
+    return _from_grid(lambda recipe: [recipe.tiny] if tiny else recipe.swept(), tiny)
+
+
+def between(tiny: bool) -> list[Case]:
+    def doubled(sizes: Sizes) -> Sizes:
+        first = next(iter(sizes))
+        return {**sizes, first: 2 * sizes[first]}
+
+    return _from_grid(lambda recipe: [doubled(recipe.tiny)] if tiny else recipe.between(), tiny)
+
+
+def _from_grid(points: Callable[[Recipe], Sequence[Sizes]], one_dtype: bool) -> list[Case]:
+    """The spaces take turns, float32 first, so that a sweep cut short has some of each."""
+    queues = [
+        [
+            Case(space, dtype, sizes)
+            for dtype in recipe.dtypes[: 1 if one_dtype else None]
+            for sizes in reversed(points(recipe))
+        ]
+        for space, recipe in RECIPES.items()
+    ]
+    return [case for turn in itertools.zip_longest(*queues) for case in turn if case]
+
+
+def read(path: Path) -> list[Case]:
+    try:
+        cases = files.build(list[Case], files.parse(path.read_bytes()).get("cases"), "cases")
+    except files.FormatError as error:
+        raise UsageError(f"{path}: {error}") from None
+    for case in cases:
+        if objection := case.objection():
+            raise UsageError(f"{path}: {case}: {objection}")
+    return list(dict.fromkeys(cases))
+
+
+def write(path: Path, cases: Iterable[Case]) -> None:
+    files.replace(path, files.listing("cases", [dataclasses.asdict(case) for case in cases]))

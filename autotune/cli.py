@@ -1,0 +1,116 @@
+"""The arguments of `python -m autotune`."""
+
+import argparse
+import math
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import autotune
+from autotune import UsageError, commands
+from autotune.bench import Bench
+from autotune.grid import RECIPES
+from tkernels.tuning import store
+
+BUDGET = 420
+"""Seconds. With start-up and one last candidate's timeout, a default sweep ends in 8 minutes."""
+
+
+def main(argv: Sequence[str] | None = None, bench: Bench | None = None) -> int:
+    """`bench` replaces the device that is timed."""
+    args = _parser().parse_args(argv, argparse.Namespace(bench=bench))
+    try:
+        return args.run(args)
+    except UsageError as error:
+        message = str(error)
+    except OSError as error:
+        if args.run is commands.record and not error.filename:  # the script's own
+            raise
+        message = f"{error.filename or args.results}: {store.cause(error)}"
+    except KeyboardInterrupt:
+        message = "interrupted; what was finished is saved"
+    print(f"autotune {args.command}: {message}", file=sys.stderr)
+    return 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m autotune", description=autotune.__doc__)
+    subparsers = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str) -> argparse.ArgumentParser:
+        run = getattr(commands, name)
+        each = subparsers.add_parser(name, help=run.__doc__, description=run.__doc__)
+        each.set_defaults(run=run)
+        return each
+
+    record, prune, sweep, verify, report, export = map(
+        command, ("record", "prune", "sweep", "verify", "report", "export")
+    )
+    record.add_argument("-o", "--output", type=Path, default=Path("shapes.json"))
+    record.add_argument("script", type=Path)
+    record.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
+    for each in (prune, sweep, verify, report, export):
+        each.add_argument(
+            "--results",
+            type=Path,
+            default=Path("results/autotune"),
+            help="the folder for logs and plots (default: %(default)s)",
+        )
+    _add_work(prune, budget=24 * 3600, timeout=120)
+    prune.add_argument("--arch", type=_arch, default=90, help="such as 90 (default) or gfx942")
+    prune.add_argument("--interpret", action="store_true", help="the interpreter's tiny cases")
+    for each in (sweep, verify):
+        _add_work(each, BUDGET, timeout=30)
+        _add_device(each)
+    verify.add_argument("--shipped", action="store_true", help="judge the shipped table instead")
+    export.add_argument(
+        "--tables", type=Path, default=store.TABLES, help="default: the package's own folder"
+    )
+    return parser
+
+
+def _add_work(parser: argparse.ArgumentParser, budget: int, timeout: int) -> None:
+    add = parser.add_argument
+    add("--shapes", type=Path, help="a file from `record`, in place of the grid")
+    add("--spaces", nargs="+", choices=RECIPES, metavar="SPACE", help="any of %(choices)s")
+    add("--dtypes", nargs="+", metavar="DTYPE", help="only the cases with these, such as float32")
+    add("--budget", type=_seconds, default=budget, help="seconds in all (default: %(default)s)")
+    add("--timeout", type=_seconds, default=timeout, help="for a candidate (default: %(default)s)")
+    jobs = min(max(len(os.sched_getaffinity(0)) - 2, 1), 32)
+    add("--jobs", type=_count, default=jobs, help="compiler processes (default: %(default)s)")
+
+
+def _add_device(parser: argparse.ArgumentParser) -> None:
+    device = parser.add_mutually_exclusive_group().add_argument
+    device("--interpret", action="store_true", help="time the interpreter; default with no GPU")
+    device("--require-gpu", action="store_true", help="fail if there is no GPU")
+    parser.add_argument(
+        "--ray",
+        nargs="?",
+        const="local",
+        metavar="ADDRESS",
+        help="run on the Ray cluster at ADDRESS, or on a new one over this machine's GPUs",
+    )
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < (seconds := float(text)) < math.inf:
+            return min(seconds, 2e6)  # the most that the operating system will wait for
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected seconds above 0, got {text!r}")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number, got {text!r}")
+    return int(text)
+
+
+def _arch(text: str) -> int | str:
+    if match := re.fullmatch(r"(?:sm_?)?(\d{2,3})|gfx[0-9a-f]{3,4}", text):
+        return int(match[1]) if match[1] else text
+    raise argparse.ArgumentTypeError(f"expected an architecture such as 90 or gfx942, got {text!r}")

@@ -1,0 +1,191 @@
+"""What each command of `python -m autotune` does. Its docstring is its help."""
+
+import contextlib
+import importlib.util
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import torch
+
+from autotune import UsageError, cases, log, results, table
+from autotune import record as recorder
+from autotune import report as reports
+from autotune.bench import Bench, InterpreterBench
+from autotune.cases import Case
+from autotune.log import Record
+from autotune.order import Event, Finished, Order
+from autotune.prune import prune as prune_cases
+from autotune.sweep import sweep as sweep_cases
+from tkernels.tuning import files, store
+from tkernels.tuning.entry import Entry
+
+_PRUNED, _SWEPT, _VERIFIED = "prune.jsonl", "sweep.jsonl", "verify.jsonl"
+
+
+def record(args: Namespace) -> int:
+    """Run a script, and note the shapes that it uses for `sweep --shapes`. Needs no GPU."""
+    recorder.run_script(args.script, args.arguments, args.output)
+    return 0
+
+
+def prune(args: Namespace) -> int:
+    """Compile every candidate, and drop those that spill or lose vector width. Needs no GPU."""
+    chosen = _select(args, cases.swept(args.interpret))
+    with log.appending(args.results / _PRUNED) as (known, append):
+        events = prune_cases(_order(args, chosen, known), args.arch)
+        return _follow(events, len(chosen), append)
+
+
+def sweep(args: Namespace) -> int:
+    """Time every candidate on every case. Run it again to carry on where it stopped."""
+    bench = _bench(args)
+    chosen = _select(args, cases.swept(tiny=not bench.gpus))
+    pruned = log.read(args.results / _PRUNED)
+    with log.appending(args.results / _SWEPT) as (known, append):
+        return _measure(args, bench, _order(args, chosen, [*pruned, *known]), append)
+
+
+def verify(args: Namespace) -> int:
+    """Time the heuristic and the table against the best, on swept sizes and between them."""
+    bench = _bench(args)
+    swept = cases.swept(tiny=not bench.gpus)
+    chosen = _select(args, [*cases.between(tiny=not bench.gpus), *swept])
+    earlier = log.read(args.results / _SWEPT)
+    entries = _shipped() if args.shipped else _distilled(args.results / _SWEPT)
+    # Swept cases are not screened again, but are raced afresh: a winner's own time flatters it.
+    screened = [each for each in earlier if each.stage == log.SCREEN]
+    pruned = log.read(args.results / _PRUNED)
+    with log.appending(args.results / _VERIFIED) as (known, append):
+        order = _order(args, chosen, [*pruned, *screened, *known], entries)
+        status = _measure(args, bench, order, append)
+    for (gpu, triton), measured in results.finished([*screened, *known]).items():
+        table_of_gpu = [entry for entry in entries if (entry.gpu, entry.triton) == (gpu, triton)]
+        measured = [each for each in measured if _is_verified(each, chosen, table_of_gpu)]
+        listed = {Case(entry.space, entry.dtype, entry.sizes) for entry in table_of_gpu}
+        lines, met = reports.verdict(measured, listed)
+        print("", reports.title(gpu, triton), *lines, sep="\n")
+        status |= not met
+    return status
+
+
+def report(args: Namespace) -> int:
+    """Plot how much the configuration matters, and the heuristic's distance from the best."""
+    for (gpu, triton), measured in _finished(args.results / _SWEPT).items():
+        title = reports.title(gpu, triton)
+        print(title, *reports.summary(measured), sep="\n")
+        if importlib.util.find_spec("matplotlib") is None:
+            print("No plot: matplotlib is not installed.\n")
+            continue
+        path = (args.results / store.file_name(f"{gpu} triton {triton}")).with_suffix(".png")
+        reports.plot(measured, title, path)
+        print(f"Plot: {path}\n")
+    return 0
+
+
+def export(args: Namespace) -> int:
+    """Write the table that tkernels ships, one for each GPU model that was swept."""
+    for line in table.export(_required(args.results / _SWEPT), args.tables):
+        print(line)
+    return 0
+
+
+def _bench(args: Namespace) -> Bench:
+    """The GPUs of a cluster need not be on this machine."""
+    if args.bench is not None:
+        return args.bench
+    if not args.interpret and (torch.cuda.is_available() or args.ray not in (None, "local")):
+        return Bench()
+    if args.require_gpu:
+        raise UsageError("there is no GPU to time")
+    print("Timing the interpreter, not a GPU. The results are labelled, and cannot be exported.")
+    return InterpreterBench()
+
+
+def _select(args: Namespace, grid: list[Case]) -> list[Case]:
+    chosen = [
+        case
+        for case in (cases.read(args.shapes) if args.shapes else grid)
+        if case.space in (args.spaces or [case.space])
+        and case.dtype in (args.dtypes or [case.dtype])
+    ]
+    if not chosen:
+        raise UsageError(f"{args.shapes or 'the grid'} has no case of those spaces and dtypes")
+    return chosen
+
+
+def _order(
+    args: Namespace,
+    chosen: Sequence[Case],
+    known: Sequence[Record],
+    entries: Sequence[Entry] | None = None,
+) -> Order:
+    return Order(chosen, known, time.time() + args.budget, args.timeout, args.jobs, entries)
+
+
+def _measure(args: Namespace, bench: Bench, order: Order, append: Callable[[Record], None]) -> int:
+    if args.ray is None:
+        with contextlib.closing(sweep_cases(order, bench)) as events:
+            return _follow(events, len(order.cases), append)
+    if importlib.util.find_spec("ray") is None:
+        raise UsageError("--ray needs Ray: pip install 'tkernels[ray]'")
+    from autotune import cluster
+
+    with cluster.connected(args.ray):
+        nodes = cluster.models(bench, order)
+        total = len(order.cases) * len(nodes)
+        return _follow(cluster.distribute(order, bench, nodes), total, append)
+
+
+def _follow(events: Iterable[Event], total: int, append: Callable[[Record], None]) -> int:
+    """Save the records and show the progress. Running out of time is not a failure."""
+    start, done, failed = time.monotonic(), 0, 0
+    for event in events:
+        if isinstance(event, Finished):
+            done, failed = done + 1, failed + event.failed
+            progress = f"[{done}/{total}, {time.monotonic() - start:.0f} s]"
+            summary = f"FAILED: {event.summary}" if event.failed else event.summary
+            print(f"{progress} {event.case} on {event.gpu}: {summary}", flush=True)
+        else:
+            append(event)
+    print(f"{done - failed} of {total} cases are done" + (f", {failed} failed" if failed else ""))
+    if done < total:
+        print("The time budget is spent. The same command carries on from here.")
+    return int(failed > 0)
+
+
+def _required(path: Path) -> list[Record]:
+    if not path.exists():
+        raise UsageError(f"{path} does not exist: run `python -m autotune sweep` first")
+    return log.read(path)
+
+
+def _finished(path: Path) -> dict[tuple[str, str], list[results.Result]]:
+    if finished := results.finished(_required(path)):
+        return finished
+    raise UsageError(f"{path} has no finished results for today's kernels")
+
+
+def _distilled(path: Path) -> list[Entry]:
+    """The tables that `export` would write."""
+    return [entry for measured in _finished(path).values() for entry in table.distil(measured)]
+
+
+def _shipped() -> list[Entry]:
+    entries = []
+    for path in sorted(store.TABLES.glob("*.json")):
+        try:
+            entries += store.read(path)
+        except files.FormatError as error:
+            raise UsageError(f"{path}: {error}") from None
+    return entries
+
+
+def _is_verified(result: results.Result, chosen: Sequence[Case], entries: Sequence[Entry]) -> bool:
+    """Whether the race was against this table, and not an earlier one."""
+    case = result.subject.case
+    return (
+        case in chosen
+        and result.served == case.on(result.subject.model).look_up([], entries).config
+    )

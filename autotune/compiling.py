@@ -1,0 +1,99 @@
+"""Compiles candidates in parallel, and finds those that are not worth a GPU's time.
+
+The kernels land in Triton's cache on disk, where the process that times them finds them.
+"""
+
+import queue
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+from autotune import calls
+from autotune.cases import Case
+from autotune.worker import Failure, Worker
+from tkernels.runtime import compiler
+from tkernels.runtime.plan import Gpu
+from tkernels.testing import MachineCode
+from tkernels.tuning import Config
+
+_ACCESSES = {"LDG": "loads", "STG": "stores", "RED": "atomics"}
+
+
+class Traits(NamedTuple):
+    """What the machine code of one kernel shows."""
+
+    spilled_bytes: int
+    widest: Mapping[str, int]  # bits, by kind of access
+
+
+Verdict = Callable[[], str | None]
+"""Waits for the compilation, and says why the candidate is dropped, if it is."""
+
+
+def objection(candidate: Mapping[str, Traits], heuristic: Mapping[str, Traits]) -> str | None:
+    """Kernels come by name. The heuristic sets the standard, so it is never dropped."""
+    for name, traits in candidate.items():
+        usual = heuristic.get(name, Traits(0, {}))
+        if traits.spilled_bytes > usual.spilled_bytes:
+            return f"{name} spills {traits.spilled_bytes} bytes"
+        for kind, bits in traits.widest.items():
+            if 0 < bits < usual.widest.get(kind, 0):
+                return f"{name} has {bits}-bit {kind} where {usual.widest[kind]} are possible"
+    return None
+
+
+class Compilers:
+    """Works in the order of submission, and compiles what cases have in common only once."""
+
+    def __init__(self, processes: int, timeout: float) -> None:
+        self._threads = ThreadPoolExecutor(processes)
+        self._workers = [Worker(timeout) for _ in range(processes)]
+        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+        self._futures: dict[object, Future[dict[str, Traits]]] = {}
+
+    def submit(self, call: calls.Call, gpu: Gpu, configs: list[Config]) -> list[Verdict]:
+        configs = [call.case.on(gpu).heuristic, *configs]
+        futures = []
+        for config, plan in zip(configs, call.plans(gpu, configs), strict=True):
+            key = tuple(compiler.specialisation(launch) for launch in plan.launches)
+            if key not in self._futures:
+                self._futures[key] = self._threads.submit(self._compile, call.case, gpu, config)
+            futures.append(self._futures[key])
+        return [_verdict(future, futures[0]) for future in futures[1:]]
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.close()
+
+    def _compile(self, case: Case, gpu: Gpu, config: Config) -> dict[str, Traits]:
+        worker = self._idle.get()
+        try:
+            return worker.call(_inspect, case, gpu, config)
+        finally:
+            self._idle.put(worker)
+
+
+def _verdict(candidate: Future[dict[str, Traits]], heuristic: Future[dict[str, Traits]]) -> Verdict:
+    def wait() -> str | None:
+        try:
+            traits = candidate.result()
+        except Failure as failure:
+            return f"does not compile: {failure}"
+        return objection(traits, {} if heuristic.exception() else heuristic.result())
+
+    return wait
+
+
+def _inspect(case: Case, gpu: Gpu, config: Config) -> dict[str, Traits]:
+    (plan,) = calls.sketch(case).plans(gpu, [config])
+    traits = {}
+    for launch in plan.launches:
+        compiled = compiler.compile_launch(launch, gpu.arch)
+        if "cubin" in compiled.asm:  # the tools that read machine code are NVIDIA's
+            code = MachineCode(compiled)
+            widest = {kind: code.widest(opcode) for opcode, kind in _ACCESSES.items()}
+            traits[launch.name] = Traits(code.spilled_bytes, widest)
+    return traits

@@ -1,0 +1,37 @@
+"""Synthetic tensors to time kernels on. They are the same on every run."""
+
+import torch
+from torch import Tensor
+
+_IMAGE = 1000.0
+
+
+class Inputs:
+    """On the meta device, where only plans are made, nothing is computed."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.dtype, self._device = dtype, device
+        self._random = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
+
+    def values(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Uniform below 1, or below 100 for integers."""
+        dtype = dtype or self.dtype
+        if self._random is None:
+            return torch.empty(shape, dtype=dtype, device=self._device)
+        uniform = torch.rand(shape, generator=self._random, device=self._device)
+        return (uniform if dtype.is_floating_point else uniform * 100).to(dtype)
+
+    def boxes(self, *shape: int) -> Tensor:
+        """Sides of up to a third of the image, so that most pairs do not overlap."""
+        dtype = torch.float64 if self.dtype == torch.float64 else torch.float32
+        boxes = self.values(*shape, 4, dtype=dtype)
+        if self._random is not None:
+            boxes[..., 2:] = boxes[..., :2] + boxes[..., 2:] / 3
+            boxes *= _IMAGE
+        return boxes
+
+    def indices(self, count: int, bound: int) -> Tensor:
+        """Unsorted, and crowded towards 0 as a graph's edges are towards its hubs."""
+        if self._random is None:
+            return self.values(count, dtype=torch.int64)
+        return (self.values(count, dtype=torch.float64).square() * bound).long()

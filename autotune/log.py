@@ -1,0 +1,105 @@
+"""The log of a sweep: one line of JSON for each result, written as it arrives."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import filelock
+
+from autotune import UsageError
+from autotune.cases import Case
+from tkernels.runtime.plan import Gpu, Plan
+from tkernels.tuning import Config, files, provenance
+from tkernels.tuning.search import Outcome
+
+PRUNE, SCREEN, RACE = "prune", "screen", "race"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A case on one GPU model, with the code that ran. Results of two subjects never mix."""
+
+    case: Case
+    gpu: str
+    arch: int | str
+    multiprocessors: int
+    triton: str
+    kernels: tuple[str, ...]
+    kernel_hash: str
+
+    @classmethod
+    def of(cls, case: Case, plan: Plan) -> "Subject":
+        kernels = provenance.kernels_of(plan)
+        version, digest = provenance.triton_version(), provenance.digest(kernels)
+        return cls(case, *plan.gpu, version, kernels, digest)
+
+    @property
+    def model(self) -> Gpu:
+        return Gpu(self.gpu, self.arch, self.multiprocessors)
+
+
+@dataclass(frozen=True)
+class Record:
+    subject: Subject
+    stage: str
+    outcomes: Sequence[Outcome]
+    served: Config = field(default_factory=dict)  # in a verification: what look-up gave
+
+
+def read(path: Path) -> list[Record]:
+    return [record for _, record in _lines(path)]
+
+
+@contextlib.contextmanager
+def appending(path: Path) -> Iterator[tuple[list[Record], Callable[[Record], None]]]:
+    """Yields the records so far, and the function that adds one to them and to the file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(path.with_name(f".{path.name}.lock")).acquire(timeout=0)
+    except filelock.Timeout:
+        raise UsageError(f"{path} is being written by another run") from None
+    with lock:
+        lines = _lines(path)
+        files.replace(path, "".join(f"{line}\n" for line, _ in lines))  # whole lines, in UTF-8
+        records = [record for _, record in lines]
+        with path.open("a", encoding="utf-8") as file:
+
+            def append(record: Record) -> None:
+                line = json.dumps({"format": files.FORMAT, **dataclasses.asdict(record)})
+                print(line, file=file, flush=True)
+                records.append(record)
+
+            yield records, append
+
+
+def _lines(path: Path) -> list[tuple[str, Record]]:
+    """Every line with its record, but for a last one that a kill has cut short."""
+    if not path.exists():
+        return []
+    raw, parsed = path.read_bytes(), []
+    try:
+        lines = raw.decode(json.detect_encoding(raw)).splitlines(keepends=True)
+    except UnicodeError as error:
+        raise UsageError(f"{path}: not a sweep log ({error})") from None
+    for number, line in enumerate(lines, 1):
+        if not line.strip() or _is_torn(line):
+            continue
+        try:
+            parsed.append((line.strip(), files.build(Record, files.parse(line), "record")))
+        except files.FormatError as error:
+            raise UsageError(f"{path}, line {number}: {error}") from None
+    return parsed
+
+
+def _is_torn(line: str) -> bool:
+    opening = '{"format": '
+    if line.endswith(("\n", "\r")) or not opening.startswith(line[: len(opening)]):
+        return False
+    try:
+        json.loads(line)
+    except ValueError:
+        return True
+    return False

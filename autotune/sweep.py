@@ -1,0 +1,130 @@
+"""A sweep on one device: compile ahead, screen each candidate, race the leaders."""
+
+import contextlib
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+
+from autotune import UsageError, results
+from autotune.bench import Bench
+from autotune.compiling import Compilers, Verdict
+from autotune.log import RACE, SCREEN, Record
+from autotune.order import Event, Finished, Order
+from autotune.prune import Pruned, subjects
+from autotune.results import Result
+from autotune.worker import Failure, Worker
+from tkernels.runtime.plan import Gpu
+from tkernels.tuning import Config, search
+from tkernels.tuning.gpus import INTERPRETER
+from tkernels.tuning.search import Outcome
+from tkernels.tuning.space import spell
+
+
+@dataclass
+class _Job:
+    """What is left to do for a case."""
+
+    result: Result
+    served: Config  # empty unless a table is being verified
+    dropped: list[Outcome]
+    untried: list[Config]  # the heuristic first
+    verdicts: list[Verdict] | None = None
+
+    @property
+    def required(self) -> list[Config]:
+        """The configurations that run in the race whatever their time."""
+        heuristic = self.result.heuristic
+        return [heuristic] if self.served in ({}, heuristic) else [heuristic, self.served]
+
+    @property
+    def is_done(self) -> bool:
+        raced = [outcome.config for outcome in self.result.raced]
+        is_raced = all(config in raced for config in self.required)
+        return is_raced and not self.untried and self.served == self.result.served
+
+
+def identify(worker: Worker, bench: Bench) -> Gpu:
+    try:
+        return worker.call(bench.gpu)
+    except Failure as failure:
+        raise UsageError(f"the device cannot be used: {failure}") from None
+
+
+def sweep(order: Order, bench: Bench) -> Generator[Event, None, None]:
+    with contextlib.ExitStack() as stack:
+        worker = stack.enter_context(contextlib.closing(Worker(order.timeout)))
+        gpu, compilers = identify(worker, bench), None
+        if order.compilers and gpu != INTERPRETER:
+            compilers = Compilers(order.compilers, order.timeout)
+            stack.callback(compilers.close)
+
+        known, pruned, jobs = results.gather(order.known), Pruned(order.known), []
+        for item in subjects(order, gpu):
+            if isinstance(item, Finished):
+                yield item
+                continue
+            call, subject = item
+            job = _job(known.get(subject, Result(subject)), pruned.dropped(subject), order)
+            if job.is_done:
+                yield Finished(subject.case, gpu.name, "done earlier")
+                continue
+            if compilers:
+                job.verdicts = compilers.submit(call, gpu, job.untried)
+            jobs.append(job)
+
+        for job in jobs:
+            try:
+                for event in _measure(job, worker, bench):
+                    yield event
+                    if isinstance(event, Record) and event.stage == SCREEN and order.is_overdue:
+                        return
+            except Failure as failure:
+                yield Finished(job.result.subject.case, gpu.name, str(failure), failed=True)
+            if order.is_overdue:
+                return
+
+
+def _job(result: Result, dropped: list[Outcome], order: Order) -> _Job:
+    problem = result.subject.case.on(result.subject.model)
+    served = {} if order.table is None else problem.look_up([], order.table).config
+    others = [config for config in problem.space.candidates() if config != problem.heuristic]
+    tried = [outcome.config for outcome in result.screened]
+    dropped = [each for each in dropped if each.config in others and each.config not in tried]
+    tried += [outcome.config for outcome in dropped]
+    untried = [config for config in others if config not in tried]
+    if problem.heuristic not in result.timed:
+        untried.insert(0, problem.heuristic)
+    return _Job(result, served, dropped, untried)
+
+
+def _measure(job: _Job, worker: Worker, bench: Bench) -> Iterator[Event]:
+    """Raises `Failure` if the heuristic or the race fails. A later run tries that again."""
+    result, subject = job.result, job.result.subject
+    if job.dropped:
+        yield Record(subject, SCREEN, job.dropped)
+    for number, config in enumerate(job.untried):
+        outcome = Outcome(config, failure=job.verdicts[number]() if job.verdicts else None)
+        if outcome.failure is None:
+            try:
+                outcome = Outcome(config, _rounded(worker.call(bench.screen, subject.case, config)))
+            except Failure as failure:
+                outcome = Outcome(config, failure=str(failure))
+        if outcome.failure and config == result.heuristic:
+            raise Failure(f"the heuristic failed: {outcome.failure}")
+        result.screened.append(outcome)
+        yield Record(subject, SCREEN, [outcome])
+
+    space = subject.case.on(subject.model).space
+    allowed = [outcome for outcome in result.screened if outcome.config in space]
+    configs = search.finalists(job.required, allowed)
+    samples = worker.call(bench.race, subject.case, configs)
+    raced = list(map(Outcome, configs, map(_rounded, samples)))
+    yield Record(subject, RACE, raced, job.served)
+    best = search.winner(raced[0], raced[1:])
+    gain = f"{raced[0].microseconds / best.microseconds:.2f}x as fast as the heuristic"
+    remark = "the heuristic" if best is raced[0] else gain
+    summary = f"{spell(best.config)}, {best.microseconds:.1f} us, {remark}"
+    yield Finished(subject.case, subject.gpu, summary)
+
+
+def _rounded(samples: list[float]) -> list[float]:
+    return [round(sample, 3) for sample in samples]
