@@ -8,14 +8,16 @@ from pathlib import Path
 from autotune import UsageError, results
 from autotune.log import Record
 from autotune.results import Result
-from tkernels.tuning import files, store
+from tkernels.tuning import catalog, files, store
 from tkernels.tuning.entry import Entry
 from tkernels.tuning.gpus import INTERPRETER
 from tkernels.tuning.space import Form, form
 
+_Move = tuple[Form, Form]  # the heuristic's, and the one that takes its place
+
 
 def distil(measured: Iterable[Result]) -> list[Entry]:
-    """One entry for each result of one GPU model, within each space's allowance of forms."""
+    """One entry for each result of one GPU model."""
     groups = collections.defaultdict(list)
     for result in measured:
         groups[result.subject.case.space, result.subject.case.dtype].append(result)
@@ -43,21 +45,24 @@ def export(records: Sequence[Record], folder: Path) -> Iterator[str]:
 
 
 def _distil_group(group: Sequence[Result]) -> list[Entry]:
-    """Each form costs compilations, so add the few that gain most over all sizes, best first."""
+    """Only a few departures from the heuristic are affordable: take those that gain most."""
     group = sorted(group, key=lambda result: tuple(result.subject.case.sizes.values()))
-    options = [_options(result) for result in group]
-    forms = {form(result.heuristic) for result in group}
+    options = [
+        [((form(result.heuristic), form(entry.config)), entry) for entry in _options(result)]
+        for result in group
+    ]
+    moves = dict.fromkeys(move for case in options for move, _ in case)
+    allowed = {move for move in moves if move[0] == move[1]}
 
-    def select(allowed: set[Form]) -> list[Entry]:
-        return [next(each for each in case if form(each.config) in allowed) for case in options]
+    def select(allowed: set[_Move]) -> list[Entry]:
+        return [next(entry for move, entry in case if move in allowed) for case in options]
 
-    def cost(allowed: set[Form]) -> float:
+    def cost(allowed: set[_Move]) -> float:
         return sum(math.log(_ratio(entry)) for entry in select(allowed))
 
-    wanted = dict.fromkeys(form(entry.config) for case in options for entry in case)
-    for _ in range(group[0].subject.case.on(group[0].subject.model).space.spare_forms):
-        forms = min((forms | {each} for each in wanted), key=cost)
-    return select(forms)
+    for _ in range(catalog.spaces()[group[0].subject.case.space].departures):
+        allowed = min((allowed | {move} for move in moves), key=cost)
+    return select(allowed)
 
 
 def _options(result: Result) -> list[Entry]:

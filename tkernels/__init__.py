@@ -35,6 +35,7 @@ from tkernels.ops.elementwise.api import (
 )
 from tkernels.ops.matching.api import Assignment, Matching, argmax_match, bipartite_match
 from tkernels.ops.scatter.api import scatter_nd, scatter_nd_
+from tkernels.tuning import explain, tune
 
 __version__ = "0.1.0"
 
@@ -55,6 +56,7 @@ __all__ = [
     "box_iou_loss",
     "div",
     "eq",
+    "explain",
     "floor_divide",
     "fmod",
     "ge",
@@ -75,6 +77,7 @@ __all__ = [
     "scatter_nd_",
     "squared_difference",
     "sub",
+    "tune",
 ]
 
 

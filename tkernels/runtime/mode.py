@@ -7,9 +7,9 @@ It is one process-wide variable, read below the operator boundary. A `ContextVar
 import contextlib
 import importlib.util
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -22,6 +22,14 @@ class Planner(Protocol):
     """Makes the plan for one call. `overrides` forces configurations, by name of search space."""
 
     def __call__(self, gpu: Gpu, **overrides: Any) -> Plan: ...
+
+
+class Target(NamedTuple):
+    """What stands behind a device: the GPU to plan for, and how to run a plan unobserved."""
+
+    gpu: Gpu
+    load: Callable[[Plan], Callable[..., Any]] | None  # None where plans are not run
+    configs: Mapping[str, Any] = {}  # forced, by name of search space
 
 
 @dataclass(slots=True)
@@ -42,6 +50,20 @@ class Mode:
     def takes(self, device: torch.device) -> bool:
         """Whether tensors on `device` go through the kernels."""
         return device.type == "cuda"
+
+    def target(self, device: torch.device) -> Target:
+        """For a device that this mode takes."""
+        require_triton("GPU tensors")
+        from tkernels.runtime import launcher
+
+        return Target(launcher.describe(device), launcher.bind)
+
+    def notice(self, planner: Planner, device: torch.device) -> None:
+        """Hears of each new signature, whether or not this mode takes its device."""
+
+    def around(self, entered: "Mode") -> "Mode":
+        """The mode that results from entering another while this one is current."""
+        return entered
 
     def bind(self, planner: Planner, device: torch.device) -> Callable[..., Any]:
         """The function that serves every call with one signature."""
@@ -71,7 +93,7 @@ _M = TypeVar("_M", bound=Mode)
 @contextlib.contextmanager
 def use(mode: _M) -> Iterator[_M]:
     global current
-    previous, current = current, mode
+    previous, current = current, current.around(mode)
     try:
         yield mode
     finally:

@@ -128,9 +128,11 @@ class Operator:
         self, active: mode.Mode, args: tuple[Any, ...], results: list[Result]
     ) -> Callable[..., Any]:
         device = self._device(args, results)
+        arguments = [self._describe(slot, arg) for slot, arg in enumerate(args)]
+        planner = functools.partial(self._plan, arguments, results, device)
+        active.notice(planner, device)
         if active.takes(device):
-            arguments = [self._describe(slot, arg) for slot, arg in enumerate(args)]
-            return active.bind(functools.partial(self._plan, arguments, results, device), device)
+            return active.bind(planner, device)
         if device.type == "meta":
             return lambda *_: as_output([result.empty() for result in results])
         if device.type == "cpu":

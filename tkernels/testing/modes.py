@@ -14,8 +14,7 @@ from tkernels.runtime import compiler, mode
 from tkernels.runtime.plan import Gpu, Launch, Plan
 from tkernels.testing import interpreter
 from tkernels.tuning import Config
-
-_MULTIPROCESSORS = 132  # an H100's, so that the heuristics choose as they would there
+from tkernels.tuning.gpus import INTERPRETER, stand_in
 
 
 @dataclass(frozen=True)
@@ -53,17 +52,26 @@ class _StandIn(mode.Mode):
     def __init__(
         self,
         devices: tuple[str, ...],
-        arch: int | str,
+        gpu: Gpu,
         configs: Mapping[str, Config] | None,
         execute: Callable[[Plan, tuple[Any, ...]], Any],
     ) -> None:
         super().__init__()
         self.launches = Launches()
-        self._gpu = Gpu(f"stand-in for {arch}", arch, _MULTIPROCESSORS)
+        self._gpu = gpu
         self._devices, self._configs, self._execute = devices, configs or {}, execute
 
     def takes(self, device: torch.device) -> bool:
         return device.type in self._devices or super().takes(device)
+
+    def target(self, device: torch.device) -> mode.Target:
+        if device.type not in self._devices:
+            return super().target(device)
+        load = self._load if self._gpu == INTERPRETER else None
+        return mode.Target(self._gpu, load, self._configs)
+
+    def _load(self, plan: Plan) -> Callable[..., Any]:
+        return lambda *args: self._execute(plan, args)
 
     def bind(self, planner: mode.Planner, device: torch.device) -> Callable[..., Any]:
         if device.type not in self._devices:
@@ -98,7 +106,7 @@ def interpret(
     """
     rng = None if seed is None else random.Random(seed)
     execute = functools.partial(interpreter.run_plan, rng=rng)
-    with mode.use(_StandIn(("cpu",), 90, configs, execute)) as active:
+    with mode.use(_StandIn(("cpu",), INTERPRETER, configs, execute)) as active:
         yield active.launches
 
 
@@ -127,5 +135,5 @@ def record(
             slots[result.slot].zero_()
         return plan.collect(slots)
 
-    with mode.use(_StandIn(("cpu", "meta"), arch, configs, execute)) as active:
+    with mode.use(_StandIn(("cpu", "meta"), stand_in(arch), configs, execute)) as active:
         yield active.launches

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from tkernels.runtime import dtypes
 from tkernels.runtime.plan import Gpu, Plan
 from tkernels.tuning import store
 from tkernels.tuning.entry import Entry
-from tkernels.tuning.space import Config, Form, Sizes, Space, form, spell
+from tkernels.tuning.space import Config, Sizes, Space, form, spell
 
 REACH = 3
 """How far an entry serves beyond its own buckets: in doublings, summed over the sizes."""
@@ -59,12 +59,11 @@ class Problem:
     def look_up(self, cache: Sequence[Entry], table: Sequence[Entry]) -> Choice:
         passed_over: list[str] = []
         cache, table = self._usable(cache, passed_over), self._usable(table, passed_over)
-        forms = self._affordable_forms([*table, *cache])
-        shared = [entry for entry in (*cache, *table) if form(entry.config) in forms]
-        found = {
+        shared = self._affordable([*table, *cache])
+        found: dict[str, Iterable[Entry]] = {
             "cache": filter(self._in_bucket, cache),
             "table": filter(self._in_bucket, shared),
-            "nearest": filter(self._in_reach, shared),
+            "nearest": filter(lambda entry: self._distance(entry) <= REACH, shared),
         }
         choice = functools.partial(
             Choice, self.space, self.dtype, dict(self.sizes), passed_over=tuple(passed_over)
@@ -88,11 +87,18 @@ class Problem:
                     store.warn_once(str(entry), f"ignoring an entry that is {objection}: {entry}")
         return usable
 
-    def _affordable_forms(self, entries: Sequence[Entry]) -> set[Form]:
-        """The heuristic's own, and the first few others: each costs its compilations."""
-        own = {form(self._heuristic_at(entry.sizes)) for entry in entries}
-        listed = dict.fromkeys(form(entry.config) for entry in entries)
-        return own.union([each for each in listed if each not in own][: self.space.spare_forms])
+    def _affordable(self, entries: Sequence[Entry]) -> list[Entry]:
+        """Those that may serve other sizes than their own, and these in particular.
+
+        An entry stays on its side of any line where the heuristic changes its form. Each departure
+        from the heuristic costs compilations, so only the first few count.
+        """
+        moves = [(form(self._heuristic_at(each.sizes)), form(each.config)) for each in entries]
+        departures = list(dict.fromkeys(move for move in moves if move[0] != move[1]))
+        usual = form(self.heuristic)
+        allowed = {(usual, usual), *departures[: self.space.departures]}
+        pairs = zip(entries, moves, strict=True)
+        return [entry for entry, move in pairs if move in allowed and move[0] == usual]
 
     def _heuristic_at(self, sizes: Sizes) -> Config:
         return self.space.heuristic(self.gpu, self.dtype, **sizes)
@@ -100,12 +106,6 @@ class Problem:
     def _in_bucket(self, entry: Entry) -> bool:
         bucket = self.space.bucket
         return all(bucket(entry.sizes[name]) == bucket(n) for name, n in self.sizes.items())
-
-    def _in_reach(self, entry: Entry) -> bool:
-        """Near, and not across a line where the heuristic changes its mind about the tile."""
-        if self._distance(entry) > REACH:
-            return False
-        return form(self._heuristic_at(entry.sizes)) == form(self.heuristic)
 
     def _distance(self, entry: Entry) -> float:
         return sum(

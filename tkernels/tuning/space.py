@@ -26,8 +26,8 @@ class Space:
         allows: Whether a combination of values may be used. Every allowed one must give the
             right result on every problem.
         bucket: Coarsens a size. A tuned configuration serves all sizes in its own buckets.
-        spare_forms: How many compiled forms a table may add to the heuristic's own, for one dtype,
-            with each kernel still compiled at most 12 times as sizes change.
+        departures: How many ways a table may have of replacing one of the heuristic's compiled
+            forms by another, for one dtype, within the limit of 12 compilations of a kernel.
     """
 
     name: str
@@ -35,7 +35,7 @@ class Space:
     heuristic: Callable[..., Config]
     allows: Callable[[Config], bool] = lambda config: True
     bucket: Callable[[int], int] = next_power_of_2
-    spare_forms: int = 2
+    departures: int = 2
 
     def __contains__(self, config: Config) -> bool:
         return (

@@ -86,9 +86,9 @@ class _Tuning(Layer):
                 continue
             try:
                 entry = _search(planner, target, args, plan, choice)
-            except torch.OutOfMemoryError:
-                message = f"too little memory to tune {choice.space.name} {spell(choice.sizes)}"
-                store.warn_once(message, message)
+            except Exception as error:  # if the call itself is at fault, it will raise in its turn
+                message = f"cannot tune {choice.space.name}: {search.one_line(error)}"
+                store.warn_once((choice.space.name, type(error)), message)
             else:
                 store.save(entry)
                 self.entries.append(entry)
@@ -114,7 +114,7 @@ def _search(
             raise
         except Exception as error:
             message = f"passing over {space.name} {spell(config)}: {search.one_line(error)}"
-            store.warn_once((space.name, type(error)), message)
+            store.warn_once((space.name, "candidate", type(error)), message)
 
     configs = search.finalists([heuristic], screened)
     usual, *rivals = map(Outcome, configs, trial.race(configs))
