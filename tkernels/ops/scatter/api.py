@@ -1,22 +1,24 @@
-"""Scatter."""
+"""Scatter: by coordinates, along an axis, and by segments."""
+
+from typing import NamedTuple
 
 from torch import Tensor
 
 from tkernels.ops.scatter import checks, gradients, reference
 from tkernels.runtime import guard
-from tkernels.runtime.operator import Operator
+from tkernels.runtime.operator import Operator, exportable
 
 _ARGUMENTS = (
     "Tensor indices, Tensor updates,"
     " str reduce, bool zero_init, str out_of_range, bool deterministic"
 )
-_SCATTER_ND: Operator = Operator(
+_SCATTER_ND = Operator(
     f"scatter_nd(Tensor data, {_ARGUMENTS}) -> Tensor",
     check=checks.scatter_nd,
     prepare=checks.place_updates,
     reference=reference.scatter_nd,
     plan="tkernels.ops.scatter.plan:scatter_nd",
-    gradient=gradients.gradient(lambda *args: _SCATTER_ND(*args)),
+    gradient=gradients.SCATTER_ND,
 )
 _SCATTER_ND_INTO = Operator(
     f"scatter_nd_into(Tensor(a!) data, {_ARGUMENTS}) -> ()",
@@ -25,6 +27,52 @@ _SCATTER_ND_INTO = Operator(
     reference=reference.scatter_nd_,
     plan="tkernels.ops.scatter.plan:scatter_nd_",
 )
+
+_ALONG = "Tensor src, Tensor index, int dim"
+_OPTIONS = "str reduce, str out_of_range, bool deterministic"
+_SCATTER = Operator(
+    f"scatter({_ALONG}, SymInt dim_size, {_OPTIONS}) -> Tensor",
+    check=checks.scatter,
+    reference=reference.scatter,
+    plan="tkernels.ops.scatter.plan:scatter",
+    gradient=gradients.SCATTER,
+)
+_SCATTER_INTO = Operator(
+    f"scatter_into(Tensor(a!) into, {_ALONG}, {_OPTIONS}) -> ()",
+    check=checks.scatter_into,
+    prepare=checks.separate_from_into,
+    reference=reference.scatter_into,
+    plan="tkernels.ops.scatter.plan:scatter_into",
+)
+_SCATTER_ARG = Operator(
+    f"scatter_arg({_ALONG}, SymInt dim_size, str reduce, str out_of_range) -> (Tensor, Tensor)",
+    check=checks.scatter_arg,
+    reference=reference.scatter_arg,
+    plan="tkernels.ops.scatter.plan:scatter_arg",
+    gradient=gradients.SCATTER_ARG,
+)
+_SCATTER_EXP = Operator(
+    f"scatter_exp({_ALONG}, SymInt dim_size, str form, bool deterministic) -> Tensor",
+    check=checks.scatter_exp,
+    reference=reference.scatter_exp,
+    plan="tkernels.ops.scatter.plan:scatter_exp",
+    gradient=gradients.SCATTER_EXP,
+)
+_SEGMENT_CSR = Operator(
+    "segment_csr(Tensor src, Tensor indptr, str reduce) -> Tensor",
+    check=checks.segment_csr,
+    reference=reference.segment_csr,
+    plan="tkernels.ops.scatter.plan:segment_csr",
+    gradient=gradients.SEGMENT_CSR,
+)
+
+
+@exportable
+class Extremes(NamedTuple):
+    """Each slot's extreme value, and its position along `dim`: `src.size(dim)` if there is none."""
+
+    values: Tensor
+    arg: Tensor
 
 
 def scatter_nd(
@@ -56,10 +104,8 @@ def scatter_nd(
     >>> tkernels.scatter_nd(torch.ones(3), indices, torch.tensor([1.0, 2.0, 3.0]), "add")
     tensor([5., 1., 3.])
     """
-    reduce, deterministic = (
-        checks.reduction("scatter_nd", reduce),
-        checks.is_deterministic(deterministic),
-    )
+    reduce = checks.reduction("scatter_nd", reduce, checks.ND_REDUCTIONS)
+    deterministic = checks.is_deterministic(deterministic)
     return _SCATTER_ND(data, indices, updates, reduce, bool(zero_init), out_of_range, deterministic)
 
 
@@ -83,10 +129,8 @@ def scatter_nd_(
     tensor([[0., 1.],
             [0., 0.]])
     """
-    reduce, deterministic = (
-        checks.reduction("scatter_nd_", reduce),
-        checks.is_deterministic(deterministic),
-    )
+    reduce = checks.reduction("scatter_nd_", reduce, checks.ND_REDUCTIONS)
+    deterministic = checks.is_deterministic(deterministic)
     rest = (indices, updates, reduce, bool(zero_init), out_of_range, deterministic)
     if guard.wants_gradient((data, updates)) or guard.is_transformed():
         checks.scatter_nd_(data, *rest)
@@ -97,3 +141,161 @@ def scatter_nd_(
         return data.copy_(_SCATTER_ND(start, indices, values, *rest[2:]))
     _SCATTER_ND_INTO(data, *rest)
     return data
+
+
+def scatter(
+    src: Tensor,
+    index: Tensor,
+    dim: int = 0,
+    dim_size: int | None = None,
+    reduce: str = "sum",
+    *,
+    into: Tensor | None = None,
+    out_of_range: str = "error",
+    deterministic: bool | None = None,
+) -> Tensor:
+    """Reduce the entries of `src` along `dim` into the slots that `index` names.
+
+    Empty slots hold 0, or 1 for a product. Integer sums wrap and an integer mean floors. NaN
+    propagates through max and min, whose gradient is shared among tied values. float16 and
+    bfloat16 accumulate in float32 and are rounded once.
+
+    Args:
+        index: A vector that lies along `dim`, or any other shape that broadcasts to `src`.
+        dim_size: The number of slots. None takes it from `into`, or else from the largest index,
+            which waits for the GPU.
+        reduce: "sum" (or "add"), "mean", "mul" ("prod"), "max" ("amax") or "min" ("amin").
+        into: Reduce into this tensor and return it. Its values take part, except that a mean
+            overwrites the slots that receive anything. Neither it nor `src` may need a gradient.
+        out_of_range: As in `scatter_nd`.
+        deterministic: As in `scatter_nd`.
+
+    >>> src, index = torch.tensor([1.0, 2.0, 4.0]), torch.tensor([0, 2, 0])
+    >>> tkernels.scatter(src, index, dim_size=4, reduce="mean")
+    tensor([2.5000, 0.0000, 2.0000, 0.0000])
+    """
+    src, index, dim = checks.along("scatter", src, index, dim)
+    reduce = checks.reduction("scatter", reduce, checks.REDUCTIONS)
+    options = (reduce, out_of_range, checks.is_deterministic(deterministic))
+    if into is None:
+        return _SCATTER(src, index, dim, checks.size("scatter", index, dim_size), *options)
+    checks.into(into, src, dim, dim_size)
+    _SCATTER_INTO(into, src, index, dim, *options)
+    return into
+
+
+def _extremes(
+    reduce: str, src: Tensor, index: Tensor, dim: int, dim_size: int | None, out_of_range: str
+) -> Extremes:
+    fn = f"scatter_{reduce}"
+    src, index, dim = checks.along(fn, src, index, dim)
+    dim_size = checks.size(fn, index, dim_size)
+    return Extremes(*_SCATTER_ARG(src, index, dim, dim_size, reduce, out_of_range))
+
+
+def scatter_max(
+    src: Tensor,
+    index: Tensor,
+    dim: int = 0,
+    dim_size: int | None = None,
+    *,
+    out_of_range: str = "error",
+) -> Extremes:
+    """Each slot's largest value and its position along `dim`. The arguments are `scatter`'s.
+
+    The first of equal values wins, as does the first NaN, and takes the whole gradient. An empty
+    slot holds 0, and its `arg` is `src.size(dim)`, which is not a valid position.
+
+    >>> tkernels.scatter_max(torch.tensor([-8, -2, -2, 5]), torch.tensor([0, 0, 0, 2]))
+    Extremes(values=tensor([-2,  0,  5]), arg=tensor([1, 4, 3]))
+    """
+    return _extremes("max", src, index, dim, dim_size, out_of_range)
+
+
+def scatter_min(
+    src: Tensor,
+    index: Tensor,
+    dim: int = 0,
+    dim_size: int | None = None,
+    *,
+    out_of_range: str = "error",
+) -> Extremes:
+    """Each slot's smallest value and its position along `dim`, by the rules of `scatter_max`.
+
+    >>> tkernels.scatter_min(torch.tensor([3, 1, 2]), torch.tensor([0, 0, 1]))
+    Extremes(values=tensor([1, 2]), arg=tensor([1, 2]))
+    """
+    return _extremes("min", src, index, dim, dim_size, out_of_range)
+
+
+def _exponential(
+    form: str, src: Tensor, index: Tensor, dim: int, dim_size: int | None,
+    deterministic: bool | None,
+) -> Tensor:  # fmt: skip
+    fn = f"scatter_{form}"
+    rows, index, dim = checks.along(fn, src, index, dim)
+    dim_size = checks.size(fn, index, dim_size)
+    out = _SCATTER_EXP(rows, index, dim, dim_size, form, checks.is_deterministic(deterministic))
+    return out[0] if src.dim() == 0 and form != "logsumexp" else out
+
+
+def scatter_softmax(
+    src: Tensor,
+    index: Tensor,
+    dim: int = 0,
+    dim_size: int | None = None,
+    *,
+    deterministic: bool | None = None,
+) -> Tensor:
+    """`torch.softmax` over the entries that share a slot. The arguments are `scatter`'s.
+
+    The result has the shape of `src`. An index out of range is an error.
+
+    >>> tkernels.scatter_softmax(torch.tensor([3.0, 7.0, 3.0]), torch.tensor([0, 1, 0]))
+    tensor([0.5000, 1.0000, 0.5000])
+    """
+    return _exponential("softmax", src, index, dim, dim_size, deterministic)
+
+
+def scatter_log_softmax(
+    src: Tensor,
+    index: Tensor,
+    dim: int = 0,
+    dim_size: int | None = None,
+    *,
+    deterministic: bool | None = None,
+) -> Tensor:
+    """The logarithm of `scatter_softmax`, which stays finite where that underflows.
+
+    >>> tkernels.scatter_log_softmax(torch.tensor([0.0, -200.0]), torch.tensor([0, 0]))
+    tensor([   0., -200.])
+    """
+    return _exponential("log_softmax", src, index, dim, dim_size, deterministic)
+
+
+def scatter_logsumexp(
+    src: Tensor,
+    index: Tensor,
+    dim: int = 0,
+    dim_size: int | None = None,
+    *,
+    deterministic: bool | None = None,
+) -> Tensor:
+    """`torch.logsumexp` of each slot's entries, or 0 if it has none. The arguments are `scatter`'s.
+
+    >>> tkernels.scatter_logsumexp(torch.tensor([0.0, 0.0, 5.0]), torch.tensor([0, 0, 2]))
+    tensor([0.6931, 0.0000, 5.0000])
+    """
+    return _exponential("logsumexp", src, index, dim, dim_size, deterministic)
+
+
+def segment_csr(src: Tensor, indptr: Tensor, reduce: str = "sum") -> Tensor:
+    """Row i of the result reduces `src[indptr[i] : indptr[i + 1]]`, by the rules of `scatter`.
+
+    It uses no atomics and gives the same bits on every run. Offsets that descend or lie outside
+    `src` are an IndexError on the CPU and a device assertion on a GPU.
+
+    >>> tkernels.segment_csr(torch.tensor([1, 2, 3, 4]), torch.tensor([0, 3, 3, 4]))
+    tensor([6, 0, 4])
+    """
+    return _SEGMENT_CSR(src, indptr, checks.reduction("segment_csr", reduce, checks.REDUCTIONS))

@@ -1,12 +1,15 @@
 """What the scatter operators accept, and what they return."""
 
 import math
+import numbers
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tkernels.runtime import checks, dtypes
+from tkernels.ops.scatter import axis
+from tkernels.ops.scatter.formulas import FORMULAS
+from tkernels.runtime import checks, dtypes, guard
 from tkernels.runtime.host import send
 from tkernels.runtime.layout import may_overlap
 from tkernels.runtime.plan import Result
@@ -16,12 +19,17 @@ OUT_OF_RANGE = ("error", "wrap", "skip")
 MAX_RANK = 8
 
 _ALIASES = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
-_REDUCTIONS = ("update", "add", "sub", "mul", "max", "min", *_ALIASES)
+ND_REDUCTIONS = ("update", "add", "sub", "mul", "max", "min", *_ALIASES)
+REDUCTIONS = ("sum", "mean", "mul", "max", "min", "add", "prod", "amax", "amin")
 
 
-def reduction(fn: str, reduce: str) -> str:
+class DimensionError(ValueError, IndexError):
+    """`dim` names no axis. Also an IndexError, which torch raises."""
+
+
+def reduction(fn: str, reduce: str, allowed: tuple[str, ...]) -> str:
     """The reduction under its one internal name."""
-    checks.option(fn, "reduce", reduce, _REDUCTIONS)
+    checks.option(fn, "reduce", reduce, allowed)
     return _ALIASES.get(reduce, reduce)
 
 
@@ -82,3 +90,157 @@ def separate_from_data(
     if may_overlap(data, indices) or may_overlap(data, updates):
         return data, indices.clone(), updates.clone(), *rest
     return place_updates(data, indices, updates, *rest)
+
+
+def _integer(fn: str, name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt | numbers.Integral):
+        raise TypeError(f"{fn}: {name} must be an integer, got {type(value).__name__}")
+    return value if isinstance(value, int | torch.SymInt) else int(value)  # type: ignore[return-value]
+
+
+def dimension(fn: str, src: Tensor, dim: int) -> int:
+    rank, dim = max(src.dim(), 1), _integer(fn, "dim", dim)
+    if not -rank <= dim < rank:
+        raise DimensionError(f"{fn}: dim must be from {-rank} to {rank - 1}, got {dim}")
+    return dim % rank
+
+
+def along(fn: str, src: Tensor, index: Tensor, dim: int) -> tuple[Tensor, Tensor, int]:
+    """The arguments as the operators take them: on one device, with an axis, `dim` from 0 up."""
+    checks.tensor(fn, "src", src, DTYPES)
+    checks.tensor(fn, "index", index, dtypes.INDICES)
+    if src.device != index.device:
+        if checks.is_host_scalar(index):
+            index = send(index, src.device)
+        elif checks.is_host_scalar(src):
+            src = send(src, index.device)
+    return src[None] if src.dim() == 0 else src, index, dimension(fn, src, dim)
+
+
+def size(fn: str, index: Tensor, dim_size: int | None) -> int:
+    """The number of slots. Without `dim_size` this waits for the device."""
+    if dim_size is not None:
+        return _integer(fn, "dim_size", dim_size)
+    if index.numel() == 0:
+        return 0
+    if index.is_meta:
+        raise ValueError(f"{fn}: dim_size must be given with meta tensors, got None")
+    return torch.sym_max(index.max().item() + 1, 0)
+
+
+def _scattered(fn: str, src: Tensor, index: Tensor, dim: int, dim_size: int) -> Result:
+    shape = axis.aligned(index, src.dim(), dim).shape
+    if len(shape) > src.dim() or any(
+        a != b and a != 1 for a, b in zip(shape, src.shape, strict=True)
+    ):
+        raise ValueError(
+            f"{fn}: index must have shape [{src.shape[dim]}] or broadcast to {list(src.shape)}, "
+            f"got {list(index.shape)}"
+        )
+    if isinstance(dim_size, int) and dim_size < 0:
+        raise ValueError(f"{fn}: dim_size must be at least 0, got {dim_size}")
+    checks.axis_limit(fn, "the size of src along dim", src.shape[dim])
+    device = checks.same_device(fn, src=src, index=index)
+    return Result(axis.resized(src.shape, dim, dim_size), src.dtype, device)
+
+
+def _averages_numbers(fn: str, src: Tensor, reduce: str) -> None:
+    if src.dtype == torch.bool and reduce == "mean":
+        raise TypeError(f"{fn}: src must be numbers for reduce='mean', got torch.bool")
+
+
+def scatter(
+    src: Tensor, index: Tensor, dim: int, dim_size: int,
+    reduce: str, out_of_range: str, deterministic: bool,
+) -> list[Result]:  # fmt: skip
+    checks.option("scatter", "out_of_range", out_of_range, OUT_OF_RANGE)
+    _averages_numbers("scatter", src, reduce)
+    return [_scattered("scatter", src, index, dim, dim_size)]
+
+
+def target(fn: str, name: str, value: Tensor, src: Tensor, dim: int) -> None:
+    """A tensor that `src` can be reduced into."""
+    checks.tensor(fn, name, value, [src.dtype])
+    others = [axis.resized(x.shape, dim, 0) for x in (value, src)]
+    if value.dim() != src.dim() or any(a != b for a, b in zip(*others, strict=True)):
+        raise ValueError(
+            f"{fn}: {name} must have the shape of src, {list(src.shape)}, except along axis "
+            f"{dim}, got {list(value.shape)}"
+        )
+    checks.same_device(fn, src=src, **{name: value})
+
+
+def into(into: Tensor, src: Tensor, dim: int, dim_size: int | None) -> None:
+    """With what the operator cannot see: `dim_size`, and whether a gradient is wanted."""
+    target("scatter", "into", into, src, dim)
+    if guard.wants_gradient((into, src)):
+        raise checks.GradientError(
+            "scatter: into= does not support gradients, got a tensor that requires one; "
+            "combine the result with into yourself, or use scatter_nd"
+        )
+    if dim_size is not None and into.shape[dim] != dim_size:
+        raise ValueError(
+            f"scatter: dim_size must be {into.shape[dim]}, as in into, or None, got {dim_size}"
+        )
+
+
+def scatter_into(into: Tensor, src: Tensor, index: Tensor, dim: int, *options: Any) -> list[Result]:
+    target("scatter", "into", into, src, dim)
+    scatter(src, index, dim, into.shape[dim], *options)
+    checks.writable("scatter", "into", into)
+    return []
+
+
+def separate_from_into(
+    into: Tensor, src: Tensor, index: Tensor, *rest: Any
+) -> tuple[Any, ...] | None:
+    if may_overlap(into, src) or may_overlap(into, index):
+        return into, src.clone(), index.clone(), *rest
+    return None
+
+
+def scatter_arg(
+    src: Tensor, index: Tensor, dim: int, dim_size: int, reduce: str, out_of_range: str
+) -> list[Result]:
+    fn = f"scatter_{reduce}"
+    checks.option(fn, "out_of_range", out_of_range, OUT_OF_RANGE)
+    values = _scattered(fn, src, index, dim, dim_size)
+    return [values, values._replace(dtype=torch.int64)]
+
+
+def scatter_exp(
+    src: Tensor, index: Tensor, dim: int, dim_size: int, form: str, deterministic: bool
+) -> list[Result]:
+    fn = f"scatter_{form}"
+    checks.tensor(fn, "src", src, dtypes.FLOATS)
+    result = _scattered(fn, src, index, dim, dim_size)
+    return [result if form == "logsumexp" else result._replace(shape=tuple(src.shape))]
+
+
+def segment_csr(src: Tensor, indptr: Tensor, reduce: str) -> list[Result]:
+    fn = "segment_csr"
+    checks.tensor(fn, "src", src, DTYPES)
+    checks.tensor(fn, "indptr", indptr, dtypes.INDICES)
+    _averages_numbers(fn, src, reduce)
+    checks.min_rank(fn, "src", src, 1, "[rows, ...]")
+    if indptr.dim() != 1 or indptr.shape[0] == 0:
+        raise ValueError(f"{fn}: indptr must have shape [segments + 1], got {list(indptr.shape)}")
+    checks.axis_limit(fn, "the number of rows in src", src.shape[0])
+    device = checks.same_device(fn, src=src, indptr=indptr)
+    return [Result(axis.resized(src.shape, 0, indptr.shape[0] - 1), src.dtype, device)]
+
+
+def tally(
+    index: Tensor, a: Tensor | None, b: Tensor | None, table: Tensor | None,
+    dim: int, dim_size: int, name: str, *options: Any,
+) -> list[Result]:  # fmt: skip
+    like = index if a is None else a
+    dtype = FORMULAS[name].tallied_as(like.dtype)
+    return [Result(axis.resized(like.shape, dim, dim_size), dtype, like.device)]
+
+
+def spread(
+    index: Tensor, a: Tensor | None, b: Tensor | None, p: Tensor, q: Tensor | None,
+    dim: int, length: int, *options: Any,
+) -> list[Result]:  # fmt: skip
+    return [Result(axis.resized(p.shape, dim, length), (p if a is None else a).dtype, p.device)]

@@ -10,6 +10,7 @@ values; each tile therefore samples its own indices, and only on finding a repea
 import triton
 import triton.language as tl
 
+from tkernels.ops.scatter.accumulators import identity
 from tkernels.ops.scatter.slots import DROPPED, Slots, slot_of
 from tkernels.runtime.device import address
 from tkernels.runtime.layout import Strided
@@ -47,18 +48,21 @@ def _scan_runs(value: tl.tensor, starts: tl.tensor, REDUCE: tl.constexpr) -> tl.
 
 @triton.jit
 def _reduce_rows(value: tl.tensor, chosen: tl.tensor, REDUCE: tl.constexpr) -> tl.tensor:
+    value = tl.where(chosen, value, identity(REDUCE, value.dtype))
     if REDUCE == "add":
-        total = tl.sum(tl.where(chosen, value, 0), 0, keep_dims=True)
+        total = tl.sum(value, 0, keep_dims=True)
     elif REDUCE == "max":
-        total = tl.max(tl.where(chosen, value, value.dtype.get_int_min_value()), 0, keep_dims=True)
+        total = tl.max(value, 0, keep_dims=True)
     else:
-        total = tl.min(tl.where(chosen, value, value.dtype.get_int_max_value()), 0, keep_dims=True)
+        total = tl.min(value, 0, keep_dims=True)
     return total
 
 
 @triton.jit
 def _atomic(ptr: tl.tensor, value: tl.tensor, mask: tl.tensor, REDUCE: tl.constexpr) -> None:
     """Relaxed and with the result unused, this is one instruction that nothing waits for."""
+    if value.dtype.is_int():  # never vectors, so a mask for each element costs nothing
+        mask &= value != identity(REDUCE, value.dtype)
     if REDUCE == "add":
         tl.atomic_add(ptr, value, mask, sem="relaxed")
     elif REDUCE == "max":

@@ -1,102 +1,256 @@
-"""The gradient of `scatter_nd`, from torch's gathers and our own scatter. It never synchronises."""
+"""Backward for every scatter, from two operators that store no temporary as large as the rows.
+
+`tally` reduces a term into the slots, and `spread` gives each row a term of its slot. What lies
+between them has the size of the slots, and is left to torch. With the term "itself" each is the
+other's gradient, so when backward is itself differentiated the other terms run as torch formulas.
+"""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tkernels.ops.scatter.reference import slots_of
+from tkernels.ops.scatter import axis, checks, offsets, reference
+from tkernels.ops.scatter.formulas import FORMULAS, tied
 from tkernels.runtime import dtypes
 from tkernels.runtime.gradient import Gradient
+from tkernels.runtime.operator import Operator
+
+_Gradients = tuple[Tensor | None, ...]
+_READS_VALUES = ("mul", "max", "min")
 
 
-class _Rows:
-    """A call seen as rows [n, cols] going to slots [n_slots, cols]."""
-
-    def __init__(
-        self, scatter_nd: Callable[..., Tensor], slot: Tensor, deterministic: bool
-    ) -> None:
-        self._scatter_nd, self._slot, self._deterministic = scatter_nd, slot, deterministic
-
-    def reduce(self, start: Tensor, rows: Tensor, reduce: str) -> Tensor:
-        return self._scatter_nd(
-            start, self._slot[:, None], rows, reduce, False, "skip", self._deterministic
-        )
-
-    def gather(self, slots: Tensor) -> Tensor:
-        """Each row's slot, or zeros for a dropped row."""
-        if slots.shape[0] == 0:
-            return slots.new_zeros(self._slot.shape[0], slots.shape[1])
-        return slots.index_select(0, self._slot.clamp(min=0)).masked_fill(
-            self._slot[:, None] < 0, 0
-        )
+def _pair(operands: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+    return (*operands, None, None)[:2]
 
 
-def _update(rows: _Rows, grad: Tensor, n: int) -> tuple[Tensor, Tensor]:
-    number = torch.arange(1, n + 1, device=grad.device)[:, None]
-    winner = rows.reduce(number.new_zeros(grad.shape[0], 1), number, "max")
-    return grad.masked_fill(winner > 0, 0), rows.gather(grad).masked_fill(
-        rows.gather(winner) != number, 0
-    )
+class _Route(NamedTuple):
+    """How rows went to slots."""
+
+    slot: Tensor
+    dim: int
+    length: int
+    dim_size: int
+    out_of_range: str
+    deterministic: bool
+
+    def tally(self, name: str, rows: Sequence[Tensor] = (), table: Tensor | None = None) -> Tensor:
+        """In float32 or wider; an integer term in int32. Without `rows`, in the index's shape."""
+        tables = [] if table is None else [table]
+        if torch.is_grad_enabled() and FORMULAS[name].integer:
+            rows, table = [x.detach() for x in rows], None if table is None else table.detach()
+        elif torch.is_grad_enabled():
+            name, rows, table = "itself", [self._formula(name, rows, tables)], None
+        options = (name, self.out_of_range, self.deterministic)
+        return _TALLY(self.slot, *_pair(rows), table, self.dim, self.dim_size, *options)
+
+    def spread(self, name: str, rows: Sequence[Tensor], *tables: Tensor) -> Tensor:
+        """In the dtype of the first operand."""
+        if torch.is_grad_enabled() and name != "itself":
+            return self._formula(name, rows, tables).to((*rows, *tables)[0].dtype)
+        operands = (*_pair(rows), *_pair(tables))
+        return _SPREAD(self.slot, *operands, self.dim, self.length, name, self.out_of_range)
+
+    def _formula(self, name: str, rows: Sequence[Tensor], tables: Sequence[Tensor]) -> Tensor:
+        operands = [*rows, *(self.spread("itself", (), x.expand_as(tables[0])) for x in tables)]
+        if FORMULAS[name].positioned:
+            position = torch.arange(self.length, device=self.slot.device)
+            operands.insert(0, axis.aligned(position, operands[0].dim(), self.dim))
+        return FORMULAS[name](*operands)
+
+    def counts(self, rank: int) -> Tensor:
+        """The rows in each slot, in a shape that broadcasts to the slots'."""
+        index = axis.aligned(self.slot, rank, self.dim)
+        index = index.expand(axis.resized(index.shape, self.dim, self.length))
+        return self._replace(slot=index).tally("one")
+
+
+def _remember(ctx: Any, route: _Route, *tensors: Tensor) -> None:
+    ctx.route = tuple(route[1:])
+    ctx.save_for_backward(route.slot, *tensors)
+
+
+def _recall(ctx: Any) -> tuple[_Route, list[Tensor]]:
+    index, *tensors = ctx.saved_tensors
+    return _Route(index, *ctx.route), tensors
+
+
+def _tally_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    index, a, _, _, dim, dim_size, _, *options = inputs
+    _remember(ctx, _Route(index, dim, (index if a is None else a).shape[dim], dim_size, *options))
+
+
+def _tally_backward(ctx: Any, grad: Tensor) -> _Gradients:
+    return None, _recall(ctx)[0].spread("itself", (), grad), *[None] * 7
+
+
+def _spread_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    index, _, _, table, _, dim, length, _, out_of_range = inputs
+    _remember(ctx, _Route(index, dim, length, table.shape[dim], out_of_range, True))
+
+
+def _spread_backward(ctx: Any, grad: Tensor) -> _Gradients:
+    return None, None, None, _recall(ctx)[0].tally("itself", [grad]), *[None] * 5
+
+
+_TALLY = Operator(
+    "scatter_tally(Tensor index, Tensor? a, Tensor? b, Tensor? table, int dim, SymInt dim_size,"
+    " str term, str out_of_range, bool deterministic) -> Tensor",
+    check=checks.tally,
+    reference=reference.tally,
+    plan="tkernels.ops.scatter.plan:tally",
+    gradient=Gradient(_tally_context, _tally_backward),
+)
+_SPREAD = Operator(
+    "scatter_spread(Tensor index, Tensor? a, Tensor? b, Tensor p, Tensor? q, int dim,"
+    " SymInt length, str term, str out_of_range) -> Tensor",
+    check=checks.spread,
+    reference=reference.spread,
+    plan="tkernels.ops.scatter.plan:spread",
+    gradient=Gradient(_spread_context, _spread_backward),
+)
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(dtypes.working_float(x.dtype))
 
 
 def _extreme(
-    rows: _Rows, grad: Tensor, data: Tensor, updates: Tensor, reduce: str
-) -> tuple[Tensor, Tensor]:
-    """Shared among the values that equal the result. A NaN result is tied with each NaN."""
-    result = rows.reduce(data.detach(), updates.detach(), reduce)
-    data_tied = (data == result) | data.isnan()
-    updates_tied = (updates == rows.gather(result)) | updates.isnan()
-    share = grad / rows.reduce(data_tied.int(), updates_tied.int(), "add")
-    return share.masked_fill(~data_tied, 0), rows.gather(share).masked_fill(~updates_tied, 0)
+    route: _Route, grad: Tensor, src: Tensor, out: Tensor, start: Tensor | None = None
+) -> _Gradients:
+    """For `src` and `start`: equal shares for the values that equal the result."""
+    ties = route.tally("tied", [src], out)
+    start_tied = None if start is None else tied(start, out)
+    share = _wide(grad) / (ties.clamp(min=1) if start_tied is None else ties + start_tied)
+    grad_src = route.spread("share_if_tied", [src], out, share)
+    return grad_src, None if start_tied is None else share.where(start_tied, 0)
 
 
-def _product(rows: _Rows, grad: Tensor, data: Tensor, updates: Tensor) -> tuple[Tensor, Tensor]:
-    """The product of the other factors: of the non-zero ones, if no other is zero."""
-    zero = updates == 0
-    factors = updates.masked_fill(zero, 1)
-    zeros = rows.reduce(torch.zeros_like(grad, dtype=torch.int32), zero.int(), "add")
-    product = rows.reduce(torch.ones_like(grad), factors, "mul")
-    others = rows.gather(data * product) / factors
-    grad_updates = (rows.gather(grad) * others).masked_fill(rows.gather(zeros) > zero.int(), 0)
-    return (grad * product).masked_fill(zeros > 0, 0), grad_updates
+def _product(
+    fn: str, route: _Route, grad: Tensor, src: Tensor, start: Tensor | None = None
+) -> _Gradients:
+    """For `src` and `start`: the product of the other factors, with zeros counted apart."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError(f"{fn}: reduce='mul' has no second derivative")
+    zeros, product = route.tally("is_zero", [src]), route.tally("factor", [src]) * grad
+    if start is None:
+        return route.spread("cofactor", [src], product, zeros), None
+    grad_src = route.spread("cofactor", [src], product * start, zeros)
+    return grad_src, product.masked_fill(zeros > 0, 0)
 
 
-def gradient(scatter_nd: Callable[..., Tensor]) -> Gradient:
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        data, indices, updates, *ctx.options = inputs
-        values = (data, updates) if ctx.options[0] in ("mul", "max", "min") else ()
-        ctx.save_for_backward(indices, *values)
+def _reduced(
+    fn: str, route: _Route, reduce: str, grad: Tensor, saved: Sequence[Tensor]
+) -> Tensor | None:
+    if reduce == "mul":
+        return _product(fn, route, grad, *saved)[0]
+    if reduce in ("max", "min"):
+        return _extreme(route, grad, *saved)[0]
+    if reduce == "mean":
+        grad = (_wide(grad) / route.counts(grad.dim()).clamp(min=1)).to(grad.dtype)
+    return route.spread("itself", (), grad)
 
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        indices, *values = ctx.saved_tensors
-        reduce, zero_init, out_of_range, deterministic = ctx.options
-        if reduce == "mul" and torch.is_grad_enabled():
-            raise NotImplementedError("scatter_nd: reduce='mul' has no second derivative")
-        shape, k = grad.shape, int(indices.shape[-1])
-        slot = slots_of(indices, shape[:k], out_of_range)
-        rows = _Rows(scatter_nd, slot, deterministic)
-        n, n_slots, cols = slot.shape[0], math.prod(shape[:k]), math.prod(shape[k:])
-        grad = grad.reshape(n_slots, cols)
-        if reduce in ("add", "sub"):
-            grads = grad, rows.gather(grad) if reduce == "add" else -rows.gather(grad)
-        elif reduce == "update":
-            grads = _update(rows, grad, n)
+
+def _needed(reduce: str, src: Tensor, out: Tensor) -> tuple[Tensor, ...]:
+    return (src,) if reduce == "mul" else (src, out) if reduce in _READS_VALUES else ()
+
+
+def _scatter_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    src, index, dim, dim_size, ctx.reduce, *options = inputs
+    route = _Route(index, dim, src.shape[dim], dim_size, *options)
+    _remember(ctx, route, *_needed(ctx.reduce, src, output))
+
+
+def _scatter_backward(ctx: Any, grad: Tensor) -> _Gradients:
+    route, saved = _recall(ctx)
+    return _reduced("scatter", route, ctx.reduce, grad, saved), *[None] * 6
+
+
+def _segment_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    src, indptr, ctx.reduce = inputs
+    route = _Route(indptr, 0, src.shape[0], output.shape[0], "skip", True)
+    _remember(ctx, route, *_needed(ctx.reduce, src, output))
+
+
+def _segment_backward(ctx: Any, grad: Tensor) -> _Gradients:
+    route, saved = _recall(ctx)
+    route = route._replace(slot=offsets.segment_of(route.slot, route.length))
+    return _reduced("segment_csr", route, ctx.reduce, grad, saved), None, None
+
+
+def _arg_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    src, index, dim, dim_size, _, out_of_range = inputs
+    ctx.set_materialize_grads(False)  # or autograd would make zeros for `arg`
+    _remember(ctx, _Route(index, dim, src.shape[dim], dim_size, out_of_range, True), output[1])
+
+
+def _arg_backward(ctx: Any, grad: Tensor | None, _: None) -> _Gradients:
+    route, (arg,) = _recall(ctx)
+    return None if grad is None else route.spread("all_to_arg", (), grad, arg), *[None] * 5
+
+
+def _exp_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    src, index, dim, dim_size, ctx.form, deterministic = inputs
+    route = _Route(index, dim, src.shape[dim], dim_size, "error", deterministic)
+    _remember(ctx, route, output, *([src] if ctx.form == "logsumexp" else []))
+
+
+def _exp_backward(ctx: Any, grad: Tensor) -> _Gradients:
+    route, (out, *src) = _recall(ctx)
+    if ctx.form == "softmax":
+        grad = route.spread("softmax_gradient", [grad, out], route.tally("times", [grad, out]))
+    elif ctx.form == "log_softmax":
+        grad = route.spread("log_softmax_gradient", [grad, out], route.tally("itself", [grad]))
+    else:
+        if (
+            out.dtype in dtypes.HALVES
+        ):  # `out` is so coarse that the weights are far from summing to 1
+            total = route.tally("weight", src, out)
+            grad = grad / total.masked_fill(total == 0, 1)
+        grad = route.spread("logsumexp_gradient", src, out, grad)
+    return grad, *[None] * 5
+
+
+def _nd_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    data, indices, updates, *ctx.options = inputs
+    needed = _needed(ctx.options[0], updates, output)
+    ctx.save_for_backward(indices, *needed, *([data] if needed else []))
+
+
+def _nd_backward(ctx: Any, grad: Tensor) -> _Gradients:
+    """As a scatter along axis 0, of [rows, cols] into [slots, cols]."""
+    indices, *saved = ctx.saved_tensors
+    reduce, zero_init, out_of_range, deterministic = ctx.options
+    shape, k = grad.shape, int(indices.shape[-1])
+    slot = reference.slots_of(indices, shape[:k], out_of_range)
+    n_rows, n_slots, cols = slot.shape[0], math.prod(shape[:k]), math.prod(shape[k:])
+    route, grad = (
+        _Route(slot, 0, n_rows, n_slots, "skip", deterministic),
+        grad.reshape(n_slots, cols),
+    )
+    grads: Any
+    if reduce in _READS_VALUES:
+        updates = saved[0].to(grad.device, non_blocking=True).reshape(n_rows, cols)
+        *out, data = (x.reshape(n_slots, cols) for x in saved[1:])
+        start = data.new_zeros(()).expand_as(data) if zero_init else data
+        if reduce == "mul":
+            grads = _product("scatter_nd", route, grad, updates, start)
         else:
-            wide = dtypes.working_float(grad.dtype)
-            data, updates = values[0].reshape(n_slots, cols), values[1].reshape(n, cols)
-            data = torch.zeros_like(data) if zero_init else data
-            grad, data, updates = (
-                x.to(grad.device, wide, non_blocking=True) for x in (grad, data, updates)
-            )
-            if reduce == "mul":
-                grads = _product(rows, grad, data, updates)
-            else:
-                grads = _extreme(rows, grad, data, updates, reduce)
-        grad_data = torch.zeros_like(grad) if zero_init else grads[0]
-        grad_updates = grads[1].reshape((*indices.shape[:-1], *shape[k:]))
-        return grad_data.reshape(shape), None, grad_updates, None, None, None, None
+            grads = _extreme(route, grad, updates, out[0], start)
+    elif reduce == "update":
+        last = route.tally("place")[:, None]
+        grads = route.spread("all_to_arg", (), grad, last), grad.masked_fill(last >= 0, 0)
+    else:
+        grads = route.spread("negated" if reduce == "sub" else "itself", (), grad), grad
+    grad_data = grad.new_zeros(()).expand(shape) if zero_init else grads[1].reshape(shape)
+    grad_updates = grads[0].reshape((*indices.shape[:-1], *shape[k:]))
+    return grad_data, None, grad_updates, *[None] * 4
 
-    return Gradient(setup_context, backward)
+
+SCATTER = Gradient(_scatter_context, _scatter_backward)
+SCATTER_ARG = Gradient(_arg_context, _arg_backward)
+SCATTER_EXP = Gradient(_exp_context, _exp_backward)
+SCATTER_ND = Gradient(_nd_context, _nd_backward)
+SEGMENT_CSR = Gradient(_segment_context, _segment_backward)

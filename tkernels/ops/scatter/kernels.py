@@ -1,16 +1,20 @@
-"""Scatter by atomics.
+"""Scatter by atomics, and the passes around them.
 
-    add, max, min     [widen ->] accumulate [-> narrow]
-    update            clear -> claim -> copy
+    add, mean, max, min     clear or widen -> accumulate [-> accumulate counts] [-> conclude]
+    max and min with arg    clear -> accumulate ranks [-> accumulate tags] -> unpack
+    softmax                 clear -> accumulate peaks -> accumulate weights -> spread
+    update                  clear -> accumulate the last row's number -> copy
 
-Passes over scratch visit only the slots that are touched, unless visiting all is shorter, so an
-in-place call takes time in proportion to its updates.
+Given `touched`, a pass over slots visits only those that receive anything, unless visiting all is
+shorter, so an in-place call takes time in proportion to its updates.
 """
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
-from tkernels.ops.scatter.accumulators import decode, encode
+from tkernels.ops.scatter import ranks
+from tkernels.ops.scatter.accumulators import conclude, decode, encode, identity
 from tkernels.ops.scatter.collisions import accumulate
 from tkernels.ops.scatter.slots import (
     DROPPED,
@@ -18,81 +22,119 @@ from tkernels.ops.scatter.slots import (
     Tiling,
     checked_slot_of,
     slot_of,
+    slot_tile,
     tile,
-    touched,
 )
-from tkernels.runtime.device import address, program_index
+from tkernels.ops.scatter.terms import Operands, evaluate
+from tkernels.runtime.device import address, convert
 from tkernels.runtime.layout import Strided
 
 
 @triton.jit
-def _touched_tile(slots: Slots, tiling: Tiling, ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tuple:
-    first_row, col = tile(tiling, ROWS, COLS)
-    slot = touched(slots, first_row + tl.arange(0, ROWS)[:, None])
-    return slot, col, (slot != DROPPED) & (col < tiling.n_cols)
+def clear_kernel(
+    targets: tl.tuple, reductions: tl.tuple, touched: Slots | None, tiling: Tiling,
+    ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Start each target from the identity of its reduction. Some have one value for each slot."""
+    slot, col, mask = slot_tile(touched, tiling, ROWS, COLS)
+    for i in tl.static_range(len(targets)):
+        ptr = address(targets[i], 0, slot, col)
+        start = identity(reductions[i], ptr.dtype.element_ty)
+        tl.store(ptr, start, mask if len(targets[i].cols) > 0 else mask & (col == 0))
 
 
 @triton.jit
 def widen_kernel(
-    wide: Strided, data: Strided, slots: Slots, tiling: Tiling,
+    totals: Strided, data: Strided, touched: Slots, tiling: Tiling,
     REDUCE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Start the accumulators from `data`. Rows with one slot all store the same value."""
-    slot, col, mask = _touched_tile(slots, tiling, ROWS, COLS)
-    value = tl.load(address(data, 0, slot, col), mask)
-    tl.store(address(wide, 0, slot, col), encode(value, REDUCE, wide.ptr.dtype.element_ty), mask)
+    """Start the accumulators from `data`."""
+    slot, col, mask = slot_tile(touched, tiling, ROWS, COLS)
+    total = encode(tl.load(address(data, 0, slot, col), mask), REDUCE, totals.ptr.dtype.element_ty)
+    tl.store(address(totals, 0, slot, col), total, mask)
 
 
 @triton.jit
 def accumulate_kernel(
-    target: Strided, updates: Strided, slots: Slots, tiling: Tiling,
-    REDUCE: tl.constexpr, NEGATE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    totals: Strided, operands: Operands, slots: Slots, tiling: Tiling,
+    TERM: tl.constexpr, REDUCE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     first_row, col = tile(tiling, ROWS, COLS)
     row, in_cols = first_row + tl.arange(0, ROWS)[:, None], col < tiling.n_cols
-    # Loaded first, and whatever the indices say, so that it waits for nothing.
-    value = tl.load(address(updates, 0, row, col), (row < slots.n_rows) & in_cols, 0)
-    value = encode(value, REDUCE, target.ptr.dtype.element_ty)
-    if NEGATE:
-        value *= -1
-    accumulate(target, slots, first_row, checked_slot_of(slots, row), col, in_cols, value, REDUCE)
+    mask = (row < slots.n_rows) & in_cols
+    if len(operands.tables) > 0:
+        slot = checked_slot_of(slots, row)
+        value = evaluate(TERM, operands, slots, row, slot, col, mask)
+    else:  # no load moves above the assertion, so the values are asked for first
+        value = evaluate(TERM, operands, slots, row, None, col, mask)
+        slot = checked_slot_of(slots, row)
+    value = encode(value, REDUCE, totals.ptr.dtype.element_ty)
+    accumulate(totals, slots, first_row, slot, col, in_cols, value, REDUCE)
 
 
 @triton.jit
-def narrow_kernel(
-    data: Strided,
-    wide: Strided,
-    slots: Slots,
-    tiling: Tiling,
-    ROWS: tl.constexpr,
-    COLS: tl.constexpr,
-) -> None:
-    slot, col, mask = _touched_tile(slots, tiling, ROWS, COLS)
-    value = decode(tl.load(address(wide, 0, slot, col), mask), data.ptr.dtype.element_ty)
-    tl.store(address(data, 0, slot, col), value, mask)
+def conclude_kernel(
+    out: Strided, totals: Strided, counts: Strided | None, touched: Slots | None, tiling: Tiling,
+    REDUCE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    """From accumulators to results. Given `touched`, an empty slot keeps what `out` holds."""
+    slot, col, mask = slot_tile(touched, tiling, ROWS, COLS)
+    total = tl.load(address(totals, 0, slot, col), mask)
+    if counts is not None:
+        count = tl.load(address(counts, 0, slot, col), mask, 0)
+        if touched is not None:
+            mask &= count > 0
+    elif touched is None:
+        count = (total != identity(REDUCE, total.dtype)).to(tl.int32)
+    else:
+        count = tl.full([], 1, tl.int32)  # what `out` held
+    value = conclude(total, count, REDUCE, out.ptr.dtype.element_ty)
+    tl.store(address(out, 0, slot, col), value, mask)
 
 
 @triton.jit
-def clear_kernel(winners: Strided, slots: Slots, ROWS: tl.constexpr) -> None:
-    slot = touched(slots, program_index(slots.n_rows) * ROWS + tl.arange(0, ROWS))
-    tl.store(address(winners, 0, slot, 0), DROPPED, slot != DROPPED)
+def unpack_kernel(
+    values: Strided, arg: Strided, keys: Strided | None, winners: Strided, length: tl.tensor,
+    tiling: Tiling, REDUCE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    """`winners` holds whole ranks, or only their tags if there are `keys`."""
+    slot, col, mask = slot_tile(None, tiling, ROWS, COLS)
+    rank = tl.load(address(winners, 0, slot, col), mask)
+    if keys is None:
+        key = ranks.key_of(rank, REDUCE)
+    else:
+        key = tl.load(address(keys, 0, slot, col), mask)
+    value, position = ranks.unpack(key, rank, length, values.ptr.dtype.element_ty)
+    tl.store(address(values, 0, slot, col), value, mask)
+    tl.store(address(arg, 0, slot, col), position, mask)
 
 
 @triton.jit
-def claim_kernel(winners: Strided, slots: Slots, ROWS: tl.constexpr) -> None:
-    """Leave each slot with the number of the last row bound for it."""
-    first_row, col = program_index(slots.n_rows) * ROWS, tl.zeros([1, 1], tl.int32)
+def logsumexp_kernel(
+    out: Strided, peaks: Strided, totals: Strided, tiling: Tiling,
+    ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    slot, col, mask = slot_tile(None, tiling, ROWS, COLS)
+    key = tl.load(address(peaks, 0, slot, col), mask)
+    total = tl.load(address(totals, 0, slot, col), mask)
+    peak = decode(key, total.dtype)
+    # Beside an infinite peak the weights are NaN.
+    value = tl.where(tl.abs(peak) == float("inf"), peak, peak + libdevice.log(total))
+    value = tl.where(key == identity("max", key.dtype), 0, value)
+    tl.store(address(out, 0, slot, col), convert(value, out.ptr.dtype.element_ty), mask)
+
+
+@triton.jit
+def spread_kernel(
+    out: Strided, operands: Operands, slots: Slots, tiling: Tiling,
+    TERM: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The reverse of accumulating: each row gets its term, or 0 if it was dropped."""
+    first_row, col = tile(tiling, ROWS, COLS)
     row = first_row + tl.arange(0, ROWS)[:, None]
-    accumulate(
-        winners,
-        slots,
-        first_row,
-        checked_slot_of(slots, row),
-        col,
-        col == 0,
-        row.to(tl.int32),
-        "max",
-    )
+    slot, mask = slot_of(slots, row, True), (row < slots.n_rows) & (col < tiling.n_cols)
+    value = tl.where(slot != DROPPED, evaluate(TERM, operands, slots, row, slot, col, mask), 0)
+    tl.store(address(out, 0, row, col), convert(value, out.ptr.dtype.element_ty), mask)
 
 
 @triton.jit

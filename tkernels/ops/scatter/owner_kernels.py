@@ -1,13 +1,14 @@
-"""Scatter in a fixed order: rows are sorted by slot, and the first of each run reduces it.
+"""Reduction in a fixed order: each *segment* of consecutive positions has one owner.
 
-    slot -> stable sort -> partial -> owner
+    segment_csr                      partial -> owner
+    products, deterministic sums     slot -> stable sort -> offsets -> partial -> owner
 
-This serves deterministic sums and, always, products: there is no atomic multiply, and
-compare-and-swap takes quadratic time on a hot slot.
+There is no atomic multiply, and compare-and-swap takes quadratic time on a hot slot.
 
-A run is taken one row at a time, as a serial loop would. So that a long one is not left to a
-single lane, positions are cut into chunks of CHUNK, and wherever a run has already lasted that
-long the next chunk is reduced beforehand. The order depends on the indices alone.
+An owner takes one row at a time, as a serial loop would. So that a long segment is not left to a
+single lane, positions are cut into chunks of CHUNK, and each chunk that lies wholly inside a
+segment is reduced beforehand. The owner takes those partials first, then the rows on either side
+of them. The order depends on the offsets alone.
 """
 
 from typing import Any, NamedTuple
@@ -15,42 +16,62 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tkernels.ops.scatter.slots import DROPPED, Slots, Tiling, checked_slot_of, tile
-from tkernels.runtime.device import address, convert, program_index
+from tkernels.ops.scatter.accumulators import combine, conclude, encode, identity
+from tkernels.ops.scatter.slots import Slots, Tiling, checked_slot_of, tile
+from tkernels.ops.scatter.terms import Operands, evaluate, itself
+from tkernels.runtime.device import address, program_index
 from tkernels.runtime.layout import Strided
 
 CHUNK = tl.constexpr(256)
 """Part of the result's definition, so it is not tuned."""
 
+UNROLL = tl.constexpr(4)
+"""Rows that an owner has in flight. They are still combined one by one."""
 
-class Sorted(NamedTuple):
-    slot_ptr: Any  # ascending, dropped rows first
-    row_ptr: Any  # the row at each position
+
+class Segments(NamedTuple):
+    offsets: Any  # a Strided: segment i runs from offsets[i] up to offsets[i + 1]
+    n_segments: Any
     n_rows: Any
+    row_ptr: Any  # the row at each position, or None if they are equal
+    slot_ptr: Any  # the slot of each segment, or None if they are equal
 
 
 @triton.jit
-def _slot_at(order: Sorted, position: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    return tl.load(
-        order.slot_ptr + position, wanted & (position >= 0) & (position < order.n_rows), DROPPED
-    )
+def _count_below(ascending: Strided, n: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """A binary search whose lanes all take the same steps, in bounds whatever they read."""
+    count, span = tl.zeros(key.shape, n.dtype), n
+    while span > 0:
+        half = (span + 1) // 2
+        count += tl.where(tl.load(address(ascending, 0, count + half - 1, 0)) < key, half, 0)
+        span -= half
+    return count
 
 
 @triton.jit
-def _update_at(
-    updates: Strided, order: Sorted, position: tl.tensor, wanted: tl.tensor,
-    col: tl.tensor, in_cols: tl.tensor, REDUCE: tl.constexpr, DTYPE: tl.constexpr,
+def _slot_of(segments: Segments, segment: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    if segments.slot_ptr is not None:
+        segment = tl.load(segments.slot_ptr + segment, wanted, 0).to(segment.dtype)
+    return segment
+
+
+@triton.jit
+def _fold(
+    total: tl.tensor, operands: Operands, row_ptr: tl.tensor | None, slot: tl.tensor,
+    start: tl.tensor, count: tl.tensor, gap_start: tl.tensor, gap: tl.tensor,
+    col: tl.tensor, in_cols: tl.tensor, TERM: tl.constexpr, REDUCE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    row = tl.load(order.row_ptr + position, wanted, 0).to(position.dtype)
-    value = convert(tl.load(address(updates, 0, row, col), wanted & in_cols, 0), DTYPE)
-    return value * -1 if REDUCE == "sub" else value
-
-
-@triton.jit
-def _combine(
-    total: tl.tensor, value: tl.tensor, active: tl.tensor, REDUCE: tl.constexpr
-) -> tl.tensor:
-    return tl.where(active, total * value if REDUCE == "mul" else total + value, total)
+    """Take `count` positions from `start` on, stepping over `gap` of them at `gap_start`."""
+    for taken in range(0, tl.max(count), UNROLL):
+        for i in tl.static_range(UNROLL):
+            row, active = start + taken + i, taken + i < count
+            row += tl.where(row >= gap_start, gap, 0)
+            if row_ptr is not None:
+                row = tl.load(row_ptr + row, active, 0).to(row.dtype)
+            value = evaluate(TERM, operands, None, row, slot, col, active & in_cols)
+            value = encode(value, REDUCE, total.dtype)
+            total = tl.where(active, combine(total, value, REDUCE), total)
+    return total
 
 
 @triton.jit
@@ -60,46 +81,81 @@ def slot_kernel(slot_ptr: tl.tensor, slots: Slots, ROWS: tl.constexpr) -> None:
 
 
 @triton.jit
+def offsets_kernel(
+    segments: Segments, sorted_slots: Strided, n_slots: tl.tensor, ROWS: tl.constexpr
+) -> None:
+    """Where each segment's slot first occurs. Dropped rows sort first, before any segment.
+
+    With a `slot_ptr` there is a segment for each position, not each slot: the last of a run of
+    equal slots spans the run, and the others are empty.
+    """
+    segment = program_index(n_slots) * ROWS + tl.arange(0, ROWS)
+    real = segment < segments.n_segments
+    slot = tl.where(real, tl.maximum(_slot_of(segments, segment, real), 0), n_slots)
+    offset = _count_below(sorted_slots, segments.n_rows, slot)
+    tl.store(address(segments.offsets, 0, segment, 0), offset, segment <= segments.n_segments)
+
+
+@triton.jit
 def partial_kernel(
-    partials: Strided, updates: Strided, order: Sorted, tiling: Tiling,
-    REDUCE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    partials: Strided, operands: Operands, segments: Segments, tiling: Tiling,
+    TERM: tl.constexpr, REDUCE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For each chunk that starts CHUNK or more into a run, reduce the run's part of it."""
+    """Reduce each chunk that lies inside one segment. The others get the identity."""
     DTYPE: tl.constexpr = partials.ptr.dtype.element_ty
     first_chunk, col = tile(tiling, ROWS, COLS)
     chunk, in_cols = first_chunk + tl.arange(0, ROWS)[:, None], col < tiling.n_cols
-    position = chunk * CHUNK
-    slot = _slot_at(order, position, True)
-    needed = (slot != DROPPED) & (slot == _slot_at(order, position - CHUNK, True))
-    total = _update_at(updates, order, position, needed, col, in_cols, REDUCE, DTYPE)
-    active = needed
-    while tl.max(active.to(tl.int32)) > 0:
-        position += 1
-        active &= (position % CHUNK != 0) & (_slot_at(order, position, active) == slot)
-        value = _update_at(updates, order, position, active, col, in_cols, REDUCE, DTYPE)
-        total = _combine(total, value, active, REDUCE)
-    tl.store(address(partials, 0, chunk, col), total, needed & in_cols)
+    start = chunk * CHUNK
+    segment = _count_below(segments.offsets, segments.n_segments, start + 1) - 1
+    end = tl.load(address(segments.offsets, 0, segment + 1, 0))
+    inside = (chunk < tiling.n_rows) & (segment >= 0) & (end >= start + CHUNK)
+    total = _fold(
+        tl.broadcast_to(identity(REDUCE, DTYPE), [ROWS, COLS]), operands, segments.row_ptr,
+        _slot_of(segments, segment, inside), start, tl.where(inside, CHUNK, 0), start, 0,
+        col, in_cols, TERM, REDUCE,
+    )  # fmt: skip
+    tl.store(address(partials, 0, chunk, col), total, (chunk < tiling.n_rows) & in_cols)
+
+
+@triton.jit
+def _bounds(segments: Segments, segment: tl.tensor, real: tl.tensor) -> tl.tuple:
+    """Where each segment starts and ends. A malformed one is reported, and taken as empty."""
+    start = tl.load(address(segments.offsets, 0, segment, 0), real, 0)
+    end = tl.load(address(segments.offsets, 0, segment + 1, 0), real, 0)
+    if segments.row_ptr is None:  # the offsets are the caller's
+        valid = (start >= 0) & (start <= end) & (end <= segments.n_rows)
+        tl.device_assert(valid, "segment_csr: indptr must ascend within the rows of src")
+        start, end = tl.where(valid, start, 0), tl.where(valid, end, 0)
+    return start.to(segment.dtype), end.to(segment.dtype)
 
 
 @triton.jit
 def owner_kernel(
-    data: Strided, updates: Strided, partials: Strided, order: Sorted, tiling: Tiling,
-    REDUCE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    out: Strided, partials: Operands, operands: Operands, segments: Segments, tiling: Tiling,
+    TERM: tl.constexpr, REDUCE: tl.constexpr, IN_PLACE: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A lane at the start of a run walks to its end, and writes the slot once."""
-    DTYPE: tl.constexpr = partials.ptr.dtype.element_ty
+    """Each row of the tile walks one segment, and writes its slot once."""
+    DTYPE: tl.constexpr = partials.rows[0].ptr.dtype.element_ty
     first, col = tile(tiling, ROWS, COLS)
-    start, in_cols = first + tl.arange(0, ROWS)[:, None], col < tiling.n_cols
-    slot = _slot_at(order, start, True)
-    owns = (slot != DROPPED) & (slot != _slot_at(order, start - 1, True))
-    ptr = address(data, 0, slot.to(start.dtype), col)
-    total = convert(tl.load(ptr, owns & in_cols, 0), DTYPE)
-    position, active = start, owns
-    while tl.max(active.to(tl.int32)) > 0:
-        ready = active & (position % CHUNK == 0) & (position - start >= CHUNK)
-        partial = tl.load(address(partials, 0, position // CHUNK, col), ready & in_cols, 0)
-        update = _update_at(updates, order, position, active & ~ready, col, in_cols, REDUCE, DTYPE)
-        total = _combine(total, tl.where(ready, partial, update), active, REDUCE)
-        position += tl.where(ready, CHUNK, active.to(tl.int32))
-        active &= _slot_at(order, position, active) == slot
-    tl.store(ptr, convert(total, data.ptr.dtype.element_ty), owns & in_cols)
+    segment, in_cols = first + tl.arange(0, ROWS)[:, None], col < tiling.n_cols
+    real = segment < segments.n_segments
+    start, end = _bounds(segments, segment, real)
+    slot = _slot_of(segments, segment, real)
+    ptr, mask = address(out, 0, slot, col), (end > start if IN_PLACE else real) & in_cols
+    if IN_PLACE and REDUCE != "mean":
+        total = encode(tl.load(ptr, mask, 0), REDUCE, DTYPE)
+    else:
+        total = tl.broadcast_to(identity(REDUCE, DTYPE), [ROWS, COLS])
+
+    first_chunk = (start + CHUNK - 1) // CHUNK
+    chunks = tl.maximum(end // CHUNK - first_chunk, 0)
+    total = _fold(
+        total, partials, None, slot, first_chunk, chunks, first_chunk, 0,
+        col, in_cols, itself, REDUCE,
+    )  # fmt: skip
+    total = _fold(
+        total, operands, segments.row_ptr, slot, start, end - start - chunks * CHUNK,
+        first_chunk * CHUNK, chunks * CHUNK, col, in_cols, TERM, REDUCE,
+    )  # fmt: skip
+    tl.store(ptr, conclude(total, end - start, REDUCE, out.ptr.dtype.element_ty), mask)

@@ -1,73 +1,47 @@
-"""Chooses a scatter's strategy from its reduction and dtype."""
+"""Chooses each scatter's terms and strategy from its reduction and dtype."""
 
-import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tkernels import tuning
-from tkernels.ops.scatter import kernels, owner_kernels, spaces
-from tkernels.ops.scatter.owner_kernels import CHUNK, Sorted
-from tkernels.ops.scatter.slots import Slots, Tiling
-from tkernels.runtime import dtypes
-from tkernels.runtime.layout import Strided, cdiv, divisor, multiple, strided
-from tkernels.runtime.plan import NARROW_LIMIT, Const, Operand, Plan
-
-_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_BOOL_REDUCTIONS = {"add": "max", "mul": "min"}
+from tkernels.ops.scatter import axis, kernels, strategies, terms
+from tkernels.ops.scatter.formulas import FORMULAS
+from tkernels.ops.scatter.owner_kernels import Segments
+from tkernels.ops.scatter.problem import Problem, Term
+from tkernels.ops.scatter.strategies import accumulate, clear
+from tkernels.runtime.layout import Strided, strided
+from tkernels.runtime.plan import Operand, Plan
 
 
-@dataclass(frozen=True)
-class _Scatter:
-    """`updates` is [*rows, *cols] and `data` is [*slots, *cols]."""
+def _simplify(
+    problem: Problem, out: Operand, src: Operand, reduce: str
+) -> tuple[Operand, Term, str]:
+    """An equal reduction that the kernels have: none subtracts, or adds unsigned integers."""
+    fn, reduce = (terms.negated, "add") if reduce == "sub" else (terms.itself, reduce)
+    if out.dtype == torch.bool and reduce == "add":
+        reduce = "max"
+    elif not out.dtype.is_floating_point and reduce in ("add", "mul"):
+        signed = strategies.SIGNED[out.dtype.itemsize]  # wrapping arithmetic is the same on these
+        out, src = out.view(signed), src.view(signed)
+    return out, Term.of(fn, [problem.rows(src)]), reduce
 
-    plan: Plan
-    data: Operand
-    updates: Operand
-    slots: Slots
-    col_axes: int
 
-    @property
-    def cols(self) -> int:
-        return math.prod(self.data.shape[self.data.ndim - self.col_axes :])
+def _by_sorting(problem: Problem, out: Strided, term: Term, reduce: str, in_place: bool) -> None:
+    segments = strategies.sort_into_segments(problem, in_place)
+    strategies.by_owners(problem, segments, out, term, reduce, in_place)
 
-    def view(self, operand: Operand, dtype: torch.dtype | None = None) -> Strided:
-        split = operand.ndim - self.col_axes
-        operand = operand.view(dtype or operand.dtype)
-        return strided(operand, (), range(split), range(split, operand.ndim), self.vector)
 
-    @property
-    def vector(self) -> int:
-        """Accumulators have at least 32 bits, so four columns make a full vector of them."""
-        return self.data.vector if self.data.dtype.itemsize > 1 else 4
-
-    def scratch(self, rows: int, dtype: torch.dtype) -> Strided:
-        return strided(self.plan.scratch([rows, self.cols], dtype), (), [0], [1], self.vector)
-
-    def config(self, space: tuning.Space) -> tuning.Config:
-        return tuning.choose(
-            self.plan, space, self.data.dtype, rows=self.slots.n_rows, cols=self.cols
-        )
-
-    def launch(
-        self, kernel: Any, rows: int, config: tuning.Config, *args: Any, **named: Any
-    ) -> None:
-        """Tiles over `rows` and all columns. With no columns, the indices are still checked."""
-        col_tiles = max(cdiv(self.cols, config["COLS"]), 1)
-        tiling = Tiling(multiple(self.cols, self.vector), divisor(col_tiles))
-        self.plan.launch(
-            kernel, cdiv(rows, config["ROWS"]) * col_tiles, *args, tiling, **named, **config
-        )
-
-    def launch_on_indices(self, kernel: Any, rows: int, target: Any) -> None:
-        programs = cdiv(rows, spaces.ROW_BLOCK["ROWS"])
-        self.plan.launch(kernel, programs, target, self.slots, **spaces.ROW_BLOCK)
-
-    @property
-    def touched(self) -> int:
-        return min(self.slots.n_rows, self.slots.n_slots)
+def _reduce(
+    problem: Problem, out: Operand, src: Operand, reduce: str, deterministic: bool, in_place: bool
+) -> None:
+    if in_place and problem.slots.n_rows == 0:
+        return
+    out, term, reduce = _simplify(problem, out, src, reduce)
+    if strategies.needs_owners(out.dtype, reduce, deterministic):
+        _by_sorting(problem, problem.table(out), term, reduce, in_place)
+    else:
+        strategies.by_atomics(problem, out, term, reduce, in_place)
 
 
 def scatter_nd(
@@ -86,104 +60,107 @@ def scatter_nd_(
 ) -> None:  # fmt: skip
     if zero_init:
         plan.call(Tensor.zero_, [data])
-    *batch, k = indices.shape
-    if math.prod(batch) == 0:
-        return
-    slots = Slots(
-        strided(indices, rows=range(len(batch)), cols=[len(batch)]),
-        data.shape[:k],
-        Const(out_of_range),
-        math.prod(batch),
-        math.prod(data.shape[:k]),
-    )
-    scatter = _Scatter(plan, data, updates, slots, data.ndim - k)
-    if data.dtype == torch.bool:
-        reduce = _BOOL_REDUCTIONS.get(reduce, reduce)
-    order_matters = data.dtype.is_floating_point and reduce in ("add", "sub")
+    problem = Problem.by_coordinates(plan, data, indices, updates, out_of_range)
     if reduce == "update":
-        _last_wins(scatter)
-    elif reduce == "mul" or (deterministic and order_matters):
-        _by_owners(scatter, reduce)
+        strategies.last_wins(problem, data, updates)
     else:
-        _by_atomics(scatter, reduce)
+        _reduce(problem, data, updates, reduce, deterministic, in_place=True)
 
 
-def _bits(dtype: torch.dtype) -> torch.dtype:
-    return _SIGNED[dtype.itemsize]
+def scatter(
+    plan: Plan, src: Operand, index: Operand, dim: int, dim_size: int,
+    reduce: str, out_of_range: str, deterministic: bool,
+) -> None:  # fmt: skip
+    problem = Problem.along(plan, src.dtype, src.shape, index, dim, dim_size, out_of_range)
+    _reduce(problem, plan.results[0], src, reduce, deterministic, in_place=False)
 
 
-def _stored_as(dtype: torch.dtype, reduce: str) -> torch.dtype:
-    """Wrapping arithmetic is the same on signed integers, which every operation exists for."""
-    return dtype if dtype.is_floating_point or reduce in ("max", "min") else _bits(dtype)
+def scatter_into(
+    plan: Plan, into: Operand, src: Operand, index: Operand, dim: int,
+    reduce: str, out_of_range: str, deterministic: bool,
+) -> None:  # fmt: skip
+    problem = Problem.along(plan, src.dtype, src.shape, index, dim, into.shape[dim], out_of_range)
+    _reduce(problem, into, src, reduce, deterministic, in_place=True)
 
 
-def _accumulated_as(dtype: torch.dtype, reduce: str) -> torch.dtype:
-    if not dtype.is_floating_point:
-        return dtype if dtype.itemsize >= 4 else torch.int32
-    wide = dtypes.working_float(dtype)
-    return _bits(wide) if reduce in ("max", "min") else wide
+def scatter_arg(
+    plan: Plan, src: Operand, index: Operand, dim: int, dim_size: int,
+    reduce: str, out_of_range: str,
+) -> None:  # fmt: skip
+    problem = Problem.along(plan, src.dtype, src.shape, index, dim, dim_size, out_of_range)
+    rows, winners, keys = [problem.rows(src)], problem.scratch(torch.int64), None
+    if src.dtype.itemsize < 8:
+        clear(problem, (winners, "min"))
+        rank = terms.rank_for_max if reduce == "max" else terms.rank_for_min
+        accumulate(problem, winners, Term.of(rank, rows), "min")
+    else:
+        keys = problem.scratch(torch.int64)
+        clear(problem, (winners, "min"), (keys, reduce))
+        accumulate(problem, keys, Term.of(terms.itself, rows), reduce)
+        accumulate(problem, winners, Term.of(terms.tag_if_tied, rows, [keys]), "min")
+    problem.launch(
+        kernels.unpack_kernel, problem.slots.n_slots, *map(problem.table, plan.results),
+        keys, winners, src.shape[dim], REDUCE=reduce,
+    )  # fmt: skip
 
 
-def _last_wins(scatter: _Scatter) -> None:
-    slots, bits = scatter.slots, _bits(scatter.data.dtype)
-    winners = strided(scatter.plan.scratch([slots.n_slots], torch.int32), rows=[0])
-    scatter.launch_on_indices(kernels.clear_kernel, scatter.touched, winners)
-    scatter.launch_on_indices(kernels.claim_kernel, slots.n_rows, winners)
-    views = scatter.view(scatter.data, bits), scatter.view(scatter.updates, bits)
-    scatter.launch(
-        kernels.copy_kernel, slots.n_rows, scatter.config(spaces.TILE), *views, winners, slots
+def scatter_exp(
+    plan: Plan, src: Operand, index: Operand, dim: int, dim_size: int,
+    form: str, deterministic: bool,
+) -> None:  # fmt: skip
+    problem = Problem.along(plan, src.dtype, src.shape, index, dim, dim_size, "error")
+    (out,), rows = plan.results, [problem.rows(src)]
+    peaks, totals = (
+        problem.scratch(strategies.accumulated_as(src.dtype, reduce)) for reduce in ("max", "add")
+    )
+    clear(problem, (peaks, "max"), (totals, "add"))
+    accumulate(problem, peaks, Term.of(terms.itself, rows), "max")
+    weight = Term.of(terms.weight, rows, [peaks])
+    if deterministic:
+        _by_sorting(problem, totals, weight, "add", in_place=False)
+    else:
+        accumulate(problem, totals, weight, "add")
+    if form == "logsumexp":
+        n_slots = problem.slots.n_slots
+        problem.launch(kernels.logsumexp_kernel, n_slots, problem.table(out), peaks, totals)
+    else:
+        strategies.spread(problem, out, Term.of(getattr(terms, form), rows, [peaks, totals]))
+
+
+def segment_csr(plan: Plan, src: Operand, indptr: Operand, reduce: str) -> None:
+    (out,) = plan.results
+    problem = Problem(plan, src.dtype, src.shape, out.shape, range(1 - src.ndim, 0))
+    segments = Segments(strided(indptr, rows=[0]), out.shape[0], src.shape[0], None, None)
+    out, term, reduce = _simplify(problem, out, src, reduce)
+    strategies.by_owners(problem, segments, problem.table(out), term, reduce, in_place=False)
+
+
+def _term(problem: Problem, name: str, rows: tuple[Any, ...], tables: tuple[Any, ...]) -> Term:
+    return Term.of(
+        getattr(terms, name),
+        [problem.rows(each) for each in rows if each is not None],
+        [problem.table(each) for each in tables if each is not None],
     )
 
 
-def _by_atomics(scatter: _Scatter, reduce: str) -> None:
-    slots, config = scatter.slots, scatter.config(spaces.TILE)
-    stored = _stored_as(scatter.data.dtype, reduce)
-    accumulated = _accumulated_as(stored, reduce)
-    data, updates = scatter.view(scatter.data, stored), scatter.view(scatter.updates, stored)
-    op = "add" if reduce == "sub" else reduce
-    target = data if accumulated == stored else scatter.scratch(slots.n_slots, accumulated)
-    if target is not data:
-        scatter.launch(
-            kernels.widen_kernel, scatter.touched, config, target, data, slots, REDUCE=op
-        )
-    scatter.launch(
-        kernels.accumulate_kernel,
-        slots.n_rows,
-        config,
-        target,
-        updates,
-        slots,
-        REDUCE=op,
-        NEGATE=reduce == "sub",
-    )
-    if target is not data:
-        scatter.launch(kernels.narrow_kernel, scatter.touched, config, data, target, slots)
+def tally(
+    plan: Plan, index: Operand, a: Operand | None, b: Operand | None, table: Operand | None,
+    dim: int, dim_size: int, name: str, out_of_range: str, deterministic: bool,
+) -> None:  # fmt: skip
+    (out,), like, reduce = plan.results, a or index, FORMULAS[name].reduce
+    problem = Problem.along(plan, like.dtype, like.shape, index, dim, dim_size, out_of_range)
+    term, totals = _term(problem, name, (a, b), (table,)), problem.table(out)
+    if strategies.needs_owners(out.dtype, reduce, deterministic):
+        _by_sorting(problem, totals, term, reduce, in_place=False)
+    else:
+        clear(problem, (totals, reduce))
+        accumulate(problem, totals, term, reduce)
 
 
-def _stable_sort(slots: Tensor, rows: Tensor, unsorted: Tensor) -> None:
-    torch.sort(unsorted, stable=True, out=(slots, rows))
-
-
-def _by_owners(scatter: _Scatter, reduce: str) -> None:
-    plan, n_rows, config = scatter.plan, scatter.slots.n_rows, scatter.config(spaces.OWNER)
-    slot_dtype = torch.int32 if scatter.slots.n_slots < NARROW_LIMIT else torch.int64
-    unsorted, slots, rows = (
-        plan.scratch([n_rows], each) for each in (slot_dtype, slot_dtype, torch.int64)
-    )
-    scatter.launch_on_indices(owner_kernels.slot_kernel, n_rows, unsorted)
-    plan.call(_stable_sort, [slots, rows], [unsorted])
-
-    stored, order, chunks = (
-        _stored_as(scatter.data.dtype, reduce),
-        Sorted(slots, rows, n_rows),
-        cdiv(n_rows, CHUNK.value),
-    )
-    data, updates = scatter.view(scatter.data, stored), scatter.view(scatter.updates, stored)
-    partials = scatter.scratch(chunks, _accumulated_as(stored, reduce))
-    if chunks > 1:
-        scatter.launch(
-            owner_kernels.partial_kernel, chunks, config, partials, updates, order, REDUCE=reduce
-        )
-    scatter.launch(
-        owner_kernels.owner_kernel, n_rows, config, data, updates, partials, order, REDUCE=reduce
-    )
+def spread(
+    plan: Plan, index: Operand, a: Operand | None, b: Operand | None, p: Operand, q: Operand | None,
+    dim: int, length: int, name: str, out_of_range: str,
+) -> None:  # fmt: skip
+    (out,), shape = plan.results, axis.resized(p.shape, dim, length)
+    problem = Problem.along(plan, out.dtype, shape, index, dim, p.shape[dim], out_of_range)
+    strategies.spread(problem, out, _term(problem, name, (a, b), (p, q)))

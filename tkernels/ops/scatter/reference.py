@@ -1,15 +1,19 @@
 """Scatter in plain torch: the CPU path and the definition."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tkernels.ops.scatter import axis, offsets
+from tkernels.ops.scatter.formulas import FORMULAS, tied
 from tkernels.runtime import dtypes
 
 _TORCH_NAMES = {"mul": "prod", "max": "amax", "min": "amin"}
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+_TOP_BIT = -(2**63)
 
 
 def scatter_nd(data: Tensor, indices: Tensor, updates: Tensor, *options: Any) -> Tensor:
@@ -49,11 +53,9 @@ def scatter_nd_(
     if reduce == "update":
         last = torch.zeros_like(touched).scatter_reduce_(0, slot, torch.arange(len(slot)), "amax")
         data[where] = updates[last]
-    elif dtype in _SIGNED and reduce in ("max", "min"):
-        top_bit = torch.iinfo(data.dtype).min  # flipping it turns unsigned order into signed
-        data[where] = _reduce(data[where] ^ top_bit, slot, updates ^ top_bit, reduce) ^ top_bit
     else:
-        data[where] = _reduce(data[where], slot, updates, reduce)
+        start, updates = data[where].view(dtype), updates.view(dtype)
+        data[where] = _reduce(start, slot, updates, 0, reduce).view(data.dtype)
 
 
 def slots_of(indices: Tensor, bounds: tuple[int, ...], out_of_range: str) -> Tensor:
@@ -61,8 +63,8 @@ def slots_of(indices: Tensor, bounds: tuple[int, ...], out_of_range: str) -> Ten
     indices = indices.reshape(math.prod(indices.shape[:-1]), len(bounds)).long()
     slot = indices.new_zeros(indices.shape[0])
     valid = torch.ones_like(slot, dtype=torch.bool)
-    for axis, bound in enumerate(bounds):
-        index = indices[:, axis]
+    for component, bound in enumerate(bounds):
+        index = indices[:, component]
         if out_of_range == "wrap":
             index = torch.where(index < 0, index + bound, index)
         valid = valid & (index >= 0) & (index < bound)
@@ -70,13 +72,157 @@ def slots_of(indices: Tensor, bounds: tuple[int, ...], out_of_range: str) -> Ten
     return slot.where(valid, -1)
 
 
-def _reduce(start: Tensor, slot: Tensor, updates: Tensor, reduce: str) -> Tensor:
-    """Row by row, in order."""
-    wide = torch.float32 if start.dtype in dtypes.HALVES else start.dtype
-    total, updates = start.to(wide), updates.to(wide)
+def _widen(x: Tensor, reduce: str) -> Tensor:
+    """`x` in a dtype that torch reduces without loss."""
+    if x.dtype == torch.uint64:  # flipping the top bit turns unsigned order into signed
+        return x.view(torch.int64) ^ (_TOP_BIT if reduce in ("max", "min") else 0)
+    return x.to(dtypes.working_float(x.dtype) if x.is_floating_point() else torch.int64)
+
+
+def _narrow(x: Tensor, reduce: str, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.uint64:
+        return (x ^ (_TOP_BIT if reduce in ("max", "min") else 0)).view(dtype)
+    return x.to(dtype)
+
+
+def _divide(total: Tensor, count: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype.is_floating_point:
+        return total / count
+    if dtype != torch.uint64:
+        return total // count
+    even = ((total >> 1) & ~_TOP_BIT) // count * 2  # half of an unsigned total fits
+    return even + (total - even * count >= count)
+
+
+def _reduce(
+    start: Tensor, slot: Tensor, src: Tensor, dim: int, reduce: str, include_start: bool = True
+) -> Tensor:
+    """Row by row, in order. An empty slot keeps its value from `start`."""
+    total, values = _widen(start, reduce), _widen(src, reduce)
+    slot = axis.aligned(slot, src.dim(), dim).expand_as(src)
     if reduce in ("add", "sub"):
-        total.index_add_(0, slot, updates if reduce == "add" else -updates)
+        total = total.scatter_add(dim, slot, values if reduce == "add" else -values)
+    elif reduce == "mean":
+        zeros = torch.zeros_like(total, dtype=torch.int64)
+        count = zeros.scatter_add(dim, slot, slot.new_ones(()).expand_as(slot))
+        sums = torch.zeros_like(total).scatter_add(dim, slot, values)
+        total = _divide(sums, count.clamp(min=1), src.dtype).where(count > 0, total)
     else:
-        index = slot.view(-1, *[1] * (updates.dim() - 1)).expand_as(updates)
-        total.scatter_reduce_(0, index, updates, _TORCH_NAMES[reduce])
-    return total.to(start.dtype)
+        name = _TORCH_NAMES[reduce]
+        total = total.scatter_reduce(dim, slot, values, name, include_self=include_start)
+    return _narrow(total, reduce, src.dtype)
+
+
+class _Slots:
+    """An index along `dim`. Dropped entries go to one more slot, which is cut off afterwards."""
+
+    def __init__(
+        self, fn: str, index: Tensor, shape: Sequence[int], dim: int, size: int, out_of_range: str
+    ) -> None:
+        slot = slots_of(index[..., None], (size,), out_of_range).view(index.shape)
+        if out_of_range != "skip" and shape[dim] and (slot < 0).any():
+            raise IndexError(
+                f"{fn}: index must lie within the {size} slots (out_of_range={out_of_range!r}), "
+                f"got {index[slot < 0][0].item()}"
+            )
+        self.slot = axis.aligned(slot.where(slot >= 0, size), len(shape), dim).expand(shape)
+        self.position = axis.aligned(torch.arange(shape[dim]), len(shape), dim)
+        self._dim, self._size = dim, size
+
+    def _pad(self, table: Tensor) -> Tensor:
+        return torch.cat(
+            [table, table.new_zeros(axis.resized(table.shape, self._dim, 1))], self._dim
+        )
+
+    def reduce_into(self, start: Tensor, src: Tensor, reduce: str, include: bool = True) -> Tensor:
+        total = _reduce(
+            self._pad(start), self.slot, src.expand_as(self.slot), self._dim, reduce, include
+        )
+        return total.narrow(self._dim, 0, self._size)
+
+    def reduce(self, src: Tensor, reduce: str, empty: int | None = None) -> Tensor:
+        empty = int(reduce == "mul") if empty is None else empty
+        start = src.new_full(axis.resized(self.slot.shape, self._dim, self._size), empty)
+        return self.reduce_into(start, src, reduce, include=False)
+
+    def gather(self, table: Tensor) -> Tensor:
+        shape = axis.resized(self.slot.shape, self._dim, self._size)
+        return self._pad(table.expand(shape)).gather(self._dim, self.slot)
+
+    def evaluate(self, name: str, rows: Sequence[Any], tables: Sequence[Any]) -> Tensor:
+        formula = FORMULAS[name]
+        return formula(
+            *([self.position] if formula.positioned else []),
+            *(row for row in rows if row is not None),
+            *(self.gather(table) for table in tables if table is not None),
+        )
+
+
+def scatter(
+    src: Tensor, index: Tensor, dim: int, dim_size: int,
+    reduce: str, out_of_range: str, deterministic: bool,
+) -> Tensor:  # fmt: skip
+    return _Slots("scatter", index, src.shape, dim, dim_size, out_of_range).reduce(src, reduce)
+
+
+def scatter_into(
+    into: Tensor, src: Tensor, index: Tensor, dim: int,
+    reduce: str, out_of_range: str, deterministic: bool,
+) -> None:  # fmt: skip
+    slots = _Slots("scatter", index, src.shape, dim, into.shape[dim], out_of_range)
+    into.copy_(slots.reduce_into(into, src, reduce))
+
+
+def scatter_arg(
+    src: Tensor, index: Tensor, dim: int, dim_size: int, reduce: str, out_of_range: str
+) -> tuple[Tensor, Tensor]:
+    slots = _Slots(f"scatter_{reduce}", index, src.shape, dim, dim_size, out_of_range)
+    values, length = _widen(src, reduce), src.shape[dim]
+    is_best = tied(values, slots.gather(slots.reduce(values, reduce)))
+    arg = slots.reduce(slots.position.where(is_best, length), "min", empty=length)
+    zero = _widen(src.new_zeros(axis.resized(src.shape, dim, 1)), reduce)
+    return _narrow(torch.cat([values, zero], dim).gather(dim, arg), reduce, src.dtype), arg
+
+
+def scatter_exp(
+    src: Tensor, index: Tensor, dim: int, dim_size: int, form: str, deterministic: bool
+) -> Tensor:
+    slots = _Slots(f"scatter_{form}", index, src.shape, dim, dim_size, "error")
+    x = _widen(src, "max")
+    peak = slots.reduce(x, "max")
+    shifted = x - slots.gather(peak)
+    total = slots.reduce(shifted.exp(), "add")
+    if form == "softmax":
+        out = shifted.exp() / slots.gather(total)
+    elif form == "log_softmax":
+        out = shifted - slots.gather(total.log())
+    else:
+        out = peak.where(peak.isinf() | (total == 0), peak + total.log())
+    return out.to(src.dtype)
+
+
+def segment_csr(src: Tensor, indptr: Tensor, reduce: str) -> Tensor:
+    offsets.require_ascending("segment_csr", indptr, len(src))
+    index = offsets.segment_of(indptr, len(src))
+    return scatter(src, index, 0, len(indptr) - 1, reduce, "skip", True)
+
+
+def tally(
+    index: Tensor, a: Tensor | None, b: Tensor | None, table: Tensor | None,
+    dim: int, dim_size: int, name: str, out_of_range: str, deterministic: bool,
+) -> Tensor:  # fmt: skip
+    like, formula = index if a is None else a, FORMULAS[name]
+    slots = _Slots("scatter", index, like.shape, dim, dim_size, out_of_range)
+    values = slots.evaluate(name, (a, b), (table,)).to(formula.tallied_as(like.dtype))
+    lowest = torch.iinfo(torch.int32).min
+    return slots.reduce(values, formula.reduce, lowest if formula.reduce == "max" else None)
+
+
+def spread(
+    index: Tensor, a: Tensor | None, b: Tensor | None, p: Tensor, q: Tensor | None,
+    dim: int, length: int, name: str, out_of_range: str,
+) -> Tensor:  # fmt: skip
+    shape, size = axis.resized(p.shape, dim, length), p.shape[dim]
+    slots = _Slots("scatter", index, shape, dim, size, out_of_range)
+    values = slots.evaluate(name, (a, b), (p, q)).masked_fill_(slots.slot == size, 0)
+    return values.to((p if a is None else a).dtype)

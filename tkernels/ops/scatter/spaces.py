@@ -23,9 +23,9 @@ def _tile(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
 
 
 def _owner(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
-    """One warp, which learns without a barrier whether any of its lanes goes on."""
-    width = _width(cols)
-    return {"ROWS": 32 if width <= 4 else 128 // width, "COLS": width, "num_warps": 1}
+    """One warp and one vector a lane: a program lasts as long as its longest segment."""
+    width, vector = _width(cols), 8 if dtype.itemsize == 2 else 4
+    return {"ROWS": min(32 * vector // width, 32), "COLS": width, "num_warps": 1}
 
 
 def _per_thread(config: Config) -> int:
@@ -40,7 +40,7 @@ TILE = Space(
 )
 OWNER = Space(
     "scatter_owner",
-    {"ROWS": (1, 2, 8, 32, 128), "COLS": _WIDTHS, "num_warps": (1, 4)},
+    {"ROWS": (1, 2, 4, 8, 16, 32, 128), "COLS": _WIDTHS, "num_warps": (1, 4)},
     _owner,
     lambda config: 1 <= _per_thread(config) <= 8,
 )
