@@ -34,13 +34,25 @@ from tkernels.ops.elementwise.api import (
     sub,
 )
 from tkernels.ops.matching.api import Assignment, Matching, argmax_match, bipartite_match
-from tkernels.ops.scatter.api import scatter_nd, scatter_nd_
+from tkernels.ops.scatter.api import (
+    Extremes,
+    scatter,
+    scatter_log_softmax,
+    scatter_logsumexp,
+    scatter_max,
+    scatter_min,
+    scatter_nd,
+    scatter_nd_,
+    scatter_softmax,
+    segment_csr,
+)
 from tkernels.tuning import explain, tune
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Assignment",
+    "Extremes",
     "Matching",
     "add",
     "argmax_match",
@@ -73,8 +85,15 @@ __all__ = [
     "pow",
     "quantized_compare",
     "remainder",
+    "scatter",
+    "scatter_log_softmax",
+    "scatter_logsumexp",
+    "scatter_max",
+    "scatter_min",
     "scatter_nd",
     "scatter_nd_",
+    "scatter_softmax",
+    "segment_csr",
     "squared_difference",
     "sub",
     "tune",
