@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from tkernels.ops.assignment.api import linear_assignment
 from tkernels.ops.boxes.api import assign_boxes, box_iou, box_iou_loss
 from tkernels.ops.elementwise.api import (
     add,
@@ -34,6 +35,7 @@ from tkernels.ops.elementwise.api import (
     sub,
 )
 from tkernels.ops.matching.api import Assignment, Matching, argmax_match, bipartite_match
+from tkernels.ops.nms.api import Kept, nms
 from tkernels.ops.scatter.api import (
     Extremes,
     scatter,
@@ -53,6 +55,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Assignment",
     "Extremes",
+    "Kept",
     "Matching",
     "add",
     "argmax_match",
@@ -74,6 +77,7 @@ __all__ = [
     "ge",
     "gt",
     "le",
+    "linear_assignment",
     "logical_and",
     "logical_or",
     "logical_xor",
@@ -82,6 +86,7 @@ __all__ = [
     "minimum",
     "mul",
     "ne",
+    "nms",
     "pow",
     "quantized_compare",
     "remainder",

@@ -11,11 +11,13 @@ from tkernels.compat.torchvision.overlap import (
     generalized_box_iou,
     generalized_box_iou_loss,
 )
+from tkernels.compat.torchvision.suppression import batched_nms, nms
 
 __all__ = [
     "Matcher",
     "SSDMatcher",
     "accelerate",
+    "batched_nms",
     "box_iou",
     "complete_box_iou",
     "complete_box_iou_loss",
@@ -23,4 +25,5 @@ __all__ = [
     "distance_box_iou_loss",
     "generalized_box_iou",
     "generalized_box_iou_loss",
+    "nms",
 ]

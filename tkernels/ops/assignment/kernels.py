@@ -1,0 +1,67 @@
+"""The assignment kernel: one program solves one problem."""
+
+import triton
+import triton.language as tl
+
+from tkernels.ops.assignment import checks
+from tkernels.ops.assignment.search import INF, NOBODY, Costs, admit, holder_of, pack, task_of
+from tkernels.ops.matching.kernels import UNMATCHED
+from tkernels.ops.matching.problems import Problems, real_columns, real_rows, row_range, row_slot
+from tkernels.runtime.device import address, program_index
+from tkernels.runtime.layout import Strided
+
+MAX_SIDE = tl.constexpr(checks.MAX_SIDE)
+TOO_TALL = tl.constexpr(f"linear_assignment: a problem must have at most {checks.MAX_SIDE} rows")
+
+
+@triton.jit
+def augment_kernel(
+    row_to_col_ptr: tl.tensor, col_to_row_ptr: tl.tensor, col_scores_ptr: tl.tensor,
+    cost: Strided, problems: Problems, scale: tl.tensor, fewest_rows: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Solves the problems that have from `fewest_rows` to BLOCK rows. BLOCK covers the columns."""
+    problem = program_index(problems.n_cols)
+    first, end = row_range(problems, problem)
+    n_rows = tl.maximum(end - first, 0)
+    if problems.offsets is not None and BLOCK == MAX_SIDE:
+        tl.device_assert(n_rows <= MAX_SIDE, TOO_TALL)
+    if (n_rows < fewest_rows) | (n_rows > BLOCK):
+        return
+
+    lane = tl.arange(0, BLOCK)
+    rows, cols = (
+        real_rows(problems, problem, first + lane, end),
+        real_columns(problems, problem, lane),
+    )
+    tall = tl.sum(rows.to(tl.int32) - cols.to(tl.int32)) > 0  # then the columns are the agents
+    agents, tasks = tl.where(tall, cols, rows), tl.where(tall, rows, cols)
+    row_stride, col_stride = cost.rows[0].stride, cost.cols[0].stride
+    task_stride = tl.where(tall, row_stride, col_stride)
+    costs = Costs(
+        address(cost, problem, first, 0),
+        tl.where(tall, col_stride, row_stride),
+        task_stride,
+        tl.where(tasks, lane, 0) * task_stride,
+        scale,
+    )
+
+    price, moves = tl.where(tasks, 0.0, -INF).to(tl.float64), pack(lane, NOBODY)
+    for agent in range(tl.max(tl.where(agents, lane + 1, 0))):
+        is_row = real_rows(problems, problem, first + agent, end)
+        if tl.where(tall, real_columns(problems, problem, agent), is_row):
+            price, moves = admit(costs, agent, price, moves)
+
+    task, holder = task_of(moves), holder_of(moves)
+    row_to_col_ptr += row_slot(problems, problem, first)
+    col_to_row_ptr += problem * problems.n_cols
+    col_scores_ptr += problem * problems.n_cols
+    tl.store(row_to_col_ptr + task, UNMATCHED, task < n_rows)
+    tl.store(col_to_row_ptr + task, UNMATCHED, task < problems.n_cols)
+    tl.store(col_scores_ptr + task, 0.0, task < problems.n_cols)
+    tl.debug_barrier()  # the matched pairs overwrite that, from other threads
+    held = holder != NOBODY
+    row, col = tl.where(tall, task, holder), tl.where(tall, holder, task)
+    tl.store(row_to_col_ptr + row, col, held)
+    tl.store(col_to_row_ptr + col, row, held)
+    tl.store(col_scores_ptr + col, tl.load(address(cost, problem, first + row, col), held), held)
