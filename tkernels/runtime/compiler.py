@@ -40,6 +40,7 @@ OPTIONS = {
 NVIDIA_OPTIONS = {"enable_reflect_ftz": False}  # libdevice keeps subnormals
 
 _compiled: dict[object, CompiledKernel] = {}
+_specialisations: dict[object, tuple[str, int]] = {}
 
 
 def language_type(dtype: torch.dtype) -> tl.dtype:
@@ -64,9 +65,7 @@ def _leaf_type(leaf: Any, index_dtype: torch.dtype) -> str:
             return _type_name(leaf.dtype)
         case Const() | None:
             return "constexpr"
-        case Multiple() | int() if not isinstance(leaf, bool):
-            return _type_name(index_dtype)
-    raise TypeError(f"a kernel argument needs a type: wrap {leaf!r} in Number or Const")
+    return _type_name(index_dtype)
 
 
 def _paths(values: tuple[Any, ...], *prefix: int) -> Iterator[tuple[tuple[int, ...], Any]]:
@@ -95,7 +94,10 @@ def source(launch: Launch) -> ASTSource:
 
 def specialisation(launch: Launch) -> tuple[str, int]:
     """Equal for launches that share a compiled kernel."""
-    return source(launch).hash(), launch.num_warps
+    form = launch.parts.form  # finer than this, and far cheaper
+    if (known := _specialisations.get(form)) is None:
+        known = _specialisations[form] = source(launch).hash(), launch.num_warps
+    return known
 
 
 def target(arch: int | str) -> GPUTarget:

@@ -1,6 +1,7 @@
 """When may a call skip torch's dispatcher? Only if nothing in it would have acted on the call."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,25 +13,34 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_mode = torch._C._is_torch_function_mode_enabled
 _functorch = torch._C._are_functorch_transforms_active
 
+DISPATCHER, AUTOGRAD, NOBODY = range(3)
+
+
+def who_acts(tensors: Iterable[Any]) -> int:
+    """Who must see a call on these tensors. Every call asks, so this calls no Python function."""
+    if _function_mode() or _dispatch_modes() or _is_tracing():
+        return DISPATCHER
+    if _functorch() or forward_ad._current_level >= 0:
+        return DISPATCHER
+    actor = NOBODY
+    for x in tensors:
+        if x is not None:
+            # The memory of a negative view or a zero tensor does not hold its values.
+            if type(x) not in _PLAIN_TYPES or x.is_neg() or x._is_zerotensor():
+                return DISPATCHER
+            if x.requires_grad and torch.is_grad_enabled():
+                actor = AUTOGRAD
+    return actor
+
 
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is active."""
     return _functorch() or forward_ad._current_level >= 0
 
 
-def is_observed() -> bool:
-    """Whether a tracer, a dispatch mode or a function mode is waiting to see operators."""
-    return _is_tracing() or _dispatch_modes() > 0 or _function_mode()
-
-
 def are_plain(tensors: Iterable[object]) -> bool:
-    """Whether each is None or a tensor whose memory holds exactly its values."""
-    for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in _PLAIN_TYPES or tensor.is_neg() or tensor._is_zerotensor()  # type: ignore[attr-defined]
-        ):
-            return False
-    return True
+    """Whether none is of a subclass, as fake tensors are."""
+    return all(x is None or type(x) in _PLAIN_TYPES for x in tensors)
 
 
 def wants_gradient(tensors: Iterable[object]) -> bool:

@@ -1,21 +1,20 @@
 """The one door to the GPU: runs a plan on its tensors' device and that device's current stream."""
 
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import triton
+from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
 from tkernels.runtime import compiler
-from tkernels.runtime.plan import Const, Gpu, Launch, Multiple, Number, Operand, Plan, Scalar
+from tkernels.runtime.plan import Gpu, Plan
+from tkernels.runtime.wrapper import Host, Loaded, wrap
 
 DIRECT_LAUNCH = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "8"])
-"""Whether `CompiledKernel.run` is known to take its arguments in the order used here."""
-
-Step = Callable[[Sequence[Any], int], None]
+"""Whether `CompiledKernel.run` is known to take its arguments in the order that `wrapper` uses."""
 
 
 @functools.cache
@@ -26,78 +25,53 @@ def describe(device: torch.device) -> Gpu:
     return Gpu(properties.name, arch, properties.multi_processor_count)
 
 
-def _expression(value: Any) -> str:
-    match value:
-        case tuple():
-            return "(" + "".join(f"{_expression(item)}, " for item in value) + ")"
-        case Operand():
-            return f"slots[{value.slot}].data_ptr()"
-        case Scalar():
-            return f"{'float' if value.dtype.is_floating_point else 'int'}(slots[{value.slot}])"
-        case Number():
-            return repr(float(value.value) if value.dtype.is_floating_point else int(value.value))
-        case Multiple():
-            return repr(value.value)
-        case Const() | None:
-            return "None"  # compiled in: Triton skips it
-    return repr(int(value))
+def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+    """`empty(shape, strides, dtype)`, to be called while `device` is current."""
+
+    def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    # Inductor's allocator skips argument parsing and the dispatcher, which are most of the cost.
+    return getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", empty)
 
 
-def packer(launch: Launch) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
-    """A function from slots to the kernel's arguments.
-
-    It is one generated expression, in which Python folds the fixed tuples into constants. Walking
-    the nested arguments on each call would cost more than the launch.
-    """
-    return eval(f"lambda slots: {_expression(launch.args)}", {"inf": math.inf, "nan": math.nan})
+def _direct(kernel: CompiledKernel) -> Loaded:
+    start = kernel.run  # loads the binary onto the current device
+    return Loaded(start, kernel.function, kernel.packed_metadata)
 
 
-def _bind_launch(launch: Launch, arch: int | str, device: int) -> Step:
-    kernel = compiler.compile_launch(launch, arch, device)
-    programs, pack = launch.programs, packer(launch)
-    ordinary = kernel[programs, 1, 1]  # loads the binary onto the current device
-    if not DIRECT_LAUNCH:
-        return lambda slots, stream: ordinary(*pack(slots), stream=stream)
+def _ordinary(kernel: CompiledKernel) -> Loaded:
+    """Triton's public launch, which also calls a profiler's hooks."""
 
-    run, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
-    knobs = triton.knobs.runtime
+    def start(x: int, y: int, z: int, stream: int, *rest: Any) -> None:
+        kernel[x, y, z](*rest[5:], stream=stream)
 
-    def step(slots: Sequence[Any], stream: int) -> None:
-        if getattr(knobs.launch_enter_hook, "calls", knobs.launch_enter_hook):  # a profiler
-            ordinary(*pack(slots), stream=stream)
-        else:
-            run(programs, 1, 1, stream, function, metadata, None, None, None, *pack(slots))
-
-    return step
-
-
-def _bind_step(step: Any, arch: int | str, device: int) -> Step:
-    if isinstance(step, Launch):
-        return _bind_launch(step, arch, device)
-    return lambda slots, stream: step(slots)
+    return Loaded(start)
 
 
 def bind(plan: Plan) -> Callable[..., Any]:
     """Compile and load a plan's kernels, and return the function that runs it."""
-    device = plan.device.index or 0
-    current_device, current_stream = (
-        driver.active.get_current_device,
-        driver.active.get_current_stream,
-    )
+    device, knobs = plan.device.index or 0, triton.knobs.runtime
+    current_device = driver.active.get_current_device
     if current_device() != device:
         with torch.cuda.device(device):
             return bind(plan)
-    steps = [_bind_step(step, plan.gpu.arch, device) for step in plan.steps]
-    allocate, collect = plan.allocate, plan.collect
+    if current_device is torch.cuda.current_device:  # by now CUDA needs no initialising
+        current_device = torch._C._cuda_getDevice
 
-    def run(*args: Any) -> Any:
+    def is_diverted() -> object:
+        hooks = knobs.launch_enter_hook if DIRECT_LAUNCH else None
+        return current_device() != device or getattr(hooks, "calls", hooks)
+
+    def detour(*args: Any) -> Any:
         if current_device() != device:
             with torch.cuda.device(device):
                 return run(*args)
-        slots = [*args, *allocate()]
-        stream = current_stream(device)
-        for step in steps:
-            step(slots, stream)
-        return collect(slots)
+        profiled = wrap(plan, host._replace(is_diverted=lambda: False), [*map(_ordinary, kernels)])
+        return profiled(*args)
 
+    kernels = [compiler.compile_launch(each, plan.gpu.arch, device) for each in plan.launches]
+    stream = driver.active.get_current_stream
+    host = Host(is_diverted, detour, allocator(plan.device), stream, device)
+    run = wrap(plan, host, [*map(_direct if DIRECT_LAUNCH else _ordinary, kernels)])
     return run

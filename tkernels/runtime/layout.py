@@ -4,6 +4,7 @@ Each of the three is a *composite axis*: some of the tensor's axes, numbered as 
 order and merged wherever the strides allow. `device.step` turns that number into an offset.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -50,6 +51,7 @@ def next_power_of_2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
+@functools.lru_cache(maxsize=4096)
 def divisor(value: int) -> Divisor:
     """Granlund and Montgomery's round-up method, exact for dividends below 2^31."""
     value = max(value, 1)
@@ -79,10 +81,11 @@ def merge(operand: Operand, axes: Iterable[int]) -> list[tuple[int, int]]:
 
 def composite(operand: Operand, axes: Iterable[int], vector: int = 1) -> tuple[Axis, ...]:
     """One composite axis. Strides 0 and 1 are compiled in, as is being a multiple of `vector`."""
-    axes = list(axes)
+    if not (axes := list(axes)):
+        return ()
     # A single element keeps its stride, so that it shares a compiled kernel with other sizes.
     merged = merge(operand, axes) or [(1, operand.strides[axis]) for axis in axes[-1:]]
-    if all(stride == 0 for _, stride in merged):
+    if not any(stride for _, stride in merged):
         return ()
     return tuple(
         Axis(
@@ -101,7 +104,7 @@ def strided(
     vector: int = 1,
 ) -> Strided:
     """Group the axes of `operand`. Pass `vector` where the kernel streams through it."""
-    return Strided(operand, *(composite(operand, axes, vector) for axes in (batch, rows, cols)))
+    return Strided(operand, *[composite(operand, axes, vector) for axes in (batch, rows, cols)])
 
 
 def matrix(operand: Operand, vector: int = 1) -> Strided:
@@ -128,14 +131,14 @@ def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 def byte_range(tensor: torch.Tensor) -> range:
     """The addresses from a tensor's first element to the end of its last."""
-    if tensor.numel() == 0 or tensor.is_meta:
-        return range(0)
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():  # as empty tensors are
+        return range(start, start + tensor.nbytes)
     last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
+    return range(start, start + (last + 1) * tensor.element_size())
 
 
 def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if a.device != b.device:
-        return False
     x, y = byte_range(a), byte_range(b)
-    return x.start < y.stop and y.start < x.stop
+    shared = x.start < y.stop and y.start < x.stop and bool(x) and bool(y)
+    return shared and a.device == b.device and not a.is_meta

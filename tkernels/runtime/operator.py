@@ -7,15 +7,30 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.utils import _pytree as pytree
 
 from tkernels.runtime import gradient as gradients
 from tkernels.runtime import guard, mode
+from tkernels.runtime.guard import AUTOGRAD, DISPATCHER, who_acts
 from tkernels.runtime.plan import VECTOR_BYTES, Gpu, Operand, Plan, Result, Scalar, as_output
 
 _LIBRARY = torch.library.Library("tkernels", "DEF")
 _SCALAR_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _T = TypeVar("_T")
+
+
+def _signature_function(name: str, kinds: list[str]) -> Callable[..., tuple[Any, ...]]:
+    """From a call's arguments to its signature, as one expression: a loop takes twice as long."""
+    layout = "{0}.shape, {0}.stride(), {0}.dtype, {0}.device, {0}.data_ptr() % " + str(VECTOR_BYTES)
+    tensor = f"None if {{0}} is None else ({layout})"
+    names = [f"x{slot}" for slot in range(len(kinds))]
+    parts = [
+        (tensor if "Tensor" in kind else "type({0})" if "number" in kind else "{0}").format(x)
+        for x, kind in zip(names, kinds, strict=True)
+    ]
+    source = f"lambda {', '.join(names)}: ({name!r}, default_dtype(), {', '.join(parts)})"
+    return eval(source, {"default_dtype": torch.get_default_dtype})
 
 
 class Operator:
@@ -53,36 +68,40 @@ class Operator:
         kinds = [str(parameter.type) for parameter in parameters]
         self._n_tensors = sum("Tensor" in kind for kind in kinds)
         self._n_varying = self._n_tensors + sum("number" in kind for kind in kinds)
+        self._signature = _signature_function(self.name, kinds)
         self._mutated = tuple(i for i, parameter in enumerate(parameters) if parameter.is_write)
 
-        _LIBRARY.impl(self.name, self._run, "CompositeExplicitAutograd")
+        _LIBRARY.impl(self.name, self._implementation, "CompositeExplicitAutograd")
         torch.library.register_fake(self.op, self._fake, lib=_LIBRARY)
         self._differentiable = gradient is not None
         if gradient is not None:
             torch.library.register_autograd(
                 self.op, gradient.backward, setup_context=gradient.setup_context, lib=_LIBRARY
             )
-            self._eager = gradients.eager(self.name, self._run, gradient)
+            self._eager = gradients.eager(self.name, self._implementation, gradient)
             self._transformable = gradients.transformable(self.name, self.op, gradient)
 
     def __call__(self, *args: Any) -> Any:
-        tensors = args[: self._n_tensors]
-        if (
-            torch.compiler.is_compiling()
-            or guard.is_observed()
-            or guard.is_transformed()
-            or not guard.are_plain(tensors)
-        ):
+        if is_dynamo_compiling():
             return self._dispatch(args)
-        if self._differentiable and guard.wants_gradient(tensors):
+        actor = who_acts(args[: self._n_tensors])
+        if actor == DISPATCHER:
+            return self._dispatch(args)
+        if actor == AUTOGRAD and self._differentiable:
             return self._eager(*args)
-        return self._run(*args)
+        return self._run(args)
 
     def _dispatch(self, args: tuple[Any, ...]) -> Any:
         if not torch.compiler.is_compiling():
             self._check(*args)  # before the dispatcher refuses a wrong type in its own words
             if self._differentiable and guard.is_transformed():
                 return self._transformable(*args)
+            for slot in self._mutated:
+                if args[slot].is_neg():  # torch's fallback for these cannot pass a None
+                    target = args[slot].resolve_neg()
+                    self(*args[:slot], target, *args[slot + 1 :])
+                    args[slot].copy_(target)
+                    return None
         if not self._differentiable:
             args = tuple(
                 arg.detach() if isinstance(arg, Tensor) and slot not in self._mutated else arg
@@ -90,11 +109,14 @@ class Operator:
             )
         return self.op(*args)
 
-    def _run(self, *args: Any) -> Any:
+    def _implementation(self, *args: Any) -> Any:
+        return self._run(args)
+
+    def _run(self, args: tuple[Any, ...]) -> Any:
         """The call itself, below the operator boundary."""
         active = mode.current
         try:
-            signature = self._signature(args)
+            signature = self._signature(*args)
             entry = active.plans.get(signature)
         except (RuntimeError, TypeError):  # no strides, or an unhashable option: say which
             self._check(*args)
@@ -102,24 +124,14 @@ class Operator:
         if entry is None:
             entry = active.remember(signature, mode.Entry(self._check(*args)))
         if self._prepare is not None and (replaced := self._prepare(*args)) is not None:
-            return self._run(*replaced)
+            return self._run(replaced)
         if entry.run is None:
             entry.run = self._bind(active, args, entry.results)
+        if not self._mutated:
+            return entry.run(*args)
         output = entry.run(*args)
-        for slot in self._mutated:
-            torch.autograd.graph.increment_version(args[slot])
+        torch.autograd.graph.increment_version([args[slot] for slot in self._mutated])
         return output
-
-    def _signature(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        signature = [self, torch.get_default_dtype(), args[self._n_varying :]]
-        for x in args[: self._n_tensors]:
-            if x is None:
-                signature.append(None)
-            else:
-                signature += x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES
-        for x in args[self._n_tensors : self._n_varying]:
-            signature.append(type(x))
-        return tuple(signature)
 
     def _device(self, args: tuple[Any, ...], results: list[Result]) -> torch.device:
         return results[0].device if results else args[self._mutated[0]].device
@@ -178,7 +190,7 @@ class Operator:
         # torch sends meta tensors here too, and `record()` wants those launched.
         tensors = args[: self._n_tensors]
         if guard.are_plain(tensors) and mode.current.takes(torch.device("meta")):
-            return self._run(*args)
+            return self._run(args)
         return as_output([result.empty() for result in self._check(*args)])
 
 

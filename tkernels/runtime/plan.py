@@ -4,9 +4,12 @@ It is made from shapes, strides and dtypes alone, so it serves every call with t
 Tensors and per-call numbers appear in it as *slots*: first the call's arguments, then the buffers.
 """
 
+import functools
+import inspect
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -32,7 +35,8 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     step: Any = 1  # symbolic under torch.compile
     for axis in reversed(range(len(shape))) if order is None else order:
         strides[axis] = step
-        step = step * torch.sym_max(shape[axis], 1)
+        size = shape[axis]
+        step = step * ((size or 1) if type(size) is int else torch.sym_max(size, 1))
     return tuple(strides)
 
 
@@ -74,30 +78,31 @@ class Operand:
     @property
     def extent(self) -> int:
         """Elements from the first to the last, gaps included."""
-        last = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
-        return last + 1 if self.numel else 0
+        last = sum(map(operator.mul, self.shape, self.strides)) - sum(self.strides)
+        return 0 if 0 in self.shape else last + 1
 
     @property
     def vector(self) -> int:
         """Elements in the widest access."""
         return VECTOR_BYTES // self.dtype.itemsize
 
+    def as_strided(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> "Operand":
+        return Operand(self.slot, shape, strides, self.dtype, self.aligned, self.on_host)
+
     def expand(self, shape: Sequence[int]) -> "Operand":
         own = [0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True)]
-        return replace(self, shape=tuple(shape), strides=(*[0] * (len(shape) - self.ndim), *own))
+        return self.as_strided(tuple(shape), (*[0] * (len(shape) - self.ndim), *own))
 
     def unsqueeze(self, axis: int) -> "Operand":
         at = axis % (self.ndim + 1)
-        return replace(
-            self,
-            shape=(*self.shape[:at], 1, *self.shape[at:]),
-            strides=(*self.strides[:at], 0, *self.strides[at:]),
+        return self.as_strided(
+            (*self.shape[:at], 1, *self.shape[at:]), (*self.strides[:at], 0, *self.strides[at:])
         )
 
     def view(self, dtype: torch.dtype) -> "Operand":
         """The same bits under another dtype of equal size."""
         assert dtype.itemsize == self.dtype.itemsize
-        return replace(self, dtype=dtype)
+        return Operand(self.slot, self.shape, self.strides, dtype, self.aligned, self.on_host)
 
 
 @dataclass(frozen=True)
@@ -154,6 +159,42 @@ def map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
     return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
 
 
+class Parts(NamedTuple):
+    """A launch's arguments, split into what its code depends on and what it does not."""
+
+    form: tuple[Any, ...]  # ends with the index dtype
+    numbers: list[float]
+
+
+def _split(values: tuple[Any, ...], form: list[Any], numbers: list[float]) -> int:
+    """Returns the largest index in play. This runs for each new shape, so it is kept lean."""
+    reach = 0
+    form.append(type(values))
+    for x in values:
+        kind = type(x)
+        if kind is Const:
+            form += type(x.value), x.value
+        elif kind is int or kind is Multiple:
+            index, of = (x, 0) if kind is int else (x.value, x.of)
+            form += Multiple, of
+            numbers.append(index)
+            reach = max(reach, index)
+        elif kind is Number:
+            form += Number, x.dtype
+            numbers.append(float(x.value) if x.dtype.is_floating_point else int(x.value))
+        elif kind is Operand:
+            form += Operand, x.slot, x.dtype, x.aligned
+            reach = max(reach, x.extent, x.numel)
+        elif isinstance(x, tuple):
+            reach = max(reach, _split(x, form, numbers))
+        elif kind is Scalar or x is None:
+            form.append(x)
+        else:
+            raise TypeError(f"a kernel argument needs a type: wrap {x!r} in Number or Const")
+    form.append(...)
+    return reach
+
+
 @dataclass(frozen=True)
 class Launch:
     """One kernel on a one-dimensional grid.
@@ -171,16 +212,17 @@ class Launch:
     def name(self) -> str:
         return self.kernel.__name__
 
+    @functools.cached_property
+    def parts(self) -> Parts:
+        form: list[Any] = [self.kernel.fn, self.num_warps]
+        numbers: list[float] = []
+        reach = _split(self.args, form, numbers)
+        return Parts((*form, torch.int32 if reach < NARROW_LIMIT else torch.int64), numbers)
+
     @property
     def index_dtype(self) -> torch.dtype:
         """The type of every index argument, and through them of all offsets."""
-        reach = 0
-        for leaf in leaves(self.args):
-            if isinstance(leaf, Operand):
-                reach = max(reach, leaf.extent, leaf.numel)
-            elif isinstance(leaf, int | Multiple):
-                reach = max(reach, leaf if isinstance(leaf, int) else leaf.value)
-        return torch.int32 if reach < NARROW_LIMIT else torch.int64
+        return self.parts.form[-1]
 
 
 @dataclass(frozen=True)
@@ -230,10 +272,11 @@ class Plan:
             )
         if programs == 0:
             return
-        bound = kernel.signature.bind(*args, **named)
-        bound.apply_defaults()
-        values = zip(kernel.params, bound.args, strict=True)
-        wrapped = tuple(Const(value) if param.is_constexpr else value for param, value in values)
+        rest = [named.pop(each.name, each.default) for each in kernel.params[len(args) :]]
+        if named or any(value is inspect.Parameter.empty for value in rest):
+            raise TypeError(f"the arguments do not fit {kernel.__name__}{kernel.signature}")
+        values = zip(kernel.params, (*args, *rest), strict=True)
+        wrapped = tuple([Const(value) if each.is_constexpr else value for each, value in values])
         self.steps.append(Launch(kernel, programs, wrapped, num_warps))
 
     def call(

@@ -11,18 +11,13 @@ import torch
 from torch import Tensor
 
 from tkernels.ops.elementwise import checks, quantization, reference
-from tkernels.ops.elementwise.call import QUANTIZED, apply, as_number
+from tkernels.ops.elementwise.call import QUANTIZED, apply
 from tkernels.ops.elementwise.table import FIXED_POWERS, Number
 from tkernels.runtime import checks as shared_checks
 
 Value = Tensor | Number
 
 _DIVISIONS = {None: "div", "trunc": "div_trunc", "floor": "floor_divide"}
-
-
-def _scaled(op: str, a: Value, b: Value, alpha: Number, out: Tensor | None) -> Tensor:
-    plain = type(alpha) is int and alpha == 1
-    return apply(op, a, b, out, None if plain else as_number(op, "alpha", alpha))
 
 
 def add(a: Value, b: Value, *, alpha: Number = 1, out: Tensor | None = None) -> Tensor:
@@ -32,7 +27,7 @@ def add(a: Value, b: Value, *, alpha: Number = 1, out: Tensor | None = None) -> 
     tensor([[11, 21],
             [12, 22]])
     """
-    return _scaled("add", a, b, alpha, out)
+    return apply("add", a, b, out, alpha=alpha)
 
 
 def sub(a: Value, b: Value, *, alpha: Number = 1, out: Tensor | None = None) -> Tensor:
@@ -41,7 +36,7 @@ def sub(a: Value, b: Value, *, alpha: Number = 1, out: Tensor | None = None) -> 
     >>> tkernels.sub(10, torch.tensor([1, 2]), alpha=2)
     tensor([8, 6])
     """
-    return _scaled("sub", a, b, alpha, out)
+    return apply("sub", a, b, out, alpha=alpha)
 
 
 def div(
@@ -198,7 +193,7 @@ def eq(
     >>> tkernels.eq(torch.tensor([1, 2, 3]), 2)
     tensor([False,  True, False])
     """
-    return apply("eq", a, b, out, None, out_dtype or torch.bool)
+    return apply("eq", a, b, out, out_dtype or torch.bool)
 
 
 def ne(
@@ -209,7 +204,7 @@ def ne(
     >>> tkernels.ne(torch.tensor([1, 2, 3]), 2)
     tensor([ True, False,  True])
     """
-    return apply("ne", a, b, out, None, out_dtype or torch.bool)
+    return apply("ne", a, b, out, out_dtype or torch.bool)
 
 
 def gt(
@@ -220,7 +215,7 @@ def gt(
     >>> tkernels.gt(torch.tensor([1, 2, 3]), 2)
     tensor([False, False,  True])
     """
-    return apply("gt", a, b, out, None, out_dtype or torch.bool)
+    return apply("gt", a, b, out, out_dtype or torch.bool)
 
 
 def ge(
@@ -231,7 +226,7 @@ def ge(
     >>> tkernels.ge(torch.tensor([1, 2, 3]), 2)
     tensor([False,  True,  True])
     """
-    return apply("ge", a, b, out, None, out_dtype or torch.bool)
+    return apply("ge", a, b, out, out_dtype or torch.bool)
 
 
 def lt(
@@ -242,7 +237,7 @@ def lt(
     >>> tkernels.lt(torch.tensor([1, 2, 3]), 2)
     tensor([ True, False, False])
     """
-    return apply("lt", a, b, out, None, out_dtype or torch.bool)
+    return apply("lt", a, b, out, out_dtype or torch.bool)
 
 
 def le(
@@ -253,7 +248,7 @@ def le(
     >>> tkernels.le(torch.tensor([1, 2, 3]), 2)
     tensor([ True,  True, False])
     """
-    return apply("le", a, b, out, None, out_dtype or torch.bool)
+    return apply("le", a, b, out, out_dtype or torch.bool)
 
 
 def logical_and(
@@ -264,7 +259,7 @@ def logical_and(
     >>> tkernels.logical_and(torch.tensor([0, 0, 3]), torch.tensor([0, 1, 1]))
     tensor([False, False,  True])
     """
-    return apply("logical_and", a, b, out, None, out_dtype or torch.bool)
+    return apply("logical_and", a, b, out, out_dtype or torch.bool)
 
 
 def logical_or(
@@ -275,7 +270,7 @@ def logical_or(
     >>> tkernels.logical_or(torch.tensor([0, 0, 3]), torch.tensor([0, 1, 1]))
     tensor([False,  True,  True])
     """
-    return apply("logical_or", a, b, out, None, out_dtype or torch.bool)
+    return apply("logical_or", a, b, out, out_dtype or torch.bool)
 
 
 def logical_xor(
@@ -286,7 +281,7 @@ def logical_xor(
     >>> tkernels.logical_xor(torch.tensor([0, 0, 3]), torch.tensor([0, 1, 1]))
     tensor([False,  True, False])
     """
-    return apply("logical_xor", a, b, out, None, out_dtype or torch.bool)
+    return apply("logical_xor", a, b, out, out_dtype or torch.bool)
 
 
 def quantized_compare(

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from tkernels.ops.elementwise import checks, gradients, reference, table
-from tkernels.ops.elementwise.table import Number
 from tkernels.runtime import checks as shared_checks
 from tkernels.runtime import guard
 from tkernels.runtime.operator import Operator
@@ -49,7 +49,7 @@ def as_number(op: str, name: str, x: Any) -> Any:
         return x
     fn = table.TABLE[op].public or op
     if isinstance(x, numbers.Integral):
-        if not torch.compiler.is_compiling() and not -(2**63) <= int(x) < 2**63:
+        if not is_compiling() and not -(2**63) <= int(x) < 2**63:
             raise ValueError(f"{fn}: {name} must fit in int64, got {x}")
         return x if type(x) is int else int(x)
     if isinstance(x, numbers.Real | np.bool_):
@@ -63,10 +63,11 @@ def apply(
     a: Any,
     b: Any,
     out: Tensor | None,
-    alpha: Number | None = None,
     out_dtype: torch.dtype | None = None,
+    alpha: Any = 1,
 ) -> Tensor:
     """Run a row of the table. An `out_dtype` marks a predicate."""
+    alpha = None if type(alpha) is int and alpha == 1 else as_number(op, "alpha", alpha)
     number = None
     if not isinstance(b, Tensor):
         b, number = None, as_number(op, "b", b)
@@ -76,7 +77,7 @@ def apply(
         a, number = None, as_number(op, "a", a)
     if out is not None:
         return _into(out, (a, b, number, alpha, op), out_dtype)
-    if torch.compiler.is_compiling():
+    if is_compiling():
         checks.binary(a, b, number, alpha, op, out_dtype)
         return reference.binary(a, b, number, alpha, op, out_dtype)
     return (ARITHMETIC if out_dtype is None else PREDICATE)(a, b, number, alpha, op, out_dtype)
@@ -96,9 +97,10 @@ def _into(out: Tensor, args: tuple[Any, ...], out_dtype: torch.dtype | None) -> 
     if out.numel() == 0:  # torch's idiom for "allocate it"
         (result,) = checks.binary(a, b, number, alpha, op, None)
         out.resize_(result.shape)
-    if torch.compiler.is_compiling() or guard.is_transformed():
+    if is_compiling() or guard.is_transformed():
         checks.binary_out(out, *args)
         operands = (number if x is None else x for x in (a, b))
-        return out.copy_(apply(op, *operands, None, alpha, out_dtype))  # type: ignore[call-arg]
+        scale = 1 if alpha is None else alpha
+        return out.copy_(apply(op, *operands, None, out_dtype, scale))  # type: ignore[call-arg]
     BINARY_OUT(out, *args)
     return out

@@ -110,8 +110,11 @@ def _launch(
 
 def _run(tensors: list[Operand], axes: list[int]) -> list[int]:
     """The longest tail of `axes` that every tensor steps through with a single stride."""
-    tails = (axes[start:] for start in range(len(axes) + 1))
-    return next(tail for tail in tails if all(len(merge(x, tail)) <= 1 for x in tensors))
+    for start in range(len(axes) - 1, 0, -1):
+        outer, inner = axes[start - 1], axes[start]
+        if any(x.strides[outer] != x.shape[inner] * x.strides[inner] for x in tensors):
+            return axes[start:]
+    return axes
 
 
 def _choose_mapping(tensors: list[Operand], vector: int) -> _Mapping:
