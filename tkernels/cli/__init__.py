@@ -1,16 +1,32 @@
 """The `tkernels` command."""
 
 import argparse
+import contextlib
 import importlib
 import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+import torch
 
 import tkernels
+from tkernels.runtime.mode import has_triton
 
 
 class CommandError(Exception):
     """Ends a command with one line and a non-zero exit."""
+
+
+@contextlib.contextmanager
+def kernel_backend() -> Iterator[tuple[torch.device, str | None]]:
+    """The device on which tensors reach the kernels here, and its name; None if there is no way."""
+    if not has_triton():
+        yield torch.device("cpu"), None
+    elif torch.cuda.is_available():
+        yield torch.device("cuda"), torch.cuda.get_device_name()
+    else:
+        with tkernels.testing.interpret():
+            yield torch.device("cpu"), "Triton's interpreter, since there is no GPU"
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,1 @@
+"""SSD300 target assignment through all four kernel families."""
