@@ -8,7 +8,7 @@ import torch
 
 import tkernels
 from autotune.cases import Case
-from autotune.grid import RECIPES
+from autotune.grid import GRIDS
 from autotune.inputs import Inputs
 from tkernels.runtime import mode
 from tkernels.runtime.plan import Gpu, Plan
@@ -37,7 +37,7 @@ class Call:
 def make(case: Case, device: torch.device) -> Call:
     """Run the case's recipe in the current mode."""
     with mode.use(_Catching(case)) as catching:
-        RECIPES[case.space].call(Inputs(device, getattr(torch, case.dtype)), **case.sizes)
+        GRIDS[case.space].recipe(Inputs(device, getattr(torch, case.dtype)), **case.sizes)
     if not catching.calls:
         raise ValueError(f"no call reaches {case.space} with these sizes")
     return catching.calls[0]

@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 
 from autotune import UsageError
-from autotune.grid import RECIPES, Recipe
+from autotune.grid import GRIDS, Grid
 from tkernels.runtime import dtypes
 from tkernels.runtime.plan import Gpu
 from tkernels.tuning import Choice, catalog, files
-from tkernels.tuning.lookup import Problem
+from tkernels.tuning.problem import Problem
 from tkernels.tuning.space import Sizes, spell
 
 
@@ -32,11 +32,11 @@ class Case:
 
     def objection(self) -> str | None:
         """Why this version of tkernels has no such problem, or None."""
-        if self.space not in RECIPES:
-            return f"the space must be one of {', '.join(RECIPES)}"
-        if not isinstance(getattr(torch, self.dtype, None), torch.dtype):
-            return "the dtype must be one of torch's, such as float32"
-        names = RECIPES[self.space].axes.keys()
+        if self.space not in GRIDS:
+            return f"the space must be one of {', '.join(GRIDS)}"
+        if str(getattr(torch, self.dtype, None)) != f"torch.{self.dtype}":
+            return "the dtype must be the full name of one of torch's, such as float32"
+        names = GRIDS[self.space].axes.keys()
         if self.sizes.keys() != names or not all(0 < n < 2**63 for n in self.sizes.values()):
             return f"the sizes must be {' and '.join(names)}, above 0"
         return None
@@ -49,26 +49,22 @@ class Case:
 
 
 def swept(tiny: bool) -> list[Case]:
-    return _from_grid(lambda recipe: [recipe.tiny] if tiny else recipe.swept(), tiny)
+    return _from_grids(Grid.swept, tiny)
 
 
 def between(tiny: bool) -> list[Case]:
-    def doubled(sizes: Sizes) -> Sizes:
-        first = next(iter(sizes))
-        return {**sizes, first: 2 * sizes[first]}
-
-    return _from_grid(lambda recipe: [doubled(recipe.tiny)] if tiny else recipe.between(), tiny)
+    return _from_grids(Grid.between, tiny)
 
 
-def _from_grid(points: Callable[[Recipe], Sequence[Sizes]], one_dtype: bool) -> list[Case]:
+def _from_grids(points: Callable[[Grid, bool], Sequence[Sizes]], tiny: bool) -> list[Case]:
     """The spaces take turns, float32 first, so that a sweep cut short has some of each."""
     queues = [
         [
             Case(space, dtype, sizes)
-            for dtype in recipe.dtypes[: 1 if one_dtype else None]
-            for sizes in reversed(points(recipe))
+            for dtype in grid.dtypes[: 1 if tiny else None]
+            for sizes in reversed(points(grid, tiny))
         ]
-        for space, recipe in RECIPES.items()
+        for space, grid in GRIDS.items()
     ]
     return [case for turn in itertools.zip_longest(*queues) for case in turn if case]
 

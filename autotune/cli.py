@@ -11,7 +11,7 @@ from pathlib import Path
 import autotune
 from autotune import UsageError, commands
 from autotune.bench import Bench
-from autotune.grid import RECIPES
+from autotune.grid import GRIDS
 from tkernels.tuning import store
 
 BUDGET = 420
@@ -48,8 +48,10 @@ def _parser() -> argparse.ArgumentParser:
     record, prune, sweep, verify, report, export = map(
         command, ("record", "prune", "sweep", "verify", "report", "export")
     )
-    record.add_argument("-o", "--output", type=Path, default=Path("shapes.json"))
-    record.add_argument("script", type=Path)
+    record.add_argument(
+        "-o", "--output", type=Path, default=Path("shapes.json"), help="default: %(default)s"
+    )
+    record.add_argument("script", type=Path, help="a Python program that calls tkernels")
     record.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
     for each in (prune, sweep, verify, report, export):
         each.add_argument(
@@ -65,16 +67,16 @@ def _parser() -> argparse.ArgumentParser:
         _add_work(each, BUDGET, timeout=30)
         _add_device(each)
     verify.add_argument("--shipped", action="store_true", help="judge the shipped table instead")
-    export.add_argument(
-        "--tables", type=Path, default=store.TABLES, help="default: the package's own folder"
-    )
+    where = export.add_mutually_exclusive_group().add_argument
+    where("--tables", type=Path, default=store.TABLES, help="default: the package's own folder")
+    where("--cache", action="store_true", help="put each case's winner in your own cache instead")
     return parser
 
 
 def _add_work(parser: argparse.ArgumentParser, budget: int, timeout: int) -> None:
     add = parser.add_argument
     add("--shapes", type=Path, help="a file from `record`, in place of the grid")
-    add("--spaces", nargs="+", choices=RECIPES, metavar="SPACE", help="any of %(choices)s")
+    add("--spaces", nargs="+", choices=GRIDS, metavar="SPACE", help="any of %(choices)s")
     add("--dtypes", nargs="+", metavar="DTYPE", help="only the cases with these, such as float32")
     add("--budget", type=_seconds, default=budget, help="seconds in all (default: %(default)s)")
     add("--timeout", type=_seconds, default=timeout, help="for a candidate (default: %(default)s)")

@@ -25,6 +25,7 @@ from autotune.worker import Worker
 from tkernels.tuning.search import one_line
 
 _ATTEMPTS = 3
+_POLL_SECONDS = 2
 _NODE_ID = "ray.io/node-id"
 
 
@@ -73,11 +74,8 @@ class _Task:
 
 def models(bench: Bench, order: Order) -> dict[str, list[str]]:
     """The nodes that have each GPU model. Ray's own names do not tell a PCIe card from an SXM."""
-    nodes = [
-        each["NodeID"]
-        for each in ray.nodes()
-        if each["Alive"] and each["Resources"].get("GPU" if bench.gpus else "CPU")
-    ]
+    wanted = "GPU" if bench.gpus else "CPU"
+    nodes = [each for each, resources in _alive().items() if resources.get(wanted)]
     if not nodes:
         raise UsageError("the Ray cluster has no GPU; pass --interpret to try it without one")
     identify = ray.remote(num_gpus=bench.gpus, max_calls=0)(_identify)
@@ -85,7 +83,7 @@ def models(bench: Bench, order: Order) -> dict[str, list[str]]:
     try:
         names = ray.get(asked, timeout=max(order.deadline - time.time(), order.timeout))
     except ray.exceptions.RayError as error:
-        raise UsageError(f"a node did not name its GPU: {str(error).splitlines()[-1]}") from None
+        raise UsageError(f"a node did not name its GPU: {_cause(error)}") from None
     found = collections.defaultdict(list)
     for each, name in zip(nodes, names, strict=True):
         found[name].append(each)
@@ -106,12 +104,18 @@ def distribute(order: Order, bench: Bench, nodes: dict[str, list[str]]) -> Itera
         share = dataclasses.replace(order, cases=list(task.cases), known=relevant)
         running[remote.options(**_on(task.nodes)).remote(share, bench)] = task
 
+    def abandon(task: _Task, cause: str) -> Iterator[Event]:
+        return (Finished(case, task.gpu, cause, failed=True) for case in task.cases)
+
     for gpu in nodes:
         for cases in shares.values():
             start(_Task(gpu, nodes[gpu], list(cases)))
-    # Tasks stop by themselves at the deadline. Any that wait for a lost node end with the job.
-    while running and (left := order.deadline + order.timeout - time.time()) > 0:
-        ready: list[Any] = ray.wait(list(running), timeout=left)[0]
+    while running and time.time() < order.deadline + order.timeout:  # tasks stop at the deadline
+        ready: list[Any] = ray.wait(list(running), timeout=_POLL_SECONDS)[0]
+        if not ready:  # Ray would wait for ever for a lost node to come back
+            alive = _alive().keys()
+            for stream in [each for each in running if alive.isdisjoint(running[each].nodes)]:
+                yield from abandon(running.pop(stream), "no node with this GPU is left")
         for stream in ready:
             task = running[stream]
             try:
@@ -123,14 +127,23 @@ def distribute(order: Order, bench: Bench, nodes: dict[str, list[str]]) -> Itera
                 if task.attempts < _ATTEMPTS:
                     start(task)
                 else:
-                    cause = f"its task died {_ATTEMPTS} times: {type(error).__name__}"
-                    yield from (Finished(case, task.gpu, cause, True) for case in task.cases)
+                    yield from abandon(task, f"its task died {_ATTEMPTS} times: {_cause(error)}")
             else:
                 if isinstance(event, Record):
                     known.append(event)
                 else:
                     task.cases.remove(event.case)
                 yield event
+
+
+def _alive() -> dict[str, dict[str, float]]:
+    """The resources of each node."""
+    return {each["NodeID"]: each["Resources"] for each in ray.nodes() if each["Alive"]}
+
+
+def _cause(error: Exception) -> str:
+    """An exception inside a task comes wrapped in its traceback."""
+    return one_line(error.cause if isinstance(error, ray.exceptions.RayTaskError) else error)
 
 
 def _on(nodes: list[str]) -> dict[str, Any]:
@@ -146,7 +159,6 @@ def _sweep(order: Order, bench: Bench) -> Iterator[Event]:
     """A node's processors are shared out among its GPUs."""
     if order.is_overdue:
         return
-    here = ray.get_runtime_context().get_node_id()
-    resources = next(each["Resources"] for each in ray.nodes() if each["NodeID"] == here)
+    resources = _alive()[ray.get_runtime_context().get_node_id()]
     share = max(int(resources["CPU"] // resources.get("GPU", 1)) - 1, 1)
     yield from sweep.sweep(dataclasses.replace(order, compilers=min(order.compilers, share)), bench)

@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -15,11 +15,14 @@ from autotune import report as reports
 from autotune.bench import Bench, InterpreterBench
 from autotune.cases import Case
 from autotune.log import Record
-from autotune.order import Event, Finished, Order
+from autotune.order import Order
+from autotune.progress import follow
 from autotune.prune import prune as prune_cases
 from autotune.sweep import sweep as sweep_cases
 from tkernels.tuning import files, store
 from tkernels.tuning.entry import Entry
+from tkernels.tuning.gpus import INTERPRETER
+from tkernels.tuning.lookup import served_by
 
 _PRUNED, _SWEPT, _VERIFIED = "prune.jsonl", "sweep.jsonl", "verify.jsonl"
 
@@ -35,7 +38,7 @@ def prune(args: Namespace) -> int:
     chosen = _select(args, cases.swept(args.interpret))
     with log.appending(args.results / _PRUNED) as (known, append):
         events = prune_cases(_order(args, chosen, known), args.arch)
-        return _follow(events, len(chosen), append)
+        return follow(events, len(chosen), append)
 
 
 def sweep(args: Namespace) -> int:
@@ -86,8 +89,16 @@ def report(args: Namespace) -> int:
 
 def export(args: Namespace) -> int:
     """Write the table that tkernels ships, one for each GPU model that was swept."""
-    for line in table.export(_required(args.results / _SWEPT), args.tables):
-        print(line)
+    finished = _finished(args.results / _SWEPT)
+    timed = {key: measured for key, measured in finished.items() if key[0] != INTERPRETER.name}
+    refusal = "timings of the interpreter say nothing about a GPU, and are never exported"
+    if not timed:
+        raise UsageError(refusal)
+    if timed.keys() != finished.keys():
+        print(refusal)
+    for (gpu, triton), measured in timed.items():
+        path = table.cache(gpu, measured) if args.cache else table.ship(gpu, measured, args.tables)
+        print(f"{path}: {len(measured)} entries for {gpu} with Triton {triton}")
     return 0
 
 
@@ -127,7 +138,7 @@ def _order(
 def _measure(args: Namespace, bench: Bench, order: Order, append: Callable[[Record], None]) -> int:
     if args.ray is None:
         with contextlib.closing(sweep_cases(order, bench)) as events:
-            return _follow(events, len(order.cases), append)
+            return follow(events, len(order.cases), append)
     if importlib.util.find_spec("ray") is None:
         raise UsageError("--ray needs Ray: pip install 'tkernels[ray]'")
     from autotune import cluster
@@ -135,34 +146,13 @@ def _measure(args: Namespace, bench: Bench, order: Order, append: Callable[[Reco
     with cluster.connected(args.ray):
         nodes = cluster.models(bench, order)
         total = len(order.cases) * len(nodes)
-        return _follow(cluster.distribute(order, bench, nodes), total, append)
-
-
-def _follow(events: Iterable[Event], total: int, append: Callable[[Record], None]) -> int:
-    """Save the records and show the progress. Running out of time is not a failure."""
-    start, done, failed = time.monotonic(), 0, 0
-    for event in events:
-        if isinstance(event, Finished):
-            done, failed = done + 1, failed + event.failed
-            progress = f"[{done}/{total}, {time.monotonic() - start:.0f} s]"
-            summary = f"FAILED: {event.summary}" if event.failed else event.summary
-            print(f"{progress} {event.case} on {event.gpu}: {summary}", flush=True)
-        else:
-            append(event)
-    print(f"{done - failed} of {total} cases are done" + (f", {failed} failed" if failed else ""))
-    if done < total:
-        print("The time budget is spent. The same command carries on from here.")
-    return int(failed > 0)
-
-
-def _required(path: Path) -> list[Record]:
-    if not path.exists():
-        raise UsageError(f"{path} does not exist: run `python -m autotune sweep` first")
-    return log.read(path)
+        return follow(cluster.distribute(order, bench, nodes), total, append)
 
 
 def _finished(path: Path) -> dict[tuple[str, str], list[results.Result]]:
-    if finished := results.finished(_required(path)):
+    if not path.exists():
+        raise UsageError(f"{path} does not exist: run `python -m autotune sweep` first")
+    if finished := results.finished(log.read(path)):
         return finished
     raise UsageError(f"{path} has no finished results for today's kernels")
 
@@ -184,8 +174,5 @@ def _shipped() -> list[Entry]:
 
 def _is_verified(result: results.Result, chosen: Sequence[Case], entries: Sequence[Entry]) -> bool:
     """Whether the race was against this table, and not an earlier one."""
-    case = result.subject.case
-    return (
-        case in chosen
-        and result.served == case.on(result.subject.model).look_up([], entries).config
-    )
+    subject = result.subject
+    return subject.case in chosen and result.served == served_by(entries, subject.problem).config

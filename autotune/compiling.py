@@ -16,7 +16,10 @@ from tkernels.runtime.plan import Gpu
 from tkernels.testing import MachineCode
 from tkernels.tuning import Config
 
-_ACCESSES = {"LDG": "loads", "STG": "stores", "RED": "atomics"}
+IMPLAUSIBLE = "implausible: "
+"""Begins the failure of a candidate that would have worked."""
+
+_ACCESSES = {"loads": "LDG", "stores": "STG", "atomics": "RED"}
 
 
 class Traits(NamedTuple):
@@ -35,10 +38,10 @@ def objection(candidate: Mapping[str, Traits], heuristic: Mapping[str, Traits]) 
     for name, traits in candidate.items():
         usual = heuristic.get(name, Traits(0, {}))
         if traits.spilled_bytes > usual.spilled_bytes:
-            return f"{name} spills {traits.spilled_bytes} bytes"
+            return f"{IMPLAUSIBLE}{name} spills {traits.spilled_bytes} bytes"
         for kind, bits in traits.widest.items():
-            if 0 < bits < usual.widest.get(kind, 0):
-                return f"{name} has {bits}-bit {kind} where {usual.widest[kind]} are possible"
+            if 0 < bits < (possible := usual.widest.get(kind, 0)):
+                return f"{IMPLAUSIBLE}{name} has {bits}-bit {kind}, not {possible}-bit"
     return None
 
 
@@ -94,6 +97,6 @@ def _inspect(case: Case, gpu: Gpu, config: Config) -> dict[str, Traits]:
         compiled = compiler.compile_launch(launch, gpu.arch)
         if "cubin" in compiled.asm:  # the tools that read machine code are NVIDIA's
             code = MachineCode(compiled)
-            widest = {kind: code.widest(opcode) for opcode, kind in _ACCESSES.items()}
+            widest = {kind: code.widest(opcode) for kind, opcode in _ACCESSES.items()}
             traits[launch.name] = Traits(code.spilled_bytes, widest)
     return traits

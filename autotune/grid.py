@@ -1,4 +1,4 @@
-"""For each search space: a call that reaches it with any given sizes, and the sizes to sweep.
+"""The sizes and dtypes to sweep, for each search space.
 
 Neighbouring sizes are at most eight times apart, so that those between are in reach of an entry.
 """
@@ -8,120 +8,67 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-import tkernels
-from autotune.inputs import Inputs
+from autotune import recipes
 from tkernels.tuning.space import Sizes
 
 
 @dataclass(frozen=True)
-class Recipe:
-    call: Callable[..., object]  # takes `Inputs`, and the sizes by name
+class Grid:
+    recipe: Callable[..., object]  # takes `Inputs`, and the sizes by name
     axes: Mapping[str, Sequence[int]]
-    tiny: Sizes  # for the interpreter
-    dtypes: Sequence[str] = ("float32", "float16", "bfloat16")
+    tiny: tuple[int, ...]  # one point, for the interpreter
+    dtypes: Sequence[str] = ("float32",)
     largest: int = 2**27  # the product of the sizes
+    complete: Sequence[str] = ()  # axes with no sizes between those listed
 
-    def swept(self) -> list[Sizes]:
-        return self._product(self.axes)
+    def swept(self, tiny: bool) -> list[Sizes]:
+        return self._points([[n] for n in self.tiny] if tiny else list(self.axes.values()))
 
-    def between(self) -> list[Sizes]:
+    def between(self, tiny: bool) -> list[Sizes]:
         """Halfway between neighbours on every axis, which is as far from an entry as can be."""
-        return self._product(
-            {
-                name: [math.isqrt(a * b) for a, b in itertools.pairwise(axis)]
-                for name, axis in self.axes.items()
-            }
+        if tiny:
+            return self._points([[2 * self.tiny[0]], *([n] for n in self.tiny[1:])])
+        return self._points(
+            [axis if name in self.complete else _halfway(axis) for name, axis in self.axes.items()]
         )
 
-    def _product(self, axes: Mapping[str, Sequence[int]]) -> list[Sizes]:
-        points = (at for at in itertools.product(*axes.values()) if math.prod(at) <= self.largest)
-        return [dict(zip(axes, point, strict=True)) for point in points]
+    def _points(self, axes: Sequence[Sequence[int]]) -> list[Sizes]:
+        points = (at for at in itertools.product(*axes) if math.prod(at) <= self.largest)
+        return [dict(zip(self.axes, point, strict=True)) for point in points]
 
 
-def _iou_rows(make: Inputs, rows: int, cols: int) -> object:
-    return tkernels.box_iou(make.boxes(rows), make.boxes(cols), out_dtype=make.dtype)
+def _halfway(axis: Sequence[int]) -> list[int]:
+    return [round(math.sqrt(a * b)) for a, b in itertools.pairwise(axis)]
 
 
-def _iou_pairs(make: Inputs, pairs: int) -> object:
-    boxes = make.boxes(pairs), make.boxes(pairs)
-    return tkernels.box_iou(*boxes, aligned=True, out_dtype=make.dtype)
-
-
-def _flat(make: Inputs, elements: int) -> object:
-    return tkernels.add(make.values(elements), make.values(elements))
-
-
-def _gathered(make: Inputs, elements: int) -> object:
-    """Rows that are short or of odd length."""
-    cols = next((n for n in range(3, math.isqrt(elements) + 1) if elements % n == 0), 2)
-    return tkernels.add(make.values(elements // cols, cols), make.values(cols))
-
-
-def _rows(make: Inputs, rows: int, cols: int) -> object:
-    """Rows of an odd length are tiled only if there are gaps between them."""
-    padded = make.values(rows, cols + -cols % 16)
-    return tkernels.add(padded[:, :cols], make.values(cols))
-
-
-def _transposed(make: Inputs, rows: int, cols: int) -> object:
-    return tkernels.add(make.values(rows, cols), make.values(cols, rows).T)
-
-
-def _bidding(make: Inputs, rows: int, cols: int) -> object:
-    """`rows` counts those of all problems, each of which has no more rows than columns."""
-    each = next(n for n in range(min(rows, cols), 0, -1) if rows % n == 0)
-    return tkernels.bipartite_match(make.values(rows // each, each, cols))
-
-
-def _assign(make: Inputs, rows: int, cols: int) -> object:
-    return tkernels.argmax_match(make.values(_images(rows * cols), rows, cols), 0.5, 0.4)
-
-
-def _images(work_each: int) -> int:
-    """A training batch, unless one image is a lot of work already."""
-    return 8 if work_each <= 2**24 else 1
-
-
-def _scatter(make: Inputs, rows: int, cols: int, reduce: str = "add") -> object:
-    slots = max(rows // 10, 1)
-    indices = make.indices(rows, slots).unsqueeze(1)
-    data, updates = make.values(slots, cols), make.values(rows, cols)
-    return tkernels.scatter_nd_(data, indices, updates, reduce, deterministic=False)
-
-
-def _scatter_owner(make: Inputs, rows: int, cols: int) -> object:
-    return _scatter(make, rows, cols, "mul")
-
-
+_FLOATS = ("float32", "float16", "bfloat16")
 _ELEMENTS = (6_144, 49_152, 393_216, 3_145_728, 25_165_824, 100_663_296)
-_SIDES = (48, 384, 3_072, 24_576)
-_TRUTHS = (8, 40, 300, 2_000)
-_ANCHORS = (100, 400, 2_000, 8_732, 40_000, 201_600)
-_EDGES = {"rows": (4_000, 30_000, 200_000, 1_600_000), "cols": (1, 8, 64, 256)}
-_FLOAT32 = ("float32",)
+_MATRICES = {"rows": (384, 2_304, 13_824, 82_944), "cols": (16, 64, 384, 2_304, 13_824)}
+_BOXES = {"rows": (8, 40, 300, 2_000), "cols": (100, 400, 2_000, 8_732, 40_000, 201_600)}
+_DETECTIONS = {"images": (1, 6, 32), "boxes": (100, 400, 2_000, 8_732, 30_000)}
+_EDGES = {"rows": (6_000, 40_000, 250_000, 1_600_000), "cols": (1, 4, 16, 64, 256)}
 
-RECIPES = {
-    "iou_rows": Recipe(
-        _iou_rows,
-        {"rows": _TRUTHS, "cols": _ANCHORS},
-        {"rows": 2, "cols": 70},
-        ("float32", "float16"),
+GRIDS = {
+    "iou_rows": Grid(recipes.iou_rows, _BOXES, (2, 70), _FLOATS[:2]),
+    "iou_pairs": Grid(recipes.iou_pairs, {"pairs": _ELEMENTS[:-1]}, (200,)),
+    "iou_pairs_backward": Grid(recipes.iou_pairs_backward, {"pairs": _ELEMENTS[:-2]}, (60,)),
+    "box_bidding": Grid(recipes.box_bidding, _BOXES, (2, 20), largest=2**29),
+    "box_assign": Grid(recipes.box_assign, _BOXES, (1, 12), largest=2**29),
+    "nms_compare": Grid(recipes.nms, _DETECTIONS, (1, 6), largest=2**19),
+    "nms_settle": Grid(recipes.nms, _DETECTIONS, (1, 6), largest=2**19),
+    "bidding": Grid(recipes.bidding, _BOXES, (2, 20)),
+    "assign": Grid(recipes.assign, {**_BOXES, "cols": (20, *_BOXES["cols"])}, (2, 12)),
+    "augment": Grid(
+        recipes.augment,
+        {"problems": (2, 12, 96, 768), "side": (32, 64, 128, 256, 512, 1_024, 2_048, 4_096)},
+        (1, 32),
+        largest=2**19,
+        complete=["side"],
     ),
-    "iou_pairs": Recipe(_iou_pairs, {"pairs": _ELEMENTS[:-1]}, {"pairs": 200}, _FLOAT32),
-    "elementwise_flat": Recipe(_flat, {"elements": _ELEMENTS}, {"elements": 1024}),
-    "elementwise_gathered": Recipe(_gathered, {"elements": _ELEMENTS}, {"elements": 600}),
-    "elementwise_rows": Recipe(
-        _rows, {"rows": (*_SIDES[1:], 196_608), "cols": _SIDES[:-1]}, {"rows": 2, "cols": 32}
-    ),
-    "elementwise_transposed": Recipe(
-        _transposed, {"rows": _SIDES[1:], "cols": _SIDES[:-1]}, {"rows": 16, "cols": 16}
-    ),
-    "bidding": Recipe(
-        _bidding, {"rows": _TRUTHS, "cols": _ANCHORS}, {"rows": 2, "cols": 20}, _FLOAT32
-    ),
-    "assign": Recipe(
-        _assign, {"rows": _TRUTHS, "cols": _ANCHORS}, {"rows": 2, "cols": 12}, _FLOAT32
-    ),
-    "scatter_tile": Recipe(_scatter, _EDGES, {"rows": 16, "cols": 1}, ("float32", "bfloat16")),
-    "scatter_owner": Recipe(_scatter_owner, _EDGES, {"rows": 2, "cols": 1}, _FLOAT32),
+    "scatter_tile": Grid(recipes.scatter_tile, _EDGES, (16, 1), ("float32", "bfloat16")),
+    "scatter_owner": Grid(recipes.scatter_owner, _EDGES, (2, 1), ("float32", "bfloat16")),
+    "elementwise_flat": Grid(recipes.flat, {"elements": _ELEMENTS}, (1_024,), _FLOATS),
+    "elementwise_gathered": Grid(recipes.gathered, {"elements": _ELEMENTS}, (600,), _FLOATS),
+    "elementwise_rows": Grid(recipes.by_rows, _MATRICES, (2, 32), _FLOATS),
+    "elementwise_transposed": Grid(recipes.transposed, _MATRICES, (16, 16), _FLOATS[::2]),
 }

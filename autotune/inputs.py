@@ -35,3 +35,10 @@ class Inputs:
         if self._random is None:
             return self.values(count, dtype=torch.int64)
         return (self.values(count, dtype=torch.float64).square() * bound).long()
+
+    def offsets(self, count: int, segments: int) -> Tensor:
+        """Where each segment starts once such indices are sorted, and where the last one ends."""
+        if self._random is None:
+            return self.values(segments + 1, dtype=torch.int64)
+        starts = torch.arange(segments + 1, device=self._device)
+        return torch.searchsorted(self.indices(count, segments).sort().values, starts)

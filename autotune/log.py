@@ -3,16 +3,16 @@
 import contextlib
 import dataclasses
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-
-import filelock
 
 from autotune import UsageError
 from autotune.cases import Case
 from tkernels.runtime.plan import Gpu, Plan
 from tkernels.tuning import Config, files, provenance
+from tkernels.tuning.problem import Problem
 from tkernels.tuning.search import Outcome
 
 PRUNE, SCREEN, RACE = "prune", "screen", "race"
@@ -37,8 +37,8 @@ class Subject:
         return cls(case, *plan.gpu, version, kernels, digest)
 
     @property
-    def model(self) -> Gpu:
-        return Gpu(self.gpu, self.arch, self.multiprocessors)
+    def problem(self) -> Problem:
+        return self.case.on(Gpu(self.gpu, self.arch, self.multiprocessors))
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,15 @@ class Record:
     outcomes: Sequence[Outcome]
     served: Config = field(default_factory=dict)  # in a verification: what look-up gave
 
+    def __post_init__(self) -> None:
+        samples = [sample for outcome in self.outcomes for sample in outcome.samples]
+        if self.stage not in (PRUNE, SCREEN, RACE):
+            raise files.FormatError(f"no such stage: {self.stage}")
+        if not all(0 < sample < math.inf for sample in samples):
+            raise files.FormatError("a time must be above 0")
+        if self.stage != PRUNE and not all(each.samples or each.failure for each in self.outcomes):
+            raise files.FormatError("an outcome must have samples or a failure")
+
 
 def read(path: Path) -> list[Record]:
     return [record for _, record in _lines(path)]
@@ -56,12 +65,7 @@ def read(path: Path) -> list[Record]:
 @contextlib.contextmanager
 def appending(path: Path) -> Iterator[tuple[list[Record], Callable[[Record], None]]]:
     """Yields the records so far, and the function that adds one to them and to the file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(path.with_name(f".{path.name}.lock")).acquire(timeout=0)
-    except filelock.Timeout:
-        raise UsageError(f"{path} is being written by another run") from None
-    with lock:
+    with files.locked(path, seconds=0):
         lines = _lines(path)
         files.replace(path, "".join(f"{line}\n" for line, _ in lines))  # whole lines, in UTF-8
         records = [record for _, record in lines]

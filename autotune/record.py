@@ -11,21 +11,20 @@ import torch
 from autotune import UsageError, cases
 from autotune.cases import Case
 from tkernels.runtime import mode
-from tkernels.tuning import catalog, gpus
+from tkernels.tuning import catalog, files, gpus
 from tkernels.tuning.layer import Layer
 
 
 @contextlib.contextmanager
 def recording(path: Path) -> Iterator[None]:
-    """Add to the shapes file at `path`, one case for each bucket, however the block ends."""
-    known = cases.read(path) if path.exists() else []
-    cases.write(path, known)  # a long run is not the way to learn that this fails
-    with mode.use(_Recording(known)) as active:
+    """Add to the shapes file at `path` as the calls come. Several processes may share it."""
+    path = path.resolve()
+    _add(path, [])  # a long run is not the way to learn that this fails
+    with mode.use(_Recording(path)):
         try:
             yield
         finally:
-            cases.write(path, active.cases.values())
-            print(f"{len(active.cases)} cases are in {path}", file=sys.stderr)
+            print(f"{len(_add(path, []))} cases are in {path}", file=sys.stderr)
 
 
 def run_script(script: Path, arguments: Sequence[str], path: Path) -> None:
@@ -33,24 +32,34 @@ def run_script(script: Path, arguments: Sequence[str], path: Path) -> None:
         raise UsageError(f"{script}: no such script")
     sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(script.resolve().parent))
-    with recording(path.resolve()):
+    with recording(path):
         runpy.run_path(str(script), run_name="__main__")
 
 
 class _Recording(Layer):
     """Calls run as they always do. Those on CPU tensors are planned too, as for a GPU."""
 
-    def __init__(self, known: Sequence[Case]) -> None:
+    def __init__(self, path: Path) -> None:
         super().__init__()
-        self.cases: dict[Case, Case] = {}
-        for case in known:
-            self.cases.setdefault(_bucket(case), case)
+        self._path = path
+        self._buckets: set[Case] = set()
 
     def notice(self, planner: mode.Planner, device: torch.device) -> None:
         super().notice(planner, device)
         for case in map(Case.of, planner(gpus.target_for(self, device).gpu).choices):
-            if case.objection() is None:
-                self.cases.setdefault(_bucket(case), case)
+            if case.objection() is None and _bucket(case) not in self._buckets:
+                self._buckets.update(map(_bucket, _add(self._path, [case])))
+
+
+def _add(path: Path, new: Sequence[Case]) -> list[Case]:
+    """A bucket keeps the first case that came. Returns all that the file holds."""
+    with files.locked(path):
+        known = cases.read(path) if path.exists() else []
+        buckets = set(map(_bucket, known))
+        added = [case for case in new if _bucket(case) not in buckets]
+        if added or not path.exists():
+            cases.write(path, [*known, *added])
+    return [*known, *added]
 
 
 def _bucket(case: Case) -> Case:

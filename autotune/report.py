@@ -6,9 +6,12 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from autotune.cases import Case
+from autotune.compiling import IMPLAUSIBLE
 from autotune.results import Result
 from tkernels.tuning import Config
 from tkernels.tuning.gpus import INTERPRETER
+from tkernels.tuning.search import Outcome
+from tkernels.tuning.space import spell
 
 TARGETS: dict[str, tuple[float, Callable[[Result], Config]]] = {
     "heuristic": (1.10, lambda result: result.heuristic),
@@ -30,6 +33,15 @@ def summary(measured: Sequence[Result]) -> Iterator[str]:
         dropped = sum(not outcome.samples for result in group for outcome in result.screened)
         ratios = statistics.median(candidates), statistics.geometric_mean(heuristic), max(heuristic)
         yield row(space, len(group), len(candidates), dropped, *(f"{x:.2f}x" for x in ratios))
+    for result in measured:
+        yield from faults(result.subject.case, result.screened)
+
+
+def faults(case: Case, outcomes: Sequence[Outcome]) -> Iterator[str]:
+    """A line for each candidate that did not work, as against one that was pruned."""
+    for outcome in outcomes:
+        if outcome.failure and not outcome.failure.startswith(IMPLAUSIBLE):
+            yield f"{case}: {spell(outcome.config)} failed: {outcome.failure}"
 
 
 def verdict(measured: Sequence[Result], swept: Collection[Case]) -> tuple[list[str], bool]:

@@ -24,37 +24,30 @@ class Result:
     @property
     def heuristic(self) -> Config:
         """Today's, which need not be that of the day of the sweep."""
-        return self.subject.case.on(self.subject.model).heuristic
+        return self.subject.problem.heuristic
 
     @property
     def timed(self) -> list[Config]:
         return [outcome.config for outcome in self.screened if outcome.samples]
 
     @property
-    def best(self) -> Config:
-        return min(self.raced, key=lambda outcome: outcome.microseconds).config
-
-    def side_by_side(self, a: Config, b: Config) -> tuple[Outcome, Outcome]:
-        """From the race if both ran in it. Times from different stages are never compared."""
-        for stage in (self.raced, self.screened):
-            pair = [_timing(stage, a), _timing(stage, b)]
-            if pair[0] and pair[1]:
-                return pair[0], pair[1]
-        raise KeyError((a, b))
+    def finalists(self) -> list[Config]:
+        return [outcome.config for outcome in self.raced]
 
     def slowdown(self, config: Config) -> float:
-        """Its time over that of the best."""
-        outcome, best = self.side_by_side(config, self.best)
-        return outcome.microseconds / best.microseconds
+        """Its time over the best of the last stage that it ran in. Stages are never compared."""
+        stage = self.raced if config in self.finalists else self.screened
+        times = [(each.config, each.microseconds) for each in stage if each.samples]
+        return next(time for each, time in times if each == config) / min(t for _, t in times)
 
     @property
     def is_current(self) -> bool:
-        """Whether it is of today's kernels and heuristic. Triton's version is the user's affair."""
+        """Whether it was raced with today's kernels and heuristic, under whichever Triton."""
         subject = self.subject
         return (
             subject.case.objection() is None
             and subject.kernel_hash == provenance.digest(subject.kernels)
-            and self.heuristic in self.timed
+            and self.heuristic in self.finalists
         )
 
 
@@ -69,10 +62,6 @@ def finished(records: Iterable[Record]) -> dict[tuple[str, str], list[Result]]:
     """The current results that have had their race, by GPU model and Triton version."""
     grouped: dict[tuple[str, str], list[Result]] = {}
     for subject, result in gather(records).items():
-        if result.raced and result.is_current:
+        if result.is_current:
             grouped.setdefault((subject.gpu, subject.triton), []).append(result)
     return grouped
-
-
-def _timing(outcomes: Iterable[Outcome], config: Config) -> Outcome | None:
-    return next((each for each in outcomes if each.config == config and each.samples), None)

@@ -15,8 +15,12 @@ from autotune.worker import Failure, Worker
 from tkernels.runtime.plan import Gpu
 from tkernels.tuning import Config, search
 from tkernels.tuning.gpus import INTERPRETER
+from tkernels.tuning.lookup import served_by
 from tkernels.tuning.search import Outcome
 from tkernels.tuning.space import spell
+
+_LEADERS = 8
+"""More than `tune()` races: a table needs configurations that are good on many cases at once."""
 
 
 @dataclass
@@ -30,15 +34,16 @@ class _Job:
     verdicts: list[Verdict] | None = None
 
     @property
-    def required(self) -> list[Config]:
-        """The configurations that run in the race whatever their time."""
-        heuristic = self.result.heuristic
-        return [heuristic] if self.served in ({}, heuristic) else [heuristic, self.served]
+    def finalists(self) -> list[Config]:
+        """The heuristic, what the table serves, and the leaders so far."""
+        heuristic, space = self.result.heuristic, self.result.subject.problem.space
+        required = [heuristic] if self.served in ({}, heuristic) else [heuristic, self.served]
+        allowed = [outcome for outcome in self.result.screened if outcome.config in space]
+        return search.finalists(required, allowed, _LEADERS)
 
     @property
     def is_done(self) -> bool:
-        raced = [outcome.config for outcome in self.result.raced]
-        is_raced = all(config in raced for config in self.required)
+        is_raced = all(config in self.result.finalists for config in self.finalists)
         return is_raced and not self.untried and self.served == self.result.served
 
 
@@ -72,6 +77,8 @@ def sweep(order: Order, bench: Bench) -> Generator[Event, None, None]:
             jobs.append(job)
 
         for job in jobs:
+            if order.is_overdue:
+                return
             try:
                 for event in _measure(job, worker, bench):
                     yield event
@@ -79,13 +86,11 @@ def sweep(order: Order, bench: Bench) -> Generator[Event, None, None]:
                         return
             except Failure as failure:
                 yield Finished(job.result.subject.case, gpu.name, str(failure), failed=True)
-            if order.is_overdue:
-                return
 
 
 def _job(result: Result, dropped: list[Outcome], order: Order) -> _Job:
-    problem = result.subject.case.on(result.subject.model)
-    served = {} if order.table is None else problem.look_up([], order.table).config
+    problem = result.subject.problem
+    served = {} if order.table is None else served_by(order.table, problem).config
     others = [config for config in problem.space.candidates() if config != problem.heuristic]
     tried = [outcome.config for outcome in result.screened]
     dropped = [each for each in dropped if each.config in others and each.config not in tried]
@@ -113,11 +118,8 @@ def _measure(job: _Job, worker: Worker, bench: Bench) -> Iterator[Event]:
         result.screened.append(outcome)
         yield Record(subject, SCREEN, [outcome])
 
-    space = subject.case.on(subject.model).space
-    allowed = [outcome for outcome in result.screened if outcome.config in space]
-    configs = search.finalists(job.required, allowed)
-    samples = worker.call(bench.race, subject.case, configs)
-    raced = list(map(Outcome, configs, map(_rounded, samples)))
+    samples = worker.call(bench.race, subject.case, job.finalists)
+    raced = list(map(Outcome, job.finalists, map(_rounded, samples)))
     yield Record(subject, RACE, raced, job.served)
     best = search.winner(raced[0], raced[1:])
     gain = f"{raced[0].microseconds / best.microseconds:.2f}x as fast as the heuristic"

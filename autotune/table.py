@@ -1,93 +1,86 @@
-"""From the results of a sweep to the entries of a table."""
+"""From the results of a sweep on one GPU model to entries, for a table or for the user's cache."""
 
 import collections
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from autotune import UsageError, results
-from autotune.log import Record
+from autotune import UsageError
 from autotune.results import Result
-from tkernels.tuning import catalog, files, store
+from tkernels.tuning import files, store
 from tkernels.tuning.entry import Entry
-from tkernels.tuning.gpus import INTERPRETER
-from tkernels.tuning.space import Form, form
-
-_Move = tuple[Form, Form]  # the heuristic's, and the one that takes its place
+from tkernels.tuning.problem import Move
 
 
 def distil(measured: Iterable[Result]) -> list[Entry]:
-    """One entry for each result of one GPU model."""
+    """A table: one entry for each result."""
     groups = collections.defaultdict(list)
     for result in measured:
         groups[result.subject.case.space, result.subject.case.dtype].append(result)
     return [entry for _, group in sorted(groups.items()) for entry in _distil_group(group)]
 
 
-def export(records: Sequence[Record], folder: Path) -> Iterator[str]:
-    """Write a table for each GPU model. Spaces and dtypes not swept keep their entries."""
-    timed = {
-        key: each for key, each in results.finished(records).items() if key[0] != INTERPRETER.name
-    }
-    interpreted = any(record.subject.gpu == INTERPRETER.name for record in records)
-    refusal = "timings of the interpreter say nothing about a GPU, and are never exported"
-    if not timed:
-        raise UsageError(refusal if interpreted else "no finished results for today's kernels")
-    if interpreted:
-        yield refusal
-    for (gpu, triton), measured in timed.items():
-        path, entries = folder / store.file_name(gpu), distil(measured)
-        try:
-            store.merge(path, entries, Entry.group)
-        except files.FormatError as error:
-            raise UsageError(f"{path} is left as it is: {error}") from None
-        yield f"{path}: {len(entries)} entries for {gpu} with Triton {triton}"
+def ship(gpu: str, measured: Sequence[Result], folder: Path) -> Path:
+    """The entries of a space and dtype are chosen together, and so are replaced together."""
+    path = folder / store.file_name(gpu)
+    _merge(path, distil(measured), Entry.group)
+    return path
+
+
+def cache(gpu: str, measured: Sequence[Result]) -> Path:
+    """Each case's own winner, as `tune()` would have saved it."""
+    path = store.cache_folder() / store.file_name(gpu)
+    with files.locked(path):
+        _merge(path, [_options(result)[0] for result in measured], Entry.identity)
+    return path
+
+
+def _merge(path: Path, entries: Sequence[Entry], key: Callable[[Entry], object]) -> None:
+    try:
+        store.merge(path, entries, key)
+    except files.FormatError as error:
+        raise UsageError(f"{path} is left as it is: {error}") from None
 
 
 def _distil_group(group: Sequence[Result]) -> list[Entry]:
     """Only a few departures from the heuristic are affordable: take those that gain most."""
     group = sorted(group, key=lambda result: tuple(result.subject.case.sizes.values()))
     options = [
-        [((form(result.heuristic), form(entry.config)), entry) for entry in _options(result)]
+        [(result.subject.problem.move_to(entry.config), entry) for entry in _options(result)]
         for result in group
     ]
     moves = dict.fromkeys(move for case in options for move, _ in case)
     allowed = {move for move in moves if move[0] == move[1]}
 
-    def select(allowed: set[_Move]) -> list[Entry]:
+    def select(allowed: set[Move]) -> list[Entry]:
         return [next(entry for move, entry in case if move in allowed) for case in options]
 
-    def cost(allowed: set[_Move]) -> float:
-        return sum(math.log(_ratio(entry)) for entry in select(allowed))
+    def cost(allowed: set[Move]) -> float:
+        return sum(math.log(entry.microseconds) for entry in select(allowed))
 
-    for _ in range(catalog.spaces()[group[0].subject.case.space].departures):
+    for _ in range(group[0].subject.problem.space.departures):
         allowed = min((allowed | {move} for move in moves), key=cost)
     return select(allowed)
 
 
 def _options(result: Result) -> list[Entry]:
-    """The heuristic, after whatever beats it by more than the noise, fastest first."""
-    subject, heuristic, entries = result.subject, result.heuristic, []
-    space = subject.case.on(subject.model).space
-    for config in result.timed:
-        outcome, usual = result.side_by_side(config, heuristic)
-        if config == heuristic or (config in space and outcome.beats(usual)):
-            entries.append(
-                Entry(
-                    subject.gpu,
-                    space.name,
-                    subject.case.dtype,
-                    subject.case.sizes,
-                    config,
-                    outcome.microseconds,
-                    usual.microseconds,
-                    subject.triton,
-                    subject.kernels,
-                    subject.kernel_hash,
-                )
-            )
-    return sorted(entries, key=_ratio)
-
-
-def _ratio(entry: Entry) -> float:
-    return entry.microseconds / entry.heuristic_microseconds
+    """Whatever beat the heuristic in the race by more than the noise, fastest first, then it."""
+    subject = result.subject
+    usual = result.raced[result.finalists.index(result.heuristic)]
+    better = [each for each in result.raced if each.config in subject.problem.space]
+    better = [each for each in better if each.beats(usual)]
+    return [
+        Entry(
+            gpu=subject.gpu,
+            space=subject.case.space,
+            dtype=subject.case.dtype,
+            sizes=subject.case.sizes,
+            config=outcome.config,
+            microseconds=outcome.microseconds,
+            heuristic_microseconds=usual.microseconds,
+            triton=subject.triton,
+            kernels=subject.kernels,
+            kernel_hash=subject.kernel_hash,
+        )
+        for outcome in [*sorted(better, key=lambda each: each.microseconds), usual]
+    ]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tkernels.tuning import provenance
+from tkernels.tuning import files, provenance
 from tkernels.tuning.space import Config, Sizes, Space, spell
 
 
@@ -19,6 +19,10 @@ class Entry:
     kernels: tuple[str, ...]
     kernel_hash: str
 
+    def __post_init__(self) -> None:
+        if not all(0 <= size < 2**63 for size in self.sizes.values()):
+            raise files.FormatError(f"no tensor has the sizes {spell(self.sizes)}")
+
     def group(self) -> tuple[object, ...]:
         """Equal for entries that differ only in their sizes."""
         return self.gpu, self.triton, self.space, self.dtype
@@ -30,7 +34,8 @@ class Entry:
         """Why the entry must not be used, or None."""
         if stale := provenance.staleness(self.triton, self.kernels, self.kernel_hash):
             return stale
-        return None if self.config in space else "not in the search space"
+        fits = self.config in space and self.sizes.keys() == set(space.sizes)
+        return None if fits else "not in the search space"
 
     def __str__(self) -> str:
         return (

@@ -4,13 +4,15 @@ A release reads every format up to its own. Fields may be added, with defaults, 
 are passed over; any other change needs a new `FORMAT` and a conversion here.
 """
 
+import contextlib
 import dataclasses
+import errno
 import functools
 import json
 import os
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -79,11 +81,28 @@ def listing(name: str, items: Sequence[Any]) -> str:
     return f'{{\n  "format": {FORMAT},\n  "{name}": [\n{lines}\n  ]\n}}\n'
 
 
+@contextlib.contextmanager
+def locked(path: Path, seconds: float = 30) -> Iterator[None]:
+    """Keep other writers from `path`, or raise `TimeoutError`. A kill releases the lock."""
+    import filelock
+
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(path.with_name(f".{path.name}.lock")).acquire(timeout=seconds)
+    except filelock.Timeout:
+        raise TimeoutError(errno.ETIMEDOUT, "Another process is writing it", str(path)) from None
+    except NotImplementedError:
+        raise OSError(errno.ENOLCK, "The file system has no locks", str(path)) from None
+    with lock:
+        yield
+
+
 def replace(path: Path, text: str) -> None:
     """Readers, and a kill at any moment, find the old file or the new. One writer at a time."""
     path = path.resolve()  # a link stays a link
     if path.exists() and not path.stat().st_mode & 0o222:  # renaming would not notice
-        raise PermissionError(13, "Read-only file", str(path))
+        raise PermissionError(errno.EACCES, "Read-only file", str(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.new")
     try:

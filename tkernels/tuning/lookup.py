@@ -1,9 +1,8 @@
 """The configuration look-up. It runs when a plan is made, so a cached call pays nothing for it."""
 
+import collections
 import functools
-import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,7 +11,8 @@ from tkernels.runtime import dtypes
 from tkernels.runtime.plan import Gpu, Plan
 from tkernels.tuning import store
 from tkernels.tuning.entry import Entry
-from tkernels.tuning.space import Config, Sizes, Space, form, spell
+from tkernels.tuning.problem import Problem
+from tkernels.tuning.space import Config, Space, spell
 
 REACH = 3
 """How far an entry serves beyond its own buckets: in doublings, summed over the sizes."""
@@ -35,80 +35,87 @@ def choose(plan: Plan, space: Space, dtype: torch.dtype, **sizes: int) -> Config
     if space.name in plan.overrides:
         choice = Choice(space, dtype, sizes, plan.overrides[space.name], "override")
     else:
-        problem = Problem(space, plan.gpu, dtype, sizes)
-        choice = problem.look_up(store.cached(plan.gpu.name), store.shipped(plan.gpu.name))
+        shelf = _shelf(space, plan.gpu, dtype, store.revision(plan.gpu.name))
+        choice = shelf.look_up(Problem(space, plan.gpu, dtype, sizes))
     if choice.config not in space:
         raise ValueError(f"{dict(choice.config)} is not in the search space of {space.name}")
     plan.choices.append(choice)
     return choice.config
 
 
-@dataclass(frozen=True)
-class Problem:
-    """What a configuration is wanted for."""
+def served_by(table: Sequence[Entry], problem: Problem) -> Choice:
+    """What a user with this table and an empty cache would get."""
+    return _Shelf(problem.space, problem.gpu, problem.dtype, [], table).look_up(problem)
 
-    space: Space
-    gpu: Gpu
-    dtype: torch.dtype
-    sizes: Sizes
 
-    @functools.cached_property
-    def heuristic(self) -> Config:
-        return self._heuristic_at(self.sizes)
+class _Placed(NamedTuple):
+    entry: Entry
+    problem: Problem  # that it was timed on
 
-    def look_up(self, cache: Sequence[Entry], table: Sequence[Entry]) -> Choice:
-        passed_over: list[str] = []
-        cache, table = self._usable(cache, passed_over), self._usable(table, passed_over)
-        shared = self._affordable([*table, *cache])
-        found: dict[str, Iterable[Entry]] = {
-            "cache": filter(self._in_bucket, cache),
-            "table": filter(self._in_bucket, shared),
-            "nearest": filter(lambda entry: self._distance(entry) <= REACH, shared),
-        }
-        choice = functools.partial(
-            Choice, self.space, self.dtype, dict(self.sizes), passed_over=tuple(passed_over)
-        )
-        for source, entries in found.items():
-            if entry := min(entries, key=self._distance, default=None):
-                return choice(entry.config, source, entry)
-        return choice(self.heuristic, "heuristic")
 
-    def _usable(self, entries: Sequence[Entry], passed_over: list[str]) -> list[Entry]:
-        wanted = (self.gpu.name, self.space.name, dtypes.name(self.dtype), self.sizes.keys())
-        usable = []
-        for entry in entries:
-            if (entry.gpu, entry.space, entry.dtype, entry.sizes.keys()) != wanted:
-                continue
-            if (objection := entry.objection(self.space)) is None:
-                usable.append(entry)
-            elif self._in_bucket(entry):
-                passed_over.append(f"{spell(entry.config)} ({objection})")
-                if not objection.startswith("stale"):
+class _Shelf:
+    """The entries of one space, GPU and dtype, sorted out once for all the sizes to come."""
+
+    def __init__(
+        self,
+        space: Space,
+        gpu: Gpu,
+        dtype: torch.dtype,
+        cache: Sequence[Entry],
+        table: Sequence[Entry],
+    ) -> None:
+        self._refused: list[tuple[_Placed, str]] = []
+        usable: dict[str, list[_Placed]] = {"table": [], "cache": []}
+        wanted = (gpu.name, space.name, dtypes.name(dtype))
+        for source, entries in (("table", table), ("cache", cache)):
+            for entry in entries:
+                if (entry.gpu, entry.space, entry.dtype) != wanted:
+                    continue
+                placed = _Placed(entry, Problem(space, gpu, dtype, entry.sizes))
+                if objection := entry.objection(space):
+                    self._refused.append((placed, objection))
+                else:
+                    usable[source].append(placed)
+        self._own = usable["cache"]
+        self._shared = _affordable([*usable["table"], *usable["cache"]], space.departures)
+
+    def look_up(self, problem: Problem) -> Choice:
+        asked = problem.space, problem.dtype, dict(problem.sizes)
+        passed_over = tuple(self._passed_over(problem))
+        shared = self._shared.get(problem.form, []) if self._shared else []
+        for source, entries in (("cache", self._own), ("table", shared), ("nearest", shared)):
+            if source == "nearest":
+                fitting = [each for each in entries if each.problem.distance(problem) <= REACH]
+            else:
+                fitting = [each for each in entries if each.problem.bucket == problem.bucket]
+            if fitting:
+                entry, _ = min(fitting, key=lambda each: each.problem.distance(problem))
+                return Choice(*asked, entry.config, source, entry, passed_over)
+        return Choice(*asked, problem.heuristic, "heuristic", None, passed_over)
+
+    def _passed_over(self, problem: Problem) -> Iterable[str]:
+        for (entry, timed), objection in self._refused:
+            if timed.bucket == problem.bucket:
+                if not objection.startswith("stale"):  # which every upgrade brings about
                     store.warn_once(str(entry), f"ignoring an entry that is {objection}: {entry}")
-        return usable
+                yield f"{spell(entry.config)} ({objection})"
 
-    def _affordable(self, entries: Sequence[Entry]) -> list[Entry]:
-        """Those that may serve other sizes than their own, and these in particular.
 
-        An entry stays on its side of any line where the heuristic changes its form. Each departure
-        from the heuristic costs compilations, so only the first few count.
-        """
-        moves = [(form(self._heuristic_at(each.sizes)), form(each.config)) for each in entries]
-        departures = list(dict.fromkeys(move for move in moves if move[0] != move[1]))
-        usual = form(self.heuristic)
-        allowed = {(usual, usual), *departures[: self.space.departures]}
-        pairs = zip(entries, moves, strict=True)
-        return [entry for entry, move in pairs if move in allowed and move[0] == usual]
+@functools.lru_cache(maxsize=256)
+def _shelf(space: Space, gpu: Gpu, dtype: torch.dtype, revision: Hashable) -> _Shelf:
+    return _Shelf(space, gpu, dtype, store.cached(gpu.name), store.shipped(gpu.name))
 
-    def _heuristic_at(self, sizes: Sizes) -> Config:
-        return self.space.heuristic(self.gpu, self.dtype, **sizes)
 
-    def _in_bucket(self, entry: Entry) -> bool:
-        bucket = self.space.bucket
-        return all(bucket(entry.sizes[name]) == bucket(n) for name, n in self.sizes.items())
+def _affordable(entries: Sequence[_Placed], departures: int) -> dict[Hashable, list[_Placed]]:
+    """The entries that may serve other sizes than their own, by the heuristic's form.
 
-    def _distance(self, entry: Entry) -> float:
-        return sum(
-            abs(math.log2(max(entry.sizes[name], 1)) - math.log2(max(n, 1)))
-            for name, n in self.sizes.items()
-        )
+    An entry stays on its side of any line where the heuristic changes its form. Each departure from
+    the heuristic costs compilations, so only the first few count.
+    """
+    moves = [problem.move_to(entry.config) for entry, problem in entries]
+    allowed = list(dict.fromkeys(move for move in moves if move[0] != move[1]))[:departures]
+    by_form = collections.defaultdict(list)
+    for placed, (usual, form) in zip(entries, moves, strict=True):
+        if form == usual or (usual, form) in allowed:
+            by_form[usual].append(placed)
+    return by_form

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from tkernels.tuning.space import Config
 
-LEADERS = 3
 MARGIN = 0.01
 """A gain below this is not worth a compilation, however steady the timings."""
 
@@ -28,11 +27,13 @@ class Outcome:
         return _quartiles(self.samples)[-1] < _quartiles(other.samples)[0] * (1 - MARGIN)
 
 
-def finalists(required: Sequence[Config], screened: Sequence[Outcome]) -> list[Config]:
+def finalists(
+    required: Sequence[Config], screened: Sequence[Outcome], leaders: int
+) -> list[Config]:
     """`required`, of which the heuristic is the first, and the fastest of the others."""
     others = [each for each in screened if each.failure is None and each.config not in required]
     others.sort(key=lambda outcome: outcome.microseconds)
-    return [*required, *(outcome.config for outcome in others[:LEADERS])]
+    return [*required, *(outcome.config for outcome in others[:leaders])]
 
 
 def winner(heuristic: Outcome, rivals: Sequence[Outcome]) -> Outcome:

@@ -1,7 +1,9 @@
 """A kernel's search space and its heuristic, declared in one place."""
 
+import functools
+import inspect
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 
 from tkernels.runtime.layout import next_power_of_2
@@ -13,10 +15,12 @@ Config = Mapping[str, int]
 Sizes = Mapping[str, int]
 """A problem, by the names that its heuristic takes."""
 
-Form = frozenset[tuple[str, int]]
+
+def _capitals_and_warps(config: Config, **sizes: int) -> Hashable:
+    return frozenset(item for item in config.items() if item[0].isupper() or item[0] == "num_warps")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Space:
     """The configurations of one kernel, or of a few that must agree on their blocks.
 
@@ -26,6 +30,8 @@ class Space:
         allows: Whether a combination of values may be used. Every allowed one must give the
             right result on every problem.
         bucket: Coarsens a size. A tuned configuration serves all sizes in its own buckets.
+        form: What of a configuration is compiled in, given the sizes by name. By default,
+            `num_warps` and the names in capitals.
         departures: How many ways a table may have of replacing one of the heuristic's compiled
             forms by another, for one dtype, within the limit of 12 compilations of a kernel.
     """
@@ -35,6 +41,7 @@ class Space:
     heuristic: Callable[..., Config]
     allows: Callable[[Config], bool] = lambda config: True
     bucket: Callable[[int], int] = next_power_of_2
+    form: Callable[..., Hashable] = _capitals_and_warps
     departures: int = 2
 
     def __contains__(self, config: Config) -> bool:
@@ -44,15 +51,15 @@ class Space:
             and self.allows(config)
         )
 
+    @functools.cached_property
+    def sizes(self) -> tuple[str, ...]:
+        """The names of a problem's sizes."""
+        return tuple(inspect.signature(self.heuristic).parameters)[2:]
+
     def candidates(self) -> list[Config]:
         combinations = itertools.product(*self.values.values())
         configs = (dict(zip(self.values, values, strict=True)) for values in combinations)
         return [config for config in configs if self.allows(config)]
-
-
-def form(config: Config) -> Form:
-    """The part of a configuration that is compiled in: `num_warps` and the names in capitals."""
-    return frozenset(item for item in config.items() if item[0].isupper() or item[0] == "num_warps")
 
 
 def spell(values: Mapping[str, int]) -> str:

@@ -8,7 +8,7 @@ import functools
 import os
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,6 @@ from tkernels.tuning import files
 from tkernels.tuning.entry import Entry
 
 TABLES = Path(__file__).with_name("tables")
-_LOCK_SECONDS = 30
 
 _unsaved: dict[Path, list[Entry]] = {}
 _warned: set[object] = set()
@@ -33,12 +32,23 @@ def warn_once(subject: object, message: str) -> None:
 
 
 def cache_folder() -> Path:
+    return Path(_cache_folder())
+
+
+def _cache_folder() -> str:
     caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.expanduser(os.environ.get("TKERNELS_CACHE_DIR") or f"{caches}/tkernels"))
+    return os.path.expanduser(os.environ.get("TKERNELS_CACHE_DIR") or f"{caches}/tkernels")
 
 
+@functools.cache
 def file_name(gpu: str) -> str:
     return "-".join(re.findall(r"[a-z0-9]+", gpu.lower())) + ".json"
+
+
+def revision(gpu: str) -> Hashable:
+    """Changes when the entries for `gpu` may have. Every new plan asks, so it makes no `Path`."""
+    paths = f"{_cache_folder()}/{file_name(gpu)}", f"{TABLES}/{file_name(gpu)}"
+    return *paths, *map(_version, paths), sum(map(len, _unsaved.values()))
 
 
 def cached(gpu: str) -> list[Entry]:
@@ -52,12 +62,9 @@ def shipped(gpu: str) -> list[Entry]:
 
 def save(entry: Entry) -> None:
     """Add to the user's cache. If that cannot be done, the entry still serves this process."""
-    import filelock
-
     path = cache_folder() / file_name(entry.gpu)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(path.with_name(f".{path.name}.lock"), timeout=_LOCK_SECONDS):
+        with files.locked(path):
             merge(path, [entry], Entry.identity)
     except (OSError, files.FormatError) as error:
         _unsaved.setdefault(path, []).insert(0, entry)
@@ -88,10 +95,17 @@ def _items(path: Path) -> Any:
     return files.parse(path.read_bytes()).get("entries")
 
 
+def _version(path: str | Path) -> Hashable:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_ctime_ns, status.st_size
+
+
 def _load(path: Path) -> list[Entry]:
     try:
-        status = path.stat()
-        return _load_version(path, status.st_ino, status.st_mtime_ns, status.st_size)
+        return _load_version(path, _version(path))
     except FileNotFoundError:
         return []
     except (OSError, files.FormatError) as error:
@@ -100,5 +114,5 @@ def _load(path: Path) -> list[Entry]:
 
 
 @functools.lru_cache(maxsize=32)
-def _load_version(path: Path, *version: int) -> list[Entry]:
+def _load_version(path: Path, version: Hashable) -> list[Entry]:
     return read(path)

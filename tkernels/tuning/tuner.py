@@ -17,6 +17,7 @@ from tkernels.tuning.search import Outcome
 from tkernels.tuning.space import spell
 from tkernels.tuning.trial import Trial
 
+_LEADERS = 3
 _ONE_AT_A_TIME = threading.RLock()  # two searches would time each other
 
 
@@ -116,7 +117,7 @@ def _search(
             message = f"passing over {space.name} {spell(config)}: {search.one_line(error)}"
             store.warn_once((space.name, "candidate", type(error)), message)
 
-    configs = search.finalists([heuristic], screened)
+    configs = search.finalists([heuristic], screened, _LEADERS)
     usual, *rivals = map(Outcome, configs, trial.race(configs))
     best, kernels = search.winner(usual, rivals), provenance.kernels_of(plan)
     return Entry(
