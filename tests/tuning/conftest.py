@@ -1,0 +1,1 @@
+from tests.tuning.fixtures import cache  # noqa: F401

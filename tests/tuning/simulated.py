@@ -1,0 +1,160 @@
+"""A GPU for machines without one. Only the device and the clock are replaced.
+
+Kernels run in the interpreter, and time passes by a rule that the test gives, so the code that
+captures graphs, checks outputs and picks winners is that of a real GPU. No time here is measured.
+"""
+
+import contextlib
+import inspect
+import os
+import signal
+import threading
+import types
+from unittest import mock
+
+import torch
+
+from tkernels.runtime import mode
+from tkernels.runtime.plan import Gpu
+from tkernels.tuning import timing
+from tkernels.tuning.space import spell
+
+NAME = "Simulated GPU"
+FAVOURITE = {"COLS": 2048, "num_warps": 8}  # of elementwise_flat, and not its heuristic
+L2_BYTES = 2**16
+
+
+def favouring(config):
+    """Microseconds for a run."""
+    return 5.0 if config == FAVOURITE else 10.0
+
+
+class Cuda:
+    """The part of `torch.cuda` that the timer uses, with the rules that CUDA enforces."""
+
+    def __init__(self):
+        self.milliseconds, self.capturing, self.graphs = 0.0, None, []
+        self._side_stream = False
+
+    def Stream(self, device):
+        return object()
+
+    def device(self, device):
+        return contextlib.nullcontext()
+
+    def stream(self, stream):
+        return mock.patch.object(self, "_side_stream", True)
+
+    def get_device_properties(self, device):
+        return types.SimpleNamespace(L2_cache_size=L2_BYTES)
+
+    def is_current_stream_capturing(self):
+        return self.capturing is not None
+
+    def CUDAGraph(self):
+        self.graphs.append(_Graph(self))
+        return self.graphs[-1]
+
+    def Event(self, enable_timing=False):
+        assert enable_timing
+        return _Event(self)
+
+
+class _Graph:
+    def __init__(self, cuda):
+        self._cuda, self.runs = cuda, []
+
+    def capture_begin(self, **options):
+        inspect.signature(torch.cuda.CUDAGraph.capture_begin).bind(self, **options)
+        assert self._cuda._side_stream, "the default stream cannot be captured"
+        assert self._cuda.capturing is None
+        self._cuda.capturing = self
+
+    def capture_end(self):
+        self._cuda.capturing = None
+
+    def pool(self):
+        return (0, id(self))
+
+    def replay(self):
+        assert self._cuda.capturing is None
+        self._cuda.milliseconds += sum(run.microseconds() for run in self.runs) / 1000
+
+
+class _Event:
+    def __init__(self, cuda):
+        self._cuda, self._reached = cuda, False
+
+    def record(self):
+        self.time = self._cuda.milliseconds
+
+    def synchronize(self):
+        self._reached = True
+
+    def elapsed_time(self, end):
+        assert end._reached, "the event has not happened yet"
+        return end.time - self.time
+
+
+class Simulated(mode.Mode):
+    """Takes CPU tensors. `faults` says, by spelled configuration, how a candidate goes wrong."""
+
+    def __init__(self, name, microseconds, faults):
+        super().__init__()
+        self.cuda, self.ran = Cuda(), []
+        self._gpu, self._microseconds, self._faults = Gpu(name, 90, 132), microseconds, faults
+
+    def takes(self, device):
+        return device.type == "cpu"
+
+    def target(self, device):
+        return mode.Target(self._gpu, self._load)
+
+    def bind(self, planner, device):
+        return self._load(planner(self._gpu))
+
+    def _load(self, plan):
+        from tkernels.testing import interpreter
+
+        assert self.cuda.capturing not in self.cuda.graphs, "loading a kernel ends a capture"
+        config = plan.choices[-1].config if plan.choices else {}
+        fault = self._faults.get(spell(config))
+        if fault == "does not load":
+            raise RuntimeError("out of resources\nReduce the block sizes.")
+
+        def run(*args):
+            if self.cuda.capturing in self.cuda.graphs:
+                slots = [*args, *plan.allocate()]
+                self.cuda.capturing.runs.append(
+                    types.SimpleNamespace(
+                        microseconds=lambda: self._microseconds(config),
+                        pointers=[x.data_ptr() for x in slots if isinstance(x, torch.Tensor)],
+                    )
+                )
+                return plan.collect(slots)
+            self.ran.append(config)
+            _misbehave(fault)
+            output = interpreter.run_plan(plan, args, None)
+            if fault == "wrong":
+                (args[plan.mutated[0]] if plan.mutated else output).view(-1)[-1] += 1
+            return output
+
+        return run
+
+
+def _misbehave(fault):
+    if fault == "crashes":
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif fault == "hangs":
+        threading.Event().wait()
+    elif fault == "runs out of memory":
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    elif callable(fault):
+        fault()
+
+
+@contextlib.contextmanager
+def simulated(name=NAME, microseconds=favouring, faults=None):
+    gpu = Simulated(name, microseconds, faults or {})
+    with mock.patch.object(timing, "cuda", gpu.cuda), mode.use(gpu):
+        yield gpu
