@@ -204,9 +204,7 @@ def _exp_backward(ctx: Any, grad: Tensor) -> _Gradients:
     elif ctx.form == "log_softmax":
         grad = route.spread("log_softmax_gradient", [grad, out], route.tally("itself", [grad]))
     else:
-        if (
-            out.dtype in dtypes.HALVES
-        ):  # `out` is so coarse that the weights are far from summing to 1
+        if out.dtype in dtypes.HALVES:  # so coarse that the weights are far from summing to 1
             total = route.tally("weight", src, out)
             grad = grad / total.masked_fill(total == 0, 1)
         grad = route.spread("logsumexp_gradient", src, out, grad)
@@ -226,10 +224,8 @@ def _nd_backward(ctx: Any, grad: Tensor) -> _Gradients:
     shape, k = grad.shape, int(indices.shape[-1])
     slot = reference.slots_of(indices, shape[:k], out_of_range)
     n_rows, n_slots, cols = slot.shape[0], math.prod(shape[:k]), math.prod(shape[k:])
-    route, grad = (
-        _Route(slot, 0, n_rows, n_slots, "skip", deterministic),
-        grad.reshape(n_slots, cols),
-    )
+    route = _Route(slot, 0, n_rows, n_slots, "skip", deterministic)
+    grad = grad.reshape(n_slots, cols)
     grads: Any
     if reduce in _READS_VALUES:
         updates = saved[0].to(grad.device, non_blocking=True).reshape(n_rows, cols)

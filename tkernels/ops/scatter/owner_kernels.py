@@ -34,7 +34,7 @@ class Segments(NamedTuple):
     n_segments: Any
     n_rows: Any
     row_ptr: Any  # the row at each position, or None if they are equal
-    slot_ptr: Any  # the slot of each segment, or None if they are equal
+    slot_ptr: Any  # the slot at each position, or None. Used if there are as many segments as rows
 
 
 @triton.jit
@@ -51,7 +51,8 @@ def _count_below(ascending: Strided, n: tl.tensor, key: tl.tensor) -> tl.tensor:
 @triton.jit
 def _slot_of(segments: Segments, segment: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     if segments.slot_ptr is not None:
-        segment = tl.load(segments.slot_ptr + segment, wanted, 0).to(segment.dtype)
+        if segments.n_segments == segments.n_rows:
+            segment = tl.load(segments.slot_ptr + segment, wanted, 0).to(segment.dtype)
     return segment
 
 
@@ -86,8 +87,8 @@ def offsets_kernel(
 ) -> None:
     """Where each segment's slot first occurs. Dropped rows sort first, before any segment.
 
-    With a `slot_ptr` there is a segment for each position, not each slot: the last of a run of
-    equal slots spans the run, and the others are empty.
+    Where there is a segment for each position instead of each slot, the last of a run of equal
+    slots spans the run, and the others are empty.
     """
     segment = program_index(n_slots) * ROWS + tl.arange(0, ROWS)
     real = segment < segments.n_segments

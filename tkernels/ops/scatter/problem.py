@@ -13,7 +13,10 @@ from tkernels.ops.scatter import axis, spaces
 from tkernels.ops.scatter.slots import Along, Slots, Tiling
 from tkernels.ops.scatter.terms import Operands
 from tkernels.runtime.layout import Strided, cdiv, divisor, multiple, strided
-from tkernels.runtime.plan import Const, Operand, Plan
+from tkernels.runtime.plan import Const, Multiple, Operand, Plan, map_leaves
+
+VECTOR = 4
+"""Columns in one access: a full vector of the narrowest accumulator."""
 
 
 class Term(NamedTuple):
@@ -37,6 +40,22 @@ def _broadcast(operand: Operand, shape: Sequence[int]) -> Operand:
     axes = zip(operand.shape, shape, operand.strides, strict=True)
     strides = tuple(stride if own == size else 0 for own, size, stride in axes)
     return replace(operand, shape=tuple(shape), strides=strides)
+
+
+def _widths(args: tuple[Any, ...], vector: int) -> tuple[Any, ...]:
+    """`args` marked for accesses of `vector` columns instead of VECTOR."""
+    return map_leaves(lambda x: multiple(x.value, vector) if isinstance(x, Multiple) else x, args)
+
+
+def _row_axes(index: Operand, dim: int) -> list[int]:
+    """`dim` and the axes along which the index varies.
+
+    Axes before `dim` are rows too, if the later columns fill a vector: joined to those, they would
+    hide from the compiler that columns are contiguous.
+    """
+    varies = [i == dim or (index.strides[i] != 0 and n != 1) for i, n in enumerate(index.shape)]
+    wide = math.prod(n for i, n in enumerate(index.shape) if i > dim and not varies[i]) >= VECTOR
+    return [i for i, n in enumerate(index.shape) if varies[i] or (wide and i < dim and n > 1)]
 
 
 @dataclass(frozen=True)
@@ -65,7 +84,7 @@ class Problem:
     ) -> "Problem":  # fmt: skip
         rank = len(shape)
         index = _broadcast(axis.aligned(index, rank, dim), shape)
-        row_axes = [i for i in range(rank) if i == dim or (index.strides[i] and shape[i] != 1)]
+        row_axes = _row_axes(index, dim)
         outer = math.prod(shape[i] for i in row_axes if i < dim)
         inner = math.prod(shape[i] for i in row_axes if i > dim)
         slots = Slots(
@@ -83,15 +102,10 @@ class Problem:
     def cols(self) -> int:
         return math.prod(self.slot_shape[i] for i in self.col_axes)
 
-    @property
-    def vector(self) -> int:
-        """Accumulators have at least 32 bits, so four columns make a full vector of them."""
-        return 8 if self.dtype.itemsize == 2 and self.cols % 8 == 0 else 4
-
     def _view(self, operand: Operand, shape: tuple[int, ...]) -> Strided:
         cols = [len(shape) + i for i in self.col_axes]
         rows = [i for i in range(len(shape)) if i not in cols]
-        return strided(_broadcast(operand, shape), (), rows, cols, self.vector)
+        return strided(_broadcast(operand, shape), (), rows, cols, VECTOR)
 
     def rows(self, operand: Operand) -> Strided:
         return self._view(operand, self.row_shape)
@@ -102,7 +116,7 @@ class Problem:
     def scratch(self, dtype: torch.dtype, rows: int | None = None) -> Strided:
         """A table, or that many rows."""
         shape = [self.slots.n_slots if rows is None else rows, self.cols]
-        return strided(self.plan.scratch(shape, dtype), (), [0], [1], self.vector)
+        return strided(self.plan.scratch(shape, dtype), (), [0], [1], VECTOR)
 
     def scratch_column(self) -> Strided:
         """One int32 for each slot."""
@@ -116,14 +130,15 @@ class Problem:
         return self.choose(spaces.TILE, self.slots.n_rows)
 
     def launch(
-        self, kernel: Any, rows: int, *args: Any, config: tuning.Config | None = None, **named: Any
-    ) -> None:
+        self, kernel: Any, rows: int, *args: Any,
+        config: tuning.Config | None = None, vector: int = VECTOR, **named: Any,
+    ) -> None:  # fmt: skip
         """Tiles over `rows` and all columns. With no columns, the indices are still checked."""
         config = config or self.config
         col_tiles = max(cdiv(self.cols, config["COLS"]), 1)
-        tiling = Tiling(rows, multiple(self.cols, self.vector), divisor(col_tiles))
+        tiling = Tiling(rows, multiple(self.cols, VECTOR), divisor(col_tiles))
         programs = cdiv(rows, config["ROWS"]) * col_tiles
-        self.plan.launch(kernel, programs, *args, tiling, **named, **config)
+        self.plan.launch(kernel, programs, *_widths((*args, tiling), vector), **named, **config)
 
     def launch_on_slots(self, kernel: Any, in_place: bool, *args: Any, **named: Any) -> None:
         """A pass over all slots; in place, only over those touched if that is shorter."""

@@ -18,13 +18,13 @@ _TOP_BIT = -(2**63)
 
 def scatter_nd(data: Tensor, indices: Tensor, updates: Tensor, *options: Any) -> Tensor:
     out = data.clone(memory_format=torch.contiguous_format)
-    scatter_nd_(out, indices, updates, *options)
+    scatter_nd_(out, indices, updates, *options, fn="scatter_nd")  # type: ignore[misc]
     return out
 
 
 def scatter_nd_(
     data: Tensor, indices: Tensor, updates: Tensor,
-    reduce: str, zero_init: bool, out_of_range: str, deterministic: bool,
+    reduce: str, zero_init: bool, out_of_range: str, deterministic: bool, fn: str = "scatter_nd_",
 ) -> None:  # fmt: skip
     k = indices.shape[-1]
     slot = slots_of(indices, data.shape[:k], out_of_range)
@@ -32,7 +32,7 @@ def scatter_nd_(
     if (dropped := slot < 0).any() and out_of_range != "skip":
         bad = indices.reshape(len(slot), k)[dropped][0]
         raise IndexError(
-            f"scatter_nd: indices must lie within {list(data.shape[:k])} "
+            f"{fn}: indices must lie within {list(data.shape[:k])} "
             f"(out_of_range={out_of_range!r}), got {bad.tolist()}"
         )
     if zero_init:

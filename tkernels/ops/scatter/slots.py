@@ -1,7 +1,7 @@
 """Every scatter is seen as rows of updates going to *slots*, each a row of the target.
 
-Rows are the axes along which the index varies, and columns those along which it is broadcast.
-Rows and slots are numbered in row-major order over their axes, whatever the strides.
+Columns are axes along which the index is broadcast, and rows are all the others. Rows and slots
+are numbered in row-major order over their axes, whatever the strides.
 """
 
 from typing import Any, NamedTuple

@@ -22,10 +22,15 @@ def _tile(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
     return {"ROWS": height, "COLS": width, "num_warps": 8 if width == 64 else 4}
 
 
+def owner_vector(dtype: torch.dtype) -> int:
+    """Columns in one access. Owners use no atomics, so they can stream half types in full."""
+    return 8 if dtype.itemsize == 2 else 4
+
+
 def _owner(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
     """One warp and one vector a lane: a program lasts as long as its longest segment."""
-    width, vector = _width(cols), 8 if dtype.itemsize == 2 else 4
-    return {"ROWS": min(32 * vector // width, 32), "COLS": width, "num_warps": 1}
+    width = _width(cols)
+    return {"ROWS": min(32 * owner_vector(dtype) // width, 32), "COLS": width, "num_warps": 1}
 
 
 def _per_thread(config: Config) -> int:

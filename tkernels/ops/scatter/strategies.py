@@ -1,12 +1,14 @@
 """The ways to reduce a term into slots: by atomics, or by an owner for each slot."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from tkernels.ops.scatter import kernels, owner_kernels, spaces, terms
 from tkernels.ops.scatter.owner_kernels import CHUNK, Segments
-from tkernels.ops.scatter.problem import Problem, Term
-from tkernels.runtime import dtypes
+from tkernels.ops.scatter.problem import VECTOR, Problem, Term
+from tkernels.runtime import checks, dtypes
 from tkernels.runtime.layout import Strided, cdiv, strided
 from tkernels.runtime.plan import NARROW_LIMIT, Const, Operand
 
@@ -36,10 +38,12 @@ def clear(problem: Problem, *targets: tuple[Strided, str], in_place: bool = Fals
 
 
 def accumulate(problem: Problem, totals: Strided, term: Term, reduce: str) -> None:
-    slots = problem.slots
+    # Only float32 has vector atomics. For the others, neighbouring lanes should hold neighbouring
+    # columns, so that the atomics of a warp fall in few sectors.
+    slots, vector = problem.slots, VECTOR if totals.ptr.dtype == torch.float32 else 1
     problem.launch(
         kernels.accumulate_kernel, slots.n_rows, totals, term.operands, slots,
-        TERM=term.fn, REDUCE=reduce,
+        vector=vector, TERM=term.fn, REDUCE=reduce,
     )  # fmt: skip
 
 
@@ -92,9 +96,10 @@ def _stable_sort(slots: Tensor, rows: Tensor, unsorted: Tensor) -> None:
 
 
 def sort_into_segments(problem: Problem, in_place: bool) -> Segments:
-    """A segment for each slot; in place, for each row instead if that makes fewer."""
+    """A segment for each slot; in place, for each row instead unless that makes more."""
     plan, slots, block = problem.plan, problem.slots, spaces.ROW_BLOCK
     n_rows, n_slots = slots.n_rows, slots.n_slots
+    checks.axis_limit("scatter", "the rows to sort for a product or a deterministic sum", n_rows)
     narrow = torch.int32 if max(n_rows, n_slots) < NARROW_LIMIT else torch.int64
     unsorted, ordered, rows = (plan.scratch([n_rows], t) for t in (narrow, narrow, torch.int64))
     if n_rows:
@@ -102,10 +107,9 @@ def sort_into_segments(problem: Problem, in_place: bool) -> Segments:
         plan.launch(owner_kernels.slot_kernel, programs, unsorted, slots, **block)
         plan.call(_stable_sort, [ordered, rows], [unsorted])
 
-    by_row = in_place and n_rows < n_slots
-    n_segments = n_rows if by_row else n_slots
+    n_segments = min(n_rows, n_slots) if in_place else n_slots
     offsets = strided(plan.scratch([n_segments + 1], narrow), rows=[0])
-    segments = Segments(offsets, n_segments, n_rows, rows, ordered if by_row else None)
+    segments = Segments(offsets, n_segments, n_rows, rows, ordered if in_place else None)
     plan.launch(
         owner_kernels.offsets_kernel, cdiv(n_segments + 1, block["ROWS"]),
         segments, strided(ordered, rows=[0]), n_slots, **block,
@@ -118,13 +122,18 @@ def by_owners(
 ) -> None:
     chunks = segments.n_rows // CHUNK.value
     partials = problem.scratch(accumulated_as(out.ptr.dtype, reduce), max(chunks, 1))
-    config = problem.choose(spaces.OWNER, segments.n_rows)
-    problem.launch(
+    launch = functools.partial(
+        problem.launch,
+        config=problem.choose(spaces.OWNER, segments.n_rows),
+        vector=spaces.owner_vector(problem.dtype),
+        TERM=term.fn,
+    )
+    launch(
         owner_kernels.partial_kernel, chunks, partials, term.operands, segments,
-        config=config, TERM=term.fn, REDUCE="add" if reduce == "mean" else reduce,
+        REDUCE="add" if reduce == "mean" else reduce,
     )  # fmt: skip
-    problem.launch(
+    launch(
         owner_kernels.owner_kernel, segments.n_segments,
         out, Term.of(terms.itself, [partials]).operands, term.operands, segments,
-        config=config, TERM=term.fn, REDUCE=reduce, IN_PLACE=in_place,
+        REDUCE=reduce, IN_PLACE=in_place,
     )  # fmt: skip
