@@ -1,0 +1,72 @@
+"""A GCN and a GAT written against torch_scatter, trained on Cora's citations beside PyG's own."""
+
+import copy
+import functools
+
+import pytest
+import torch
+
+from tests.support import shared_data
+from tkernels.compat.torch_scatter import scatter_add, scatter_softmax
+
+geometric = pytest.importorskip("torch_geometric.nn")
+
+
+def citations(device):
+    """Both directions of each edge, and a loop at each paper."""
+    papers = torch.tensor([int(word) for word in shared_data("cora.cites").read_text().split()])
+    ids, edges = papers.view(-1, 2).T.unique(return_inverse=True)
+    loops = torch.arange(len(ids)).expand(2, -1)
+    return torch.cat([edges, edges.flip(0), loops], 1).unique(dim=1).to(device), len(ids)
+
+
+def gcn(layer, x, edges):
+    source, target = edges
+    scale = scatter_add(x.new_ones(len(target)), target, dim_size=len(x)).rsqrt()
+    messages = layer.lin(x)[source] * (scale[source] * scale[target])[:, None]
+    return scatter_add(messages, target, dim=0, dim_size=len(x)) + layer.bias
+
+
+def gat(layer, x, edges):
+    source, target = edges
+    h = layer.lin(x).view(len(x), layer.heads, -1)
+    score = (h * layer.att_src).sum(-1)[source] + (h * layer.att_dst).sum(-1)[target]
+    attention = scatter_softmax(torch.nn.functional.leaky_relu(score, 0.2), target, 0, len(x))
+    out = scatter_add(h[source] * attention[..., None], target, dim=0, dim_size=len(x))
+    return out.flatten(1) + layer.bias
+
+
+def train(layers, apply, x, edges, labels, steps):
+    """The loss, outputs and gradients of each step."""
+    optimizer, history = torch.optim.SGD(layers.parameters(), lr=1.0), []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        out = x
+        for layer in layers:
+            out = apply(layer, out.tanh(), edges)
+        loss = torch.nn.functional.cross_entropy(out, labels)
+        loss.backward()
+        history.append([loss.detach(), out.detach(), *(p.grad for p in layers.parameters())])
+        optimizer.step()
+    return history
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("ours", "layer"),
+    [
+        (gcn, functools.partial(geometric.GCNConv, 4, 4)),
+        (gat, functools.partial(geometric.GATConv, 4, 1, heads=4)),
+    ],
+    ids=["gcn", "gat"],
+)
+def test_training_matches_pyg(backend, ours, layer):
+    depth, steps = (1, 1) if backend.name == "interpret" else (2, 15)
+    edges, n = citations(backend.device)
+    x = torch.randn(n, 4).to(backend.device)
+    labels = torch.zeros_like(x).index_add_(0, edges[1], x[edges[0]]).argmax(1)
+    layers = torch.nn.ModuleList(layer() for _ in range(depth)).to(backend.device)
+    expected = train(copy.deepcopy(layers), torch.nn.Module.__call__, x, edges, labels, steps)
+    actual = train(layers, ours, x, edges, labels, steps)
+    torch.testing.assert_close(actual, expected)
+    assert steps == 1 or actual[-1][0] < 0.9 * actual[0][0]

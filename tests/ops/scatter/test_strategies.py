@@ -1,0 +1,106 @@
+"""Results under every interleaving and configuration."""
+
+import pytest
+import torch
+
+from tests.ops.scatter import serial
+from tests.ops.scatter.serial import values
+from tests.support import assert_equal
+from tkernels import scatter, scatter_max, scatter_nd, scatter_softmax, segment_csr
+from tkernels.ops.scatter.spaces import OWNER, TILE
+
+
+def classes(space):
+    """For each width, the candidates with the fewest and the most elements for each thread."""
+    for cols in space.values["COLS"]:
+        configs = [config for config in space.candidates() if config["COLS"] == cols]
+        configs.sort(key=lambda config: (config["ROWS"] / config["num_warps"], config["ROWS"]))
+        yield from (configs[0], configs[-1])
+
+
+def configs(space, step=1):
+    return pytest.mark.parametrize(
+        "config",
+        list(classes(space))[::step],
+        ids=lambda config: "x".join(map(str, config.values())),
+    )
+
+
+def colliding(rows, slots):
+    """A stretch each of long runs, of a hot slot in shuffled order, and of uniform indices."""
+    runs, hot, uniform = torch.randint(-1, slots, (3, rows // 3))
+    return torch.cat([runs.sort().values, hot.where(torch.rand(len(hot)) < 0.5, 2), uniform])
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("reduce", ["update", "sub", "min"])
+def test_interleavings(kernels, seed, reduce):
+    args = values(30, 4), colliding(1200, 30)[:, None], torch.randint(-99, 99, (1200, 4)).float()
+    with kernels.using(seed):
+        actual = kernels(scatter_nd, *args, reduce, out_of_range="skip")
+    assert_equal(actual, serial.scatter_nd(*args, reduce, out_of_range="skip"))
+
+
+@pytest.mark.sweep
+@configs(TILE)
+def test_tile_configurations(kernels, config):
+    cols = config["COLS"] + 4 * (config["COLS"] > 1)
+    index = colliding(config["ROWS"] * 3 // 2, 5)
+    src = values(len(index), cols)
+    with kernels.using(scatter_tile=config):
+        actual = kernels(scatter, src, index, 0, 5, out_of_range="skip")
+    assert_equal(actual, serial.scatter(src, index, 0, 5, out_of_range="skip"))
+
+
+@pytest.mark.sweep
+@configs(TILE, step=3)
+def test_tile_configurations_in_the_other_kernels(sampled, config):
+    index = colliding(48, 5).clamp(min=0)
+    src, data = values(48, 5), values(6, 5)
+    with sampled.using(scatter_tile=config):
+        best = sampled(scatter_max, src, index, 0, 6)
+        assert_equal(tuple(best), serial.extremes(src, index, 0, 6, "max"))
+        for reduce in ("update", "max"):
+            args = data, index[:, None], src, reduce
+            assert_equal(sampled(scatter_nd, *args), serial.scatter_nd(*args))
+        expected = serial.within_slots(torch.softmax, src, index)
+        torch.testing.assert_close(sampled(scatter_softmax, src, index, 0, 6), expected)
+
+
+@pytest.mark.sweep
+@configs(OWNER)
+def test_owner_configurations_add_as_a_serial_loop(kernels, config):
+    src, indptr = torch.randn(30, 4) * 10 ** torch.randint(8, (30, 1)), torch.tensor([0, 9, 9, 30])
+    expected = torch.stack([sum(src[:9]), torch.zeros(4), sum(src[9:])])
+    with kernels.using(scatter_owner=config):
+        assert_equal(kernels(segment_csr, src, indptr), expected)
+
+
+@pytest.mark.sweep
+def test_deterministic_sums_of_long_runs_have_the_same_bits(kernels):
+    src = torch.randn(600, 4) * 10 ** torch.randint(8, (600, 1))
+    index = torch.tensor([0] * 250 + [1] * 280 + [2] * 70)[torch.randperm(600)]
+    results = []
+    for seed, config in enumerate(
+        [{"ROWS": 32, "COLS": 4, "num_warps": 1}, {"ROWS": 8, "COLS": 64, "num_warps": 4}]
+    ):
+        with kernels.using(seed, scatter_owner=config):
+            results.append(kernels(scatter, src, index, 0, 3, deterministic=True))
+    assert_equal(*results)
+    exact, scale = (
+        torch.zeros(3, 4).double().index_add_(0, index, x.double()) for x in (src, src.abs())
+    )
+    assert ((results[0] - exact).abs() <= 1e-6 * scale).all()
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_determinism_follows_torch(kernels, seed):
+    src, index = torch.tensor([1e8, 1, -1e8, 3])[:, None].repeat(1, 4), torch.zeros(4).long()
+    torch.use_deterministic_algorithms(True)
+    try:
+        with kernels.using(seed):
+            assert kernels(scatter, src, index, 0, 1).tolist() == [[3] * 4]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert "accumulate_kernel" not in {launch.name for launch in kernels.launches}
