@@ -1,10 +1,19 @@
-"""torchvision's non-maximum suppression. The results vary in length, so both wait for the GPU."""
+"""torchvision's non-maximum suppression. The results vary in length, so both wait for the GPU.
 
+Unlike torchvision, these give equal scores to the lowest index and never keep a NaN score.
+"""
+
+import math
+
+import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 import tkernels
 from tkernels.ops.boxes.checks import COORDINATES
-from tkernels.runtime import checks
+from tkernels.ops.nms import checks as nms_checks
+from tkernels.runtime import checks, dtypes
+from tkernels.runtime.layout import next_power_of_2
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
@@ -29,10 +38,10 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
     tensor([1, 0])
     """
     fn = "torchvision.batched_nms"
-    checks.tensor(fn, "idxs", idxs, COORDINATES)
+    checks.tensor(fn, "idxs", idxs, (torch.bool, *dtypes.INTEGERS, *dtypes.FLOATS))
     checks.rank(fn, "idxs", idxs, 1, "[N]")
-    # Detectors often carry the category in a float column beside the box.
-    labels = idxs.unique(return_inverse=True)[1] if idxs.is_floating_point() else idxs
+    # Detectors often carry the category in a float column. Adding 0 gives -0.0 the bits of 0.0.
+    labels = (idxs.double() + 0).view(torch.int64) if idxs.is_floating_point() else idxs.long()
     return _kept(fn, boxes, scores, labels, iou_threshold)
 
 
@@ -42,5 +51,11 @@ def _kept(
     for name, value, rank, form in (("boxes", boxes, 2, "[N, 4]"), ("scores", scores, 1, "[N]")):
         checks.tensor(fn, name, value, COORDINATES)
         checks.rank(fn, name, value, rank, form)
+    if not torch.compiler.is_compiling():
+        # N changes with every image, and a new N needs a new plan, which costs more than a call.
+        nms_checks.nms(boxes, scores, labels, None, threshold, None, "xyxy")
+        extra = next_power_of_2(len(boxes)) - len(boxes)
+        boxes, scores = pad(boxes, (0, 0, 0, extra)), pad(scores, (0, extra), value=math.nan)
+        labels = None if labels is None else pad(labels, (0, extra))
     indices, count = tkernels.nms(boxes, scores, threshold, labels=labels)
-    return indices[: int(count)]
+    return indices[: count.item()]  # type: ignore[misc]

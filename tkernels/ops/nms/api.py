@@ -41,6 +41,8 @@ def nms(
     index first among equals, and drop each whose `box_iou` with a kept box of the same label is
     strictly above the threshold. A NaN score is never kept. N is at most 2^20.
 
+    Each new N is planned once, which costs more than a call: where N varies, pad and pass `mask`.
+
     Args:
         iou_threshold: Rounded to float32, or float64 for float64 boxes, and compared exactly.
         labels: Integers, `[..., N]`. None puts all boxes in one class.

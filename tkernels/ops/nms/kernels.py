@@ -90,7 +90,7 @@ def compare_kernel(
         bits = conflicts(queue, image, position, first, end, ~own, measure, threshold)
         if own:
             ahead = tl.minimum(tl.maximum(position - first, 0), WORD).to(tl.int32)
-            bits = tl.where(ahead < WORD, bits & ~(-1 << ahead % WORD), bits)
+            bits = tl.where(ahead < WORD, bits & ~(-1 << (ahead % WORD)), bits)
             tl.store(address(chunk.bits, image, word, lane), bits, lane < chunk.size)
         else:  # programs that drop the same box store the same value
             dropped_ptr = queue.dropped_ptr + image * queue.length + position
@@ -104,10 +104,10 @@ def _settle_word(running: tl.tensor, dropped_by: tl.tensor) -> tl.tensor:
     Keep what no kept box drops, until that is stable. Pass k settles bit k for good, so there are
     at most 33, and seldom over three.
     """
-    bit = running & 1 << tl.arange(0, WORD)
+    bit = running & (1 << tl.arange(0, WORD))
     kept, before = running, tl.zeros_like(running)
     while kept != before:
-        kept, before = tl.sum(tl.where(dropped_by & kept == 0, bit, 0)), kept
+        kept, before = tl.sum(tl.where((dropped_by & kept) == 0, bit, 0)), kept
     return kept
 
 
@@ -132,7 +132,7 @@ def _append(
 ) -> tl.tensor:  # fmt: skip
     """Adds the `kept` boxes of the word at position `first` to the results, and counts them in."""
     bit = tl.arange(0, WORD)
-    taken = kept >> bit & 1
+    taken = (kept >> bit) & 1
     place = count + tl.cumsum(taken, 0) - 1
     fits = (taken != 0) & (place < out.max_out)
     tl.store(out.indices_ptr + image * out.max_out + place, index, fits)
@@ -156,9 +156,9 @@ def settle_kernel(queue: Queue, out: Output, chunk: Chunk, CHUNK: tl.constexpr) 
     while (word < words) & (count < out.max_out):
         bits, own_bits, index = upcoming  # the next word's are on their way while this is settled
         upcoming = _load_word(queue, chunk, image, (word + 1) * WORD, lane, words * WORD)
-        running = tl.sum(tl.where(alive & (lane // WORD == word), 1 << lane % WORD, 0))
+        running = tl.sum(tl.where(alive & (lane // WORD == word), 1 << (lane % WORD), 0))
         kept = _settle_word(running, own_bits)
-        alive &= bits & kept == 0
+        alive &= (bits & kept) == 0
         count = _append(queue, out, image, count, chunk.start + word * WORD, index, kept)
         word += 1
     tl.debug_barrier()  # every warp has read the old count

@@ -15,10 +15,17 @@ def _compare(gpu: Gpu, dtype: torch.dtype, images: int, boxes: int) -> Config:
 
 
 def _settle(gpu: Gpu, dtype: torch.dtype, images: int, boxes: int) -> Config:
-    """A larger chunk means fewer launches, but compares boxes that are already out."""
-    if boxes <= 512:
-        return {"CHUNK": 128 if boxes <= 128 else 512, "num_warps": 1 if boxes <= 128 else 4}
-    return {"CHUNK": 2048, "num_warps": 8} if boxes <= 16384 else {"CHUNK": 4096, "num_warps": 16}
+    """A larger chunk means fewer launches, but compares boxes that are already out.
+
+    It also takes CHUNK^2 bits an image, so a batch that fills the GPU anyway gets a small one.
+    """
+    if boxes <= 128:
+        return {"CHUNK": 128, "num_warps": 1}
+    if boxes > 16384:
+        return {"CHUNK": 4096, "num_warps": 16}
+    if boxes <= 512 or images >= 128:
+        return {"CHUNK": 512, "num_warps": 4}
+    return {"CHUNK": 2048, "num_warps": 8}
 
 
 COMPARE = Space(
