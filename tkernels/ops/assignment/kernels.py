@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tkernels.ops.assignment import checks
-from tkernels.ops.assignment.search import INF, NOBODY, Costs, admit, holder_of, pack, task_of
+from tkernels.ops.assignment.search import NOBODY, Costs, holder_of, solve, task_of
 from tkernels.ops.matching.kernels import UNMATCHED
 from tkernels.ops.matching.problems import Problems, real_columns, real_rows, row_range, row_slot
 from tkernels.runtime.device import address, program_index
@@ -30,10 +30,8 @@ def augment_kernel(
         return
 
     lane = tl.arange(0, BLOCK)
-    rows, cols = (
-        real_rows(problems, problem, first + lane, end),
-        real_columns(problems, problem, lane),
-    )
+    rows = real_rows(problems, problem, first + lane, end)
+    cols = real_columns(problems, problem, lane)
     tall = tl.sum(rows.to(tl.int32) - cols.to(tl.int32)) > 0  # then the columns are the agents
     agents, tasks = tl.where(tall, cols, rows), tl.where(tall, rows, cols)
     row_stride, col_stride = cost.rows[0].stride, cost.cols[0].stride
@@ -45,14 +43,9 @@ def augment_kernel(
         tl.where(tasks, lane, 0) * task_stride,
         scale,
     )
+    moves = solve(costs, agents, tasks)
 
-    price, moves = tl.where(tasks, 0.0, -INF).to(tl.float64), pack(lane, NOBODY)
-    for agent in range(tl.max(tl.where(agents, lane + 1, 0))):
-        is_row = real_rows(problems, problem, first + agent, end)
-        if tl.where(tall, real_columns(problems, problem, agent), is_row):
-            price, moves = admit(costs, agent, price, moves)
-
-    task, holder = task_of(moves), holder_of(moves)
+    task, holder = task_of(moves), holder_of(moves)  # `task` is `lane`, in the search's layout
     row_to_col_ptr += row_slot(problems, problem, first)
     col_to_row_ptr += problem * problems.n_cols
     col_scores_ptr += problem * problems.n_cols

@@ -6,13 +6,10 @@ import torch
 
 from tkernels import tuning
 from tkernels.ops.assignment import kernels, spaces
-from tkernels.ops.assignment.checks import MAX_SIDE
 from tkernels.ops.assignment.reference import SCALE
 from tkernels.ops.matching.plan import stored
-from tkernels.runtime.layout import OUTERMOST, Axis, Strided, matrix, next_power_of_2
+from tkernels.runtime.layout import OUTERMOST, Axis, Strided, matrix
 from tkernels.runtime.plan import Const, Number, Operand, Plan
-
-_SMALLEST_BLOCK = 32
 
 
 def linear_assignment(
@@ -30,10 +27,10 @@ def linear_assignment(
     # The heights in a ragged batch are not known here. Most fit a block for twice their mean,
     # and a second launch takes any that do not.
     likely_rows = min(batch.rows, 2 * batch.all_rows // batch.count)
-    blocks = sorted({_block(max(rows, batch.cols)) for rows in (likely_rows, batch.rows)})
-    config = tuning.choose(plan, spaces.AUGMENT, cost.dtype, problems=batch.count, side=blocks[0])
+    blocks = sorted({spaces.block(max(rows, batch.cols)) for rows in (likely_rows, batch.rows)})
     fewest_rows = 0
     for block in blocks:
+        config = tuning.choose(plan, spaces.AUGMENT, cost.dtype, problems=batch.count, side=block)
         plan.launch(
             kernels.augment_kernel,
             batch.count,
@@ -46,10 +43,6 @@ def linear_assignment(
             num_warps=spaces.warps(block, config),
         )
         fewest_rows = block + 1
-
-
-def _block(side: int) -> int:
-    return min(max(next_power_of_2(side), _SMALLEST_BLOCK), MAX_SIDE)
 
 
 def _unspecialised(view: Strided) -> Strided:

@@ -10,6 +10,10 @@ If forbidden pairs leave no free task in reach, the matching cannot grow. The ne
 only if a chain that ends by dismissing some holder lowers the total. This is what a huge cost for
 going unmatched would give, without the digits that it would take from the real costs.
 
+A huge cost that is held for a while and then *shed* by a dismissal takes those digits too. So if
+what was shed dwarfs all that is still paid, there is another *round*, in which the agents that
+were left out come last.
+
 The kernel does the same float64 operations in the same order, so the two agree on ties.
 """
 
@@ -21,11 +25,14 @@ from torch import Tensor
 
 from tkernels.ops.matching.reference import UNMATCHED, for_each_problem, scores_at
 
-SCALE = 2.0**-64
-"""Costs are scaled, exactly, to leave room above the largest float64 for sums and for FLOOR."""
+SCALE = 2.0**-32
+"""Leaves room above the largest float64 for sums and for FLOOR. It is exact down to 1e-298."""
 
-FLOOR = -(2.0**980)
+FLOOR = -(2.0**1006)
 """Stands in for the infinity on the good side: it outweighs any sum of finite scaled costs."""
+
+DWARFS = 2.0**10
+"""So many times as large, and the rounding of one cost would show in the other."""
 
 _START = -1  # what a chain's first task was reached from
 
@@ -52,25 +59,41 @@ def linear_assignment(
 
 def _assign(cost: Tensor) -> tuple[Tensor, Tensor]:
     """Each agent's task and each task's agent, for `[problems, agents, tasks]` in lockstep."""
-    count, n_agents, n_tasks = cost.shape
-    price = cost.new_zeros(count, n_tasks)
+    holder, shed = _round(cost)
+    again = shed > DWARFS * scores_at(cost, holder).abs().amax(1)
+    while again.any():
+        order = (_tasks(holder[again], cost.shape[1]) < 0).argsort(dim=1, stable=True)
+        turn, shed_now = _round(cost[again].take_along_dim(order.unsqueeze(2), 1))
+        holder[again] = order.gather(1, turn.clamp(min=0)).where(turn >= 0, UNMATCHED)
+        shed_before, shed = shed, torch.zeros_like(shed).masked_scatter_(again, shed_now)
+        again = (shed < 0.5 * shed_before) & (shed > DWARFS * scores_at(cost, holder).abs().amax(1))
+    return _tasks(holder, cost.shape[1]), holder
+
+
+def _tasks(holder: Tensor, n_agents: int) -> Tensor:
+    tasks = torch.full((len(holder), n_agents + 1), UNMATCHED)  # free ones land in the first column
+    return tasks.scatter_(1, holder + 1, torch.arange(holder.shape[1]).expand_as(holder))[:, 1:]
+
+
+def _round(cost: Tensor) -> tuple[Tensor, Tensor]:
+    """Admit all agents, in order. Returns the holders, and the most that one dismissal saved."""
+    count, _, n_tasks = cost.shape
+    price, shed = cost.new_zeros(count, n_tasks), cost.new_zeros(count, 1)
     holder = torch.full((count, n_tasks), UNMATCHED)
     for agent in (cost.amin((0, 2)) < math.inf).nonzero().flatten().tolist():
-        _admit(agent, cost, price, holder)
-    tasks = torch.full((count, n_agents + 1), UNMATCHED)  # free tasks land in the first column
-    return tasks.scatter_(1, holder + 1, torch.arange(n_tasks).expand_as(holder))[:, 1:], holder
+        label, source, closed, end, reach = _search(agent, cost, price, holder)
+        if reach.max() == math.inf:
+            change = (label - scores_at(cost, holder)).where(closed & (reach == math.inf), math.inf)
+            change, dismissed = change.min(1, keepdim=True)
+            end = end.where(reach < math.inf, dismissed.where(change < 0, _START))
+            reach, shed = (label - price).gather(1, end.clamp(min=0)), shed.maximum(-change)
+        price = price.minimum(label - reach).where(closed & (end >= 0), price)
+        _move_along(agent, end, source, holder)
+    return holder, shed[:, 0]
 
 
-def _admit(agent: int, cost: Tensor, price: Tensor, holder: Tensor) -> None:
-    """Bring in one agent, updating `price` and `holder`."""
-    label, source, closed, end, reach = _search(agent, cost, price, holder)
-    if reach.max() == math.inf:
-        held = cost.gather(1, holder.clamp(min=0).unsqueeze(1)).squeeze(1)
-        change, dismissed = (label - held).where(closed, math.inf).min(1, keepdim=True)
-        end = end.where(reach < math.inf, dismissed.where(change < 0, _START))
-        reach = (label - price).gather(1, end.clamp(min=0))
-    torch.where(closed & (end >= 0), torch.minimum(price, label - reach), price, out=price)
-
+def _move_along(agent: int, end: Tensor, source: Tensor, holder: Tensor) -> None:
+    """From the chain's `end` backwards, give each task to the holder of the one before."""
     while end.max() >= 0:
         at, moving = end.clamp(min=0), end >= 0
         end = source.gather(1, at).where(moving, _START)

@@ -1,4 +1,4 @@
-"""One agent's search for the cheapest chain of moves. `reference.py` explains the method.
+"""The search for the best matching, an agent at a time. `reference.py` explains the method.
 
 A program has one lane for each task, and all its state is in registers. The steps of a search
 depend on each other, so what counts is the latency of one: a row of costs, then the least distance.
@@ -24,10 +24,15 @@ NOBODY = tl.constexpr(2**13 - 1)  # the holder of a free task, and the task of a
 HELD = tl.constexpr(2**26)
 NO_MOVE = tl.constexpr(2**31 - 1)  # NOBODY in both fields
 
+LATE = tl.constexpr(2**13)
+NEXT_ROUND = tl.constexpr(2**14)
+NEVER = tl.constexpr(2**31 - 1)  # the turn of a lane with no agent
+
 INF = tl.constexpr(float("inf"))
 INF_HIGH = tl.constexpr(0x7FF00000)  # its upper 32 bits
 MAGNITUDE = tl.constexpr(2**63 - 1)
 FLOOR = tl.constexpr(reference.FLOOR)
+DWARFS = tl.constexpr(reference.DWARFS)
 
 
 class Costs(NamedTuple):
@@ -42,12 +47,12 @@ class Costs(NamedTuple):
 
 @triton.jit
 def pack(task: tl.tensor, holder: tl.tensor) -> tl.tensor:
-    return tl.where(holder == NOBODY, 0, HELD) | task << FIELD | holder
+    return tl.where(holder == NOBODY, 0, HELD) | (task << FIELD) | holder
 
 
 @triton.jit
 def task_of(move: tl.tensor) -> tl.tensor:
-    return move >> FIELD & NOBODY
+    return (move >> FIELD) & NOBODY
 
 
 @triton.jit
@@ -85,23 +90,37 @@ def _least(values: tl.tensor, moves: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def admit(costs: Costs, agent: tl.tensor, price: tl.tensor, moves: tl.tensor) -> tl.tuple:
-    """Each task's price and move once `agent` has joined. A lane with no task has price -inf.
+def _paid(costs: Costs, move: tl.tensor) -> tl.tensor:
+    """What one held task costs its holder."""
+    return _load(costs, holder_of(move), task_of(move) * costs.task_stride)
 
-    Each pass of the search closes a task, and each link of a chain leads to a task that was closed
+
+@triton.jit
+def _held(costs: Costs, moves: tl.tensor) -> tl.tensor:
+    """What each task costs its holder, or 0 if it is free."""
+    held = holder_of(moves) != NOBODY
+    return tl.where(held, _load(costs, tl.where(held, holder_of(moves), 0), costs.lanes), 0.0)
+
+
+@triton.jit
+def _admit(costs: Costs, agent: tl.tensor, price: tl.tensor, moves: tl.tensor) -> tl.tuple:
+    """The prices and moves once `agent` has joined, who is left out, and what a dismissal saved.
+
+    Each step of the search closes a task, and each link of a chain leads to a task that was closed
     earlier, so both loops end whatever the costs are.
     """
     label = _load(costs, agent, costs.lanes)
     label = tl.where(label < INF, label, INF)
     move = _least(label - price, moves)
     source = pack(NOBODY, agent)  # the move that leads to `move`
+    left_out, saved = holder_of(move), tl.zeros([], tl.float64)
     if holder_of(move) == NOBODY:  # most agents find their nearest task free
         moves = tl.where(moves == move, pack(task_of(move), agent), moves)
     else:
         sources, closed = tl.full(moves.shape, source, tl.int32), tl.zeros(moves.shape, tl.int1)
         while holder_of(move) != NOBODY:
             taken = _load(costs, holder_of(move), costs.lanes)
-            left = _load(costs, holder_of(move), task_of(move) * costs.task_stride)
+            left = _paid(costs, move)
             closed |= moves == move
             onward = _at(label, moves == move) - left + taken
             better = (onward < label) & ~closed
@@ -109,13 +128,47 @@ def admit(costs: Costs, agent: tl.tensor, price: tl.tensor, moves: tl.tensor) ->
             move = _least(tl.where(closed, INF, label - price), moves)
 
         if move == NO_MOVE:  # no free task is in reach: dismiss a holder, if that lowers the total
-            change = label - _load(costs, tl.where(closed, holder_of(moves), agent), costs.lanes)
+            change = label - _held(costs, moves)
             move = _least(tl.where(closed & (change < 0), change, INF), moves)
-        lowered = label - _at(label - price, moves == move)
-        price = tl.where(closed & (move != NO_MOVE) & (lowered < price), lowered, price)
+        left_out = tl.where(move == NO_MOVE, agent, holder_of(move))
+        if move != NO_MOVE:
+            reach = _at(label, moves == move)  # its distance too, if it is free: the price is 0
+            if left_out != NOBODY:
+                saved = _paid(costs, move) - reach
+                reach -= _at(price, moves == move)
+            price = tl.where(closed & (label - reach < price), label - reach, price)
 
         while task_of(move) != NOBODY:
             source = _at(sources, moves == move)
             moves = tl.where(moves == move, pack(task_of(move), holder_of(source)), moves)
             move = source
-    return price, moves
+    return price, moves, left_out, saved
+
+
+@triton.jit
+def solve(costs: Costs, agents: tl.tensor, tasks: tl.tensor) -> tl.tensor:
+    """Each task's move in the best matching. `agents` and `tasks` say which lanes have one.
+
+    A lane with no task has price -inf, which puts it out of reach. An agent's *turn* is its lane,
+    plus LATE if the last round left it out. A round is repeated only if it shed less than half as
+    much as the one before, so that ends.
+    """
+    lane = tl.arange(0, tasks.shape[0])
+    turns = tl.where(agents, lane, NEVER)
+    price, moves = tl.where(tasks, 0.0, -INF).to(tl.float64), pack(lane, NOBODY)
+    shed_before, again = tl.full([], INF, tl.float64), True
+    while again:
+        # Undone rather than made afresh, which would keep a copy of each in registers.
+        price, moves = tl.where(price > -INF, 0.0, price), pack(task_of(moves), NOBODY)
+        shed, turn = tl.zeros([], tl.float64), tl.min(turns)
+        while turn < NEXT_ROUND:
+            agent = turn % LATE
+            price, moves, left_out, saved = _admit(costs, agent, price, moves)
+            turns = tl.where(turns == turn, agent + NEXT_ROUND, turns)
+            turns = tl.where(turns == left_out + NEXT_ROUND, turns + LATE, turns)
+            shed, turn = tl.maximum(shed, saved), tl.min(turns)
+        turns -= NEXT_ROUND
+        again, shed_before = (shed > 0) & (shed < 0.5 * shed_before), shed
+        if again:
+            again = shed > tl.max(tl.abs(_held(costs, moves))) * DWARFS
+    return moves

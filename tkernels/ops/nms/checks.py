@@ -14,7 +14,7 @@ MAX_BOXES = 2**20
 """In one image. The number of launches grows with N, and the work with its square."""
 
 
-def count(max_out: Any) -> int | None:
+def count(max_out: Any) -> int | torch.SymInt | None:
     if max_out is None or type(max_out) is int or isinstance(max_out, torch.SymInt):
         return max_out
     if isinstance(max_out, bool) or not isinstance(max_out, numbers.Integral):

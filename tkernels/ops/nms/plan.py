@@ -26,12 +26,12 @@ def nms(
         return
 
     def by_box(operand: Operand | None) -> Strided | None:
-        return operand and matrix(operand.expand((*counts.shape, n)).unsqueeze(-2))
+        return None if operand is None else matrix(operand.expand((*counts.shape, n)).unsqueeze(-2))
 
     out = Output(indices, counts, indices.shape[-1])
     dtype, block = dtypes.working_float(boxes.dtype), spaces.PER_BOX["BLOCK"]
     keys = plan.scratch([images, n], scores.dtype)
-    queue = _queue(plan, keys, dtype, labels and labels.dtype)
+    queue = _queue(plan, keys, dtype, None if labels is None else labels.dtype)
     plan.launch(
         kernels.key_kernel,
         cdiv(keys.numel, block),
@@ -78,7 +78,7 @@ def _queue(plan: Plan, keys: Operand, dtype: torch.dtype, label_dtype: torch.dty
     labels = None if label_dtype is None else plan.scratch([images, length], label_dtype)
     return Queue(
         corners=strided(corners, [0], [2], [1], _WORD),
-        labels=labels and strided(labels, [0], (), [1], _WORD),
+        labels=None if labels is None else strided(labels, [0], (), [1], _WORD),
         key_ptr=plan.scratch(keys.shape, keys.dtype),
         index_ptr=plan.scratch(keys.shape, torch.int64),
         dropped_ptr=plan.scratch([images, length], torch.int32),

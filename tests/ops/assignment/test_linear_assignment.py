@@ -1,0 +1,244 @@
+import itertools
+import math
+from fractions import Fraction
+
+import pytest
+import torch
+from scipy.optimize import linear_sum_assignment
+
+import tkernels
+from tests.support import FLOATS, INF, NAN, assert_equal, dtypes, far_apart
+from tkernels import linear_assignment
+from tkernels.runtime import mode
+
+
+def pairs_of(result, cost):
+    """The matched pairs of one problem, once its three results are seen to tell one story."""
+    pairs = [(row, col) for row, col in enumerate(result[0].tolist()) if col != -1]
+    col_to_row, col_scores = torch.full(cost.shape[1:], -1), cost.new_zeros(cost.shape[1:])
+    for row, col in pairs:
+        assert col_to_row[col] == -1
+        col_to_row[col], col_scores[col] = row, cost[row, col]
+    assert result[0].shape == cost.shape[:1]
+    assert_equal(result[1:], (col_to_row, col_scores))
+    return pairs
+
+
+def each_problem(result, cost):
+    for at in itertools.product(*map(range, cost.shape[:-2])):
+        yield cost[at], pairs_of([each[at] for each in result], cost[at])
+
+
+def scipy_pairs(cost, maximize=False):
+    rows, cols = linear_sum_assignment(cost.double().numpy(), maximize)
+    return list(zip(rows.tolist(), cols.tolist(), strict=True))
+
+
+def total(cost, pairs):
+    return sum(Fraction(cost[pair].item()) for pair in pairs)
+
+
+def by_exhaustion(cost):
+    """The size and total of the best of the largest matchings that avoid NaN and +inf."""
+    best = {frozenset(): Fraction(0)}  # by the columns used
+    for row in cost.tolist():
+        for used, so_far in list(best.items()):
+            for col, value in enumerate(row):
+                if col not in used and value < INF:
+                    more = used | {col}
+                    best[more] = min(best.get(more, INF), so_far + Fraction(value))
+    size = max(map(len, best))
+    return size, min(value for used, value in best.items() if len(used) == size)
+
+
+def test_beats_the_greedy_choice(backend):
+    score = torch.tensor([[0.9, 0.8], [0.7, 0.0]])
+    result = backend(linear_assignment, score, True)
+    assert isinstance(result, tkernels.Matching)
+    assert pairs_of(result, score) == [(0, 1), (1, 0)]
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 7), (7, 1), (12, 12), (9, 32), (33, 9), (300, 40)])
+@pytest.mark.parametrize("maximize", [False, True])
+def test_equals_scipy(backend, shape, maximize):
+    cost = torch.randn(shape)
+    assert pairs_of(backend(linear_assignment, cost, maximize), cost) == scipy_pairs(cost, maximize)
+
+
+@pytest.mark.parametrize("shape", [(3, 4096), (4096, 3)])
+def test_longest_side(backend, shape):
+    cost = torch.rand(shape)
+    cost[-3:, -3:] -= 2  # the last lanes are fought over
+    assert pairs_of(backend(linear_assignment, cost), cost) == scipy_pairs(cost)
+
+
+@pytest.mark.sweep
+@dtypes(FLOATS)
+def test_dtypes(backend, dtype):
+    cost = (torch.rand(2, 7, 8) * 60000).to(dtype)  # totals overflow float16
+    for problem, pairs in each_problem(backend(linear_assignment, cost), cost):
+        assert total(problem, pairs) == total(problem, scipy_pairs(problem))
+
+
+def test_long_chains(backend):
+    """Under costs i x j each new row moves every row before it."""
+    cost = torch.outer(torch.arange(1.0, 13), torch.arange(1.0, 13))
+    assert pairs_of(backend(linear_assignment, cost), cost) == [(i, 11 - i) for i in range(12)]
+
+
+def test_small_differences_survive_beside_large_costs(backend):
+    """Duals in float32 would pass 1e6 and lose every other cost."""
+    cost = torch.rand(4, 8, 8) * 1e-3
+    cost[:, :3, 2:] = 1e6  # three rows want two columns, so one pays
+    for problem, pairs in each_problem(backend(linear_assignment, cost), cost):
+        assert abs(total(problem, pairs) - by_exhaustion(problem)[1]) < 1e-9
+
+
+@dtypes([torch.float32, torch.float64])
+def test_largest_finite_costs(backend, dtype):
+    largest = torch.finfo(dtype).max
+    cost = torch.randint(-4, 5, (4, 6, 6)).to(dtype) * 2.0 ** (math.frexp(largest)[1] - 3)
+    cost[2:] = torch.rand(2, 6, 6, dtype=dtype).where(torch.rand(2, 6, 6) < 0.5, largest)
+    cost[2:].diagonal(0, 1, 2).fill_(1)  # so `largest` need not be paid
+    for problem, pairs in each_problem(backend(linear_assignment, cost), cost):
+        assert (len(pairs), total(problem, pairs)) == by_exhaustion(problem)
+
+
+def test_tiny_costs(backend):
+    cost = (1 + torch.rand(8, 8, dtype=torch.float64) * 1e-6) * 1e-300
+    assert pairs_of(backend(linear_assignment, cost), cost) == scipy_pairs(cost)
+
+
+@pytest.mark.parametrize("shape", [(6, 6), (5, 7), (7, 5)])
+@pytest.mark.parametrize("maximize", [False, True])
+def test_forbidden_pairs_give_the_best_of_the_largest_matchings(backend, shape, maximize):
+    count = 200 if backend.name != "interpret" else 10
+    cost = torch.randint(-9, 10, (count, *shape)).float()
+    forbidden = torch.rand(cost.shape) < torch.linspace(0.5, 0.85, count)[:, None, None]
+    cost = torch.where(forbidden, torch.where(torch.rand(cost.shape) < 0.5, NAN, INF), cost)
+    sign = -1 if maximize else 1
+    for problem, pairs in each_problem(
+        backend(linear_assignment, sign * cost, maximize), sign * cost
+    ):
+        assert (len(pairs), sign * total(problem, pairs)) == by_exhaustion(sign * problem)
+
+
+def test_huge_costs_that_are_dismissed_leave_no_trace(backend):
+    """Early rows pay up to 1e36, until later ones take their columns."""
+    count = 300 if backend.name != "interpret" else 6
+    magnitude = torch.tensor([1e36, 1e36, 1e18, 1, 1, 1, 1])[:, None]
+    cost = torch.rand(count, 7, 7) * magnitude.where(torch.rand(count, 7, 7) < 0.7, 1)
+    cost[..., 4:] = NAN
+    result = backend(linear_assignment, cost)
+    for problem, pairs in each_problem(result, cost):
+        assert (len(pairs), total(problem, pairs)) == by_exhaustion(problem)
+
+
+@pytest.mark.parametrize(
+    ("cost", "expected"),
+    [
+        ([[5, INF, INF], [1, INF, INF], [3, INF, INF]], [(1, 0)]),  # a later row dismisses one
+        ([[0, 1e30], [1e30, NAN]], [(0, 1), (1, 0)]),  # size comes before cost
+        ([[9, NAN, NAN], [1, 2, NAN], [NAN, 1, NAN]], [(1, 0), (2, 1)]),  # through a chain
+        ([[1, 2, 9], [2, -INF, 9], [5, 1, 3]], [(0, 0), (1, 1), (2, 2)]),
+        ([[-3e38, 0], [-INF, 3e38]], [(0, 1), (1, 0)]),
+        ([[NAN, NAN], [INF, INF]], []),
+    ],
+)
+def test_special_values(backend, cost, expected):
+    cost = torch.tensor(cost)
+    assert pairs_of(backend(linear_assignment, cost), cost) == expected
+
+
+@pytest.mark.parametrize("value", [0.0, 7.0, -INF])
+def test_equal_costs_match_in_order(backend, value):
+    cost = torch.full((9, 12), value)
+    assert pairs_of(backend(linear_assignment, cost), cost) == [(i, i) for i in range(9)]
+
+
+@pytest.mark.parametrize("warps", [1, 4])
+def test_ties_fall_as_on_the_cpu(kernels, warps):
+    values = torch.tensor([-0.0, 0.0, 0.1, 0.2, 0.3, 1e30, NAN, INF, INF, -INF])
+    cost = values[torch.randint(10, (6, 9, 40))]
+    cost[:3] = cost[:3].abs()
+    cost[..., 8:] = NAN
+    with mode.use(mode.ORDINARY):
+        expected = linear_assignment(cost)
+    with kernels.using(augment={"num_warps": warps}):
+        assert_equal(kernels(linear_assignment, cost), expected)
+
+
+def test_masks_leave_the_problem_of_the_real_entries(backend):
+    cost = torch.randn(6, 8, 10)
+    rows = torch.rand(6, 8) < torch.tensor([1, 0.9, 0.5, 0.5, 0, 1])[:, None]
+    cols = torch.rand(6, 10) < torch.tensor([1, 0.3, 0.9, 0.5, 1, 0])[:, None]
+    cost.masked_fill_(~(rows[:, :, None] & cols[:, None]), -INF)  # irresistible, if it were seen
+    result = backend(linear_assignment, cost, row_mask=rows, col_mask=cols)
+    for (problem, pairs), row, col in zip(each_problem(result, cost), rows, cols, strict=True):
+        row, col = row.nonzero()[:, 0], col.nonzero()[:, 0]
+        assert pairs == [(row[i], col[j]) for i, j in scipy_pairs(problem[row][:, col])]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("as_offsets", [list, lambda x: torch.tensor(x, dtype=torch.int32)])
+def test_ragged(backend, as_offsets):
+    """Wide, empty and tall problems, one of them too tall for the first launch."""
+    offsets = [0, 0, 3, 8, 48, 48, 57]
+    cost, rows, cols = torch.randn(57, 5), torch.rand(57) < 0.8, torch.rand(6, 5) < 0.8
+    row_to_col, *by_column = backend(
+        linear_assignment, cost, row_offsets=as_offsets(offsets), row_mask=rows, col_mask=cols
+    )
+    for i, (start, end) in enumerate(itertools.pairwise(offsets)):
+        problem = cost[start:end]
+        pairs = pairs_of([row_to_col[start:end], *(each[i] for each in by_column)], problem)
+        row, col = rows[start:end].nonzero()[:, 0], cols[i].nonzero()[:, 0]
+        assert pairs == [(row[i], col[j]) for i, j in scipy_pairs(problem[row][:, col])]
+    assert len(backend.launches) <= 2
+
+
+def test_the_limit_on_rows_is_for_each_problem(backend):
+    cost = torch.rand(4100, 2)
+    result = backend(linear_assignment, cost, row_offsets=[0, 4096, 4100])
+    for col_to_row, problem in zip(result.col_to_row, cost.split(4096), strict=True):
+        assert sorted(zip(col_to_row.tolist(), [0, 1], strict=True)) == scipy_pairs(problem)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x[0].mT,
+        lambda x: x[:, ::2, 1::2, 1:].transpose(0, 1),
+        lambda x: x[0, 0].expand(2, 6, 7),
+        lambda x: far_apart(x[0, 0, :3].half()),
+    ],
+    ids=["transposed", "sliced", "expanded", "far_apart"],
+)
+def test_views(backend, view):
+    cost = view(torch.randn(2, 3, 6, 7))
+    for problem, pairs in each_problem(backend(linear_assignment, cost), cost):
+        assert pairs == scipy_pairs(problem)
+
+
+@pytest.mark.may_launch_nothing
+@pytest.mark.parametrize("shape", [(0, 3), (3, 0), (0, 0), (0, 2, 3), (2, 0, 3)])
+def test_empty(backend, shape):
+    by_column = (*shape[:-2], shape[-1])
+    expected = torch.full(shape[:-1], -1), torch.full(by_column, -1), torch.zeros(by_column)
+    assert_equal(tuple(backend(linear_assignment, torch.zeros(shape))), expected)
+
+
+def test_no_gradient_and_no_change_to_the_input(backend):
+    cost = torch.tensor([[NAN, 1.0], [2.0, -INF]], dtype=torch.float64, requires_grad=True)
+    before = cost.detach().clone()
+    assert not backend(linear_assignment, cost).col_scores.requires_grad
+    assert_equal(cost.detach(), before)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("shape", [(48, 300, 40), (1, 300, 300), (70000, 2, 3)])
+def test_sizes_too_slow_to_interpret(device, shape):
+    cost = torch.rand(shape)
+    result = linear_assignment(cost.to(device))
+    for i in {*range(0, len(cost), 997), len(cost) - 1}:
+        assert pairs_of([each[i].cpu() for each in result], cost[i]) == scipy_pairs(cost[i])
