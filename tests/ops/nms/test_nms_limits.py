@@ -37,9 +37,7 @@ def test_refusals(change, error, message):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize(
-    ("shape", "rounds"), [((100_000,), 25), ((32, 80, 2000), 4)]
-)
+@pytest.mark.parametrize(("shape", "rounds"), [((100_000,), 25), ((32, 80, 2000), 4)])
 def test_scratch_grows_with_the_boxes_not_the_pairs(shape, rounds):
     scores = meta(*shape)
     with tkernels.testing.record(compile=False) as launches:
