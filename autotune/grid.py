@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from autotune import recipes
+from tkernels.ops.assignment.spaces import BLOCKS
 from tkernels.tuning.space import Sizes
 
 
@@ -60,7 +61,7 @@ GRIDS = {
     "assign": Grid(recipes.assign, {**_BOXES, "cols": (20, *_BOXES["cols"])}, (2, 12)),
     "augment": Grid(
         recipes.augment,
-        {"problems": (2, 12, 96, 768), "side": (32, 64, 128, 256, 512, 1_024, 2_048, 4_096)},
+        {"problems": (2, 12, 96, 768), "side": BLOCKS},
         (1, 32),
         largest=2**19,
         complete=["side"],

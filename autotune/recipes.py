@@ -46,7 +46,7 @@ def assign(make: Inputs, rows: int, cols: int) -> object:
 
 
 def augment(make: Inputs, problems: int, side: int) -> object:
-    """Many queries for few objects, as in DETR. `side` is the power of two that holds them."""
+    """Many queries for few objects, as in DETR. `side` is the block that holds them."""
     return tkernels.linear_assignment(make.values(problems, 3 * side // 4, side // 8))
 
 

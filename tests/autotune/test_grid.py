@@ -64,8 +64,6 @@ def test_configurations_of_one_form_share_their_compilations(name):
     for config, plan in zip(configs, calls.sketch(case).plans(GPU, configs), strict=True):
         kernels = frozenset(map(compiler.specialisation, plan.launches))
         compiled[space.form(config, **case.sizes)].add(kernels)
-    if name == "augment" and len(compiled) == 1:
-        pytest.xfail("its space does not say that lanes_each sets num_warps")
     assert {len(each) for each in compiled.values()} == {1}
 
 
