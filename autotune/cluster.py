@@ -4,6 +4,8 @@ import collections
 import contextlib
 import dataclasses
 import os
+import shutil
+import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -27,6 +29,7 @@ from tkernels.tuning.search import one_line
 _ATTEMPTS = 3
 _POLL_SECONDS = 2
 _NODE_ID = "ray.io/node-id"
+_NO_NODE = "no node with this GPU is left"
 
 
 @contextlib.contextmanager
@@ -48,9 +51,14 @@ def keeping_to_this_machine() -> Iterator[None]:
 @contextlib.contextmanager
 def connected(address: str) -> Iterator[None]:
     """To the cluster at `address`, which is sent this checkout, or to a new "local" one."""
-    code = [str(Path(package.__path__[0])) for package in (tkernels, autotune)]
-    options: dict[str, Any] = {"runtime_env": {"py_modules": code}, "logging_level": "warning"}
     with contextlib.ExitStack() as stack:
+        # As the working folder: under `py_modules`, a node that was started in a checkout of its
+        # own would time that one's kernels.
+        code = stack.enter_context(tempfile.TemporaryDirectory())
+        for package in (tkernels, autotune):
+            bytecode = shutil.ignore_patterns("__pycache__")
+            shutil.copytree(package.__path__[0], Path(code, package.__name__), ignore=bytecode)
+        options: dict[str, Any] = {"runtime_env": {"working_dir": code}, "logging_level": "warning"}
         if address == "local":
             stack.enter_context(keeping_to_this_machine())
             options |= {"include_dashboard": False, "resources": {"TPU": 0}}
@@ -112,10 +120,10 @@ def distribute(order: Order, bench: Bench, nodes: dict[str, list[str]]) -> Itera
             start(_Task(gpu, nodes[gpu], list(cases)))
     while running and time.time() < order.deadline + order.timeout:  # tasks stop at the deadline
         ready: list[Any] = ray.wait(list(running), timeout=_POLL_SECONDS)[0]
-        if not ready:  # Ray would wait for ever for a lost node to come back
+        if not ready:  # Ray may wait for ever for a lost node to come back
             alive = _alive().keys()
             for stream in [each for each in running if alive.isdisjoint(running[each].nodes)]:
-                yield from abandon(running.pop(stream), "no node with this GPU is left")
+                yield from abandon(running.pop(stream), _NO_NODE)
         for stream in ready:
             task = running[stream]
             try:
@@ -124,7 +132,9 @@ def distribute(order: Order, bench: Bench, nodes: dict[str, list[str]]) -> Itera
                 del running[stream]
             except ray.exceptions.RayError as error:
                 del running[stream]
-                if task.attempts < _ATTEMPTS:
+                if _alive().keys().isdisjoint(task.nodes):
+                    yield from abandon(task, _NO_NODE)
+                elif task.attempts < _ATTEMPTS:
                     start(task)
                 else:
                     yield from abandon(task, f"its task died {_ATTEMPTS} times: {_cause(error)}")

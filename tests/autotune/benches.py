@@ -2,6 +2,9 @@
 
 import contextlib
 import json
+import os
+import threading
+import time
 from dataclasses import dataclass, field
 
 import torch
@@ -43,8 +46,10 @@ class Autotune:
         arguments = [command, "--results", self.results, *options]
         if command in ("prune", "sweep", "verify"):
             arguments += ["--jobs", jobs]
+        self._capsys.readouterr()
         status = cli.main([str(each) for each in arguments], bench)
         self.out, self.err = self._capsys.readouterr()
+        print(self.out, self.err)  # for the report, should the test fail
         return status
 
     def records(self, stage, name="sweep"):
@@ -52,6 +57,17 @@ class Autotune:
 
     def outcomes(self, stage, name="sweep"):
         return [outcome for record in self.records(stage, name) for outcome in record.outcomes]
+
+
+def hang_and_tell(path):
+    path.with_suffix(".new").write_text(str(os.getpid()))
+    path.with_suffix(".new").rename(path)
+    threading.Event().wait()
+
+
+def wait_for(condition):
+    while not condition():  # the test's own time limit ends this
+        time.sleep(0.1)
 
 
 def shapes_file(path, *elements, space="elementwise_flat", dtype="float32"):
