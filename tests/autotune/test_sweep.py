@@ -1,9 +1,7 @@
 import contextlib
-import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
@@ -11,9 +9,10 @@ import pytest
 import torch
 
 import tkernels
-from autotune import log
+from autotune import cli, log
 from autotune.grid import GRIDS
-from tests.autotune.benches import FLAT, SimulatedBench, shapes_file
+from tests.autotune.benches import FLAT, SimulatedBench, shapes_file, wait_for
+from tests.gpu.stages import STAGES
 from tests.tuning.simulated import FAVOURITE, NAME, simulated
 from tkernels.tuning import catalog, store
 from tkernels.tuning.space import spell
@@ -58,6 +57,18 @@ def test_a_verification_passes_when_both_targets_are_met(autotune):
     bench = SimulatedBench(slightly_favouring)
     assert [autotune(command, *FLAT, bench=bench) for command in ("sweep", "verify")] == [0, 0]
     assert "1.053x" in autotune.out
+
+
+def test_the_gpu_stages_follow_on_from_each_other_and_need_no_extra(tmp_path, monkeypatch, capsys):
+    for package in ("ray", "matplotlib"):
+        monkeypatch.setitem(sys.modules, package, None)
+    stages = [each[2:] for each in STAGES.values() if each[1] == "autotune"]
+    assert [each[0] for each in stages] == ["sweep", "report", "verify"]
+    for stage in stages:
+        arguments = [each.replace("{results}", str(tmp_path)) for each in stage]
+        fewer = [] if stage[0] == "report" else [*FLAT, "--jobs", "0"]
+        assert cli.main([*arguments, *fewer], SimulatedBench(slightly_favouring)) == 0
+    assert "No plot: matplotlib is not installed" in capsys.readouterr().out
 
 
 def test_candidates_that_do_not_load_crash_or_hang_are_passed_over_for_good(autotune):
@@ -114,17 +125,6 @@ def test_the_budget_stops_a_sweep_and_the_same_command_carries_on(autotune, monk
     assert len(autotune.records(log.RACE)) == 1
 
 
-def hang_and_tell(path):
-    path.with_suffix(".new").write_text(str(os.getpid()))
-    path.with_suffix(".new").rename(path)
-    threading.Event().wait()
-
-
-def wait_for(condition):
-    while not condition():  # the test's own time limit ends this
-        time.sleep(0.1)
-
-
 def is_running(pid):
     with contextlib.suppress(OSError):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
@@ -134,8 +134,7 @@ def is_running(pid):
 _KILLED = """
 import functools, pathlib, sys
 from autotune import cli
-from tests.autotune.benches import SimulatedBench
-from tests.autotune.test_sweep import hang_and_tell
+from tests.autotune.benches import SimulatedBench, hang_and_tell
 fault = functools.partial(hang_and_tell, pathlib.Path(sys.argv[2]))
 cli.main(sys.argv[3:], SimulatedBench(faults={sys.argv[1]: fault}))
 """

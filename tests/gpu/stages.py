@@ -18,6 +18,8 @@ TIME_LIMIT = 470
 
 _PYTEST = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 _PARALLEL = [*_PYTEST, "-n", str(min(os.cpu_count() or 1, 12)), "--dist", "worksteal"]
+_TUNING = ["--results", "{results}/autotune"]
+_TIMING = [*_TUNING, "--require-gpu", "--budget", "400"]
 
 # Arguments to Python. {results} is the folder for logs and other output.
 STAGES = {
@@ -25,6 +27,9 @@ STAGES = {
     "sweeps": [*_PARALLEL, "-m", "cuda and sweep"],
     "demo": ["-m", "tkernels", "demo", "--images", "64"],
     "stress": [*_PYTEST, "-m", "stress"],
+    "tuning": ["-m", "autotune", "sweep", *_TIMING],
+    "tuning-report": ["-m", "autotune", "report", *_TUNING],
+    "tuning-verify": ["-m", "autotune", "verify", *_TIMING],
 }
 
 
