@@ -24,7 +24,11 @@ _CUDA = [pytest.param("cuda", marks=pytest.mark.cuda)] if torch.cuda.is_availabl
 
 
 def pytest_addoption(parser):
-    parser.addoption("--compile-all", action="store_true", help="compile the sweeps' launches too")
+    parser.addoption(
+        "--compile-all",
+        action="store_true",
+        help="compile the sweeps' launches too, and run the tests marked thorough",
+    )
 
 
 def pytest_runtest_setup(item):
@@ -32,6 +36,9 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("kernel") and not mode.has_triton():
         pytest.skip("needs Triton")
+    on_gpu = item.get_closest_marker("cuda")
+    if item.get_closest_marker("thorough") and not (on_gpu or item.config.getoption("compile_all")):
+        pytest.skip("needs --compile-all")
 
 
 @pytest.fixture(autouse=True)

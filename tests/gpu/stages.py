@@ -23,10 +23,14 @@ _TIMING = [*_TUNING, "--require-gpu", "--budget", "400"]
 
 # Arguments to Python. {results} is the folder for logs and other output.
 STAGES = {
-    "suite": [*_PARALLEL, "-m", "cuda and not sweep and not stress"],
+    "check": ["-m", "tkernels", "check"],
+    "suite": [*_PARALLEL, "-m", "cuda and not sweep and not stress", "--ignore", "tests/rules"],
+    "rules": [*_PARALLEL, "-m", "cuda", "tests/rules"],
     "sweeps": [*_PARALLEL, "-m", "cuda and sweep"],
     "demo": ["-m", "tkernels", "demo", "--images", "64"],
     "stress": [*_PYTEST, "-m", "stress"],
+    "memcheck": ["-m", "tests.gpu.sanitize", "memcheck"],
+    "racecheck": ["-m", "tests.gpu.sanitize", "racecheck"],
     "tuning": ["-m", "autotune", "sweep", *_TIMING],
     "tuning-report": ["-m", "autotune", "report", *_TUNING],
     "tuning-verify": ["-m", "autotune", "verify", *_TIMING],

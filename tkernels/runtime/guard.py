@@ -1,6 +1,7 @@
 """When may a call skip torch's dispatcher? Only if nothing in it would have acted on the call."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +13,10 @@ _is_tracing = torch._C._is_tracing
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_mode = torch._C._is_torch_function_mode_enabled
 _functorch = torch._C._are_functorch_transforms_active
+_DIFFERENTIATION_KEYS = (
+    "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "FuncTorchGradWrapper",
+    "AutogradCPU", "ADInplaceOrView", "PythonTLSSnapshot",
+)  # fmt: skip
 
 DISPATCHER, AUTOGRAD, NOBODY = range(3)
 
@@ -36,6 +41,16 @@ def who_acts(tensors: Iterable[Any]) -> int:
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is active."""
     return _functorch() or forward_ad._current_level >= 0
+
+
+@contextlib.contextmanager
+def differentiating() -> Iterator[None]:
+    """Lets a reference use `torch.func`. Below a dispatch mode, the keys that it needs are off."""
+    with contextlib.ExitStack() as stack:
+        for name in _DIFFERENTIATION_KEYS:
+            key = torch._C._dispatch_key_parse(name)
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        yield
 
 
 def are_plain(tensors: Iterable[object]) -> bool:

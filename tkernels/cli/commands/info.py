@@ -6,13 +6,10 @@ not be used is marked with the reason.
 
 import argparse
 import collections
-import platform
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
-
-import tkernels
+from tkernels.cli import environment
 from tkernels.runtime import mode
 from tkernels.tuning import catalog, files, store
 from tkernels.tuning.entry import Entry
@@ -26,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    print(*_versions(), *_gpus(), sep="\n")
+    print(*environment.versions(), *environment.gpus(), sep="\n")
     print("\nLook-up order: cache, shipped table, nearest entry, heuristic")
     print(*_folder("Cache", store.cache_folder(), in_full=True), sep="\n")
     print(*_folder("Shipped tables", store.TABLES, in_full=args.all), sep="\n")
@@ -35,31 +32,6 @@ def run(args: argparse.Namespace) -> int:
         for name, space in catalog.spaces().items():
             print(f"  {name}: {len(space.candidates())} candidates over {', '.join(space.values)}")
     return 0
-
-
-def _versions() -> Iterator[str]:
-    yield f"tkernels {tkernels.__version__}"
-    yield f"Python {platform.python_version()}"
-    yield f"torch {torch.__version__}"
-    if mode.has_triton():
-        import triton
-
-        yield f"Triton {triton.__version__}"
-    else:
-        yield "Triton is not installed: only CPU tensors work"
-
-
-def _gpus() -> Iterator[str]:
-    if not torch.cuda.is_available():
-        yield "No GPU: CPU tensors run in plain torch"
-        return
-    for index in range(torch.cuda.device_count()):
-        gpu = torch.cuda.get_device_properties(index)
-        table = "a" if (store.TABLES / store.file_name(gpu.name)).exists() else "no"
-        yield (
-            f"GPU {index}: {gpu.name}, {gpu.multi_processor_count} multiprocessors, "
-            f"{table} shipped table"
-        )
 
 
 def _folder(title: str, folder: Path, in_full: bool) -> Iterator[str]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tkernels.ops.matching.reference import argmax_match
-from tkernels.runtime import dtypes
+from tkernels.runtime import dtypes, guard
 
 
 def box_iou(
@@ -32,7 +32,8 @@ def box_iou_backward(
     def forward(a: Tensor, b: Tensor) -> Tensor:
         return box_iou(a, b, *options[:-2], None)  # type: ignore[call-arg]
 
-    grads = torch.func.vjp(forward, boxes1.to(dtype), boxes2.to(dtype))[1](grad.to(dtype))
+    with guard.differentiating():
+        grads = torch.func.vjp(forward, boxes1.to(dtype), boxes2.to(dtype))[1](grad.to(dtype))
     return tuple(
         each if wanted else each.new_empty(0)
         for each, wanted in zip(grads, options[-2:], strict=True)

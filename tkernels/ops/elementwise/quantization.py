@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from torch.compiler import is_compiling
+
 from tkernels.runtime.dtypes import to_float32
 
 RULES = ("onert", "litert")
@@ -17,6 +19,10 @@ class Rescale(NamedTuple):
 
 
 def _scale(name: str, scale: float, rule: str) -> float:
+    if is_compiling():  # the multipliers come from its digits, so it cannot stay symbolic
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        scale = guard_scalar(scale)
     rounded = to_float32(scale)
     if not 0 < rounded < math.inf:
         raise ValueError(

@@ -1,0 +1,69 @@
+import contextlib
+
+import pytest
+import torch
+
+import tkernels
+from tkernels.cli import main
+from tkernels.cli.check.cases import CASES
+from tkernels.cli.commands import check
+from tkernels.runtime import mode
+
+pytestmark = pytest.mark.kernel
+
+
+def test_every_operator_passes(capsys):
+    assert main(["check"]) == 0
+    report = capsys.readouterr().out
+    assert f"torch {torch.__version__}\nTriton " in report
+    assert f"{len(CASES)} of {len(CASES)} passed" in report
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("operators", ["[a-l]*", "[m-r]*", "scatter", "scatter_*", "s[e-z]*"])
+def test_every_dtype_passes(operators):
+    assert main(["check", "--full", operators]) == 0
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("operators", ["box_*", "assign_boxes", "*scatter*", "segment_csr"])
+def test_the_large_inputs_pass(monkeypatch, operators):
+    """Their sums must be exact, or within the tolerance, in the kernels' order too."""
+    trials = check._trials
+    monkeypatch.setattr(check, "_trials", lambda case, _, full: trials(case, True, full))
+    assert main(["check", operators]) == 0
+
+
+def crash(a, b):
+    raise RuntimeError("an illegal memory access")
+
+
+@pytest.mark.parametrize(
+    ("faulty", "complaint"),
+    [
+        (lambda a, b: a + b + (a == 1), "result: Tensor-likes are not equal! Mismatched elements"),
+        (lambda a, b: a + b * 2 - b.detach(), "gradient 1: Tensor-likes are not close"),
+        (lambda a, b: (a + b).double(), "'dtype' do not match"),
+        (lambda a, b: (a + b, a.data.zero_())[0], "input 0 was modified"),
+        (crash, "float32, n = 37: RuntimeError: an illegal memory access"),
+    ],
+)
+def test_a_fault_is_reported_and_the_rest_still_run(monkeypatch, capsys, faulty, complaint):
+    def add(a, b):
+        is_reference = mode.current is mode.ORDINARY and a.is_cpu
+        return a + b if is_reference else faulty(a, b)
+
+    monkeypatch.setattr(tkernels, "add", add)
+    assert main(["check", "add", "eq", "--small"]) == 1
+    report = capsys.readouterr().out
+    assert complaint in report
+    assert "1 of 2 passed" in report
+    assert "Failed: add\n" in report
+
+
+def test_refusals(monkeypatch, capsys):
+    assert main(["check", "iou"]) == 1
+    assert "no operator matches 'iou'; they are box_iou, " in capsys.readouterr().err
+    monkeypatch.setattr(check, "kernel_backend", lambda: contextlib.nullcontext((None, None)))
+    assert main(["check"]) == 1
+    assert "Triton is not installed" in capsys.readouterr().err

@@ -1,0 +1,117 @@
+"""What is compiled, for which sizes and for which GPUs."""
+
+import collections
+
+import pytest
+import torch
+
+import tkernels
+from tests.rules.cases import CASES, each, is_plain, is_typical, make
+from tests.support import meta
+from tkernels.cli.check.verdict import outputs
+from tkernels.runtime import mode, wrapper
+
+pytestmark = pytest.mark.kernel
+compiler = pytest.importorskip("tkernels.runtime.compiler")
+
+SHAPED = [*filter(is_typical, CASES)]
+
+
+def launched(case, n, arch=90, dtype=None):
+    inputs = make(case, n, "meta", dtype=dtype)
+    with tkernels.testing.record(arch, compile=False) as launches:
+        outputs(case.run, inputs)
+    assert launches
+    return launches
+
+
+@each(SHAPED, quick=is_plain)
+def test_sizes_1_to_500_compile_each_kernel_at_most_12_times(case):
+    variants = collections.defaultdict(set)
+    for n in range(1, 501):
+        for position, plan in enumerate(launched(case, n).plans):
+            for launch in plan.launches:
+                variants[position, launch.name].add(compiler.specialisation(launch))
+    assert {name: len(found) for name, found in variants.items() if len(found) > 12} == {}
+
+
+def indices(*shape):
+    return meta(*shape, dtype=torch.int64)
+
+
+OF_THREE_SIZES = {
+    "box_iou": lambda b, n, m: tkernels.box_iou(meta(b, n, 4), meta(b, m, 4)),
+    "assign_boxes": lambda b, n, m: tkernels.assign_boxes(meta(b, n, 4), meta(m, 4), force="ties"),
+    "nms": lambda b, n, m: tkernels.nms(meta(b, n, 4), meta(b, n), 0.5, max_out=m),
+    "bipartite_match": lambda b, n, m: tkernels.bipartite_match(meta(b, n, m)),
+    "argmax_match": lambda b, n, m: tkernels.argmax_match(meta(b, n, m), force="best"),
+    "linear_assignment": lambda b, n, m: tkernels.linear_assignment(meta(b, n, m)),
+    "scatter": lambda b, n, m: tkernels.scatter(meta(n, m), indices(n), 0, b),
+    "scatter_max": lambda b, n, m: tkernels.scatter_max(meta(n, m), indices(n), 0, b),
+    "scatter_softmax": lambda b, n, m: tkernels.scatter_softmax(meta(n, m), indices(n), 0, b),
+    "segment_csr": lambda b, n, m: tkernels.segment_csr(meta(n, m), indices(b + 1)),
+    "scatter_nd": lambda b, n, m: tkernels.scatter_nd(meta(b, m), indices(n, 1), meta(n, m)),
+    "flat": lambda b, n, m: tkernels.add(meta(b, n, m), meta(b, n, m)),
+    "row": lambda b, n, m: tkernels.add(meta(b, n, m), meta(m)),
+    "channel": lambda b, n, m: tkernels.add(meta(b, n, m), meta(n, 1)),
+    "transposed": lambda b, n, m: tkernels.add(meta(b, n, m), meta(b, m, n).mT),
+}
+
+
+@pytest.mark.parametrize("name", OF_THREE_SIZES)
+def test_every_size_may_change_at_once(name):
+    """An axis of length 1 has no stride, so it would make another layout."""
+    variants = collections.defaultdict(set)
+    for sizes in (2 ** (1 + torch.rand(400, 3) * torch.tensor([5, 11, 11]))).long().tolist():
+        with tkernels.testing.record(compile=False) as launches:
+            OF_THREE_SIZES[name](*sizes)
+        seen = collections.Counter()
+        for each_launch in launches:  # one kernel may serve two steps of a call
+            seen[each_launch.name] += 1
+            step = each_launch.name, seen[each_launch.name]
+            variants[step].add(compiler.specialisation(each_launch.launch))
+    assert {step: len(found) for step, found in variants.items() if len(found) > 12} == {}
+
+
+def test_numbers_are_not_compiled_in():
+    with tkernels.testing.record(compile=False) as launches:
+        for number in (1, 2, 16, 17, 2**40):
+            tkernels.add(indices(9), number, alpha=number + 1)
+            tkernels.argmax_match(meta(3, 9), number, 1 / number)
+            tkernels.nms(meta(9, 4), meta(9), 1 / number)
+            tkernels.box_iou(meta(9, 4), meta(9, 4), mode="ciou", offset=number, eps=1 / number)
+    assert len({compiler.specialisation(each.launch) for each in launches}) == len(launches) / 5
+
+
+def test_new_sizes_leave_every_cache_bounded(monkeypatch):
+    monkeypatch.setattr(mode, "PLAN_CACHE_SIZE", 50)
+
+    def sizes_of_caches(sizes):
+        for n in sizes:
+            tkernels.box_iou(meta(7, 4), meta(n, 4))
+            tkernels.scatter(meta(n, 8), meta(n, dtype=torch.int64), 0, n)
+            tkernels.add(meta(n, 5), meta(n, 1))
+        for plan in launches.plans:
+            kernels = [wrapper.Loaded(compiler.specialisation(each)) for each in plan.launches]
+            wrapper.wrap(plan, wrapper.Host(*[None] * 5), kernels)
+        launches.plans.clear()
+        return len(mode.current.plans), len(compiler._specialisations), len(wrapper._makers)
+
+    with tkernels.testing.record(compile=False) as launches:
+        first = sizes_of_caches([*range(1, 300), *range(400, 500)])
+        assert sizes_of_caches(range(300, 400)) == first
+    assert first[0] == 50
+
+
+@pytest.mark.thorough
+@each(SHAPED)
+def test_the_largest_checked_size_compiles_cleanly(case):
+    for launch in launched(case, case.largest):
+        tkernels.testing.audit(launch.compiled)
+
+
+@each(filter(is_plain, CASES), quick=lambda case: case.operator == "scatter")
+@pytest.mark.parametrize("arch", [80, 100, "gfx942"])
+def test_other_gpus(case, arch):
+    for launch in launched(case, 1000, arch):
+        assert launch.compiled.asm["cubin" if isinstance(arch, int) else "hsaco"]

@@ -1,0 +1,153 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
+
+from tests.rules.cases import CASES, DEVICES, PLAINEST, assert_agrees, each, make
+from tkernels.cli.check.verdict import differences, outputs
+from tkernels.runtime import mode
+
+pytestmark = pytest.mark.parametrize("device", DEVICES)
+DIFFERENTIABLE = [case for case in CASES if case.differentiable]
+
+
+@each()
+def test_autocast_changes_nothing(case, device):
+    def run(*inputs):
+        with torch.autocast(device, torch.bfloat16):
+            return case.run(*inputs)
+
+    assert_agrees(case, run, make(case, device=device))
+
+
+@each()
+def test_inference_mode(case, device):
+    def run(*inputs):
+        with torch.inference_mode():
+            return case.run(*(x.clone() for x in inputs))
+
+    assert_agrees(case, run, make(case, device=device, gradients=False))
+
+
+@each()
+def test_meta_tensors_describe_results_and_gradients(case, device):
+    def layouts(on):
+        found = outputs(case.run, make(case, device=on))
+        assert all(x.device.type == on for x in found.values())
+        return {name: (x.shape, x.dtype, x.stride()) for name, x in found.items()}
+
+    assert layouts("meta") == layouts(device)
+
+
+@each()
+def test_gradients_flow_only_where_promised(case, device):
+    inputs = make(case._replace(differentiable=True), device=device)
+    if case.form in ("out", "into"):
+        with pytest.raises(RuntimeError, match="gradient"):
+            case.run(*inputs)
+    else:
+        assert tree_leaves(case.run(*inputs))[0].requires_grad == case.differentiable
+
+
+@each()
+def test_other_defaults_for_new_tensors_change_nothing(case, device):
+    def run(*inputs):
+        torch.set_default_dtype(torch.float64)
+        try:
+            with torch.device("meta"):
+                return case.run(*inputs)
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    assert_agrees(case, run, make(case, device=device))
+
+
+def test_threads_share_a_plan_cache_that_keeps_overflowing(device, monkeypatch):
+    monkeypatch.setattr(mode, "PLAN_CACHE_SIZE", 5)
+    mode.current.forget()
+    work = [[(case, make(case, n, device)) for case in PLAINEST] for n in (13, 13, 14, 15)]
+    together = threading.Barrier(len(work))
+
+    def run(calls):
+        together.wait()
+        return [outputs(case.run, inputs) for case, inputs in calls]
+
+    with ThreadPoolExecutor(len(work)) as pool:
+        results = list(pool.map(run, work))
+    for calls, found in zip(work, results, strict=True):
+        for (case, inputs), actual in zip(calls, found, strict=True):
+            assert not list(differences(case, actual, outputs(case.run, inputs)))
+    assert len(mode.current.plans) <= 5
+
+
+def of_the_first(case, device):
+    """A float64 input, and the case's first result as a function of it."""
+    x, *rest = make(case, 5, device, gradients=False, dtype=torch.float64)
+    return x, lambda x: tree_leaves(case.run(x, *rest))[0]
+
+
+def right_or_refused(case, attempt, expected):
+    try:
+        actual = attempt()
+    except NotImplementedError as error:
+        assert "not supported" in str(error) or "no second derivative" in str(error)  # noqa: PT017
+    else:
+        torch.testing.assert_close(actual, expected())
+
+
+@each(DIFFERENTIABLE)
+def test_forward_mode_is_right_or_refused(case, device):
+    x, fn = of_the_first(case, device)
+    tangent = torch.rand_like(x)
+
+    def forward():
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(fn(forward_ad.make_dual(x, tangent))).tangent
+
+    def expected():
+        return torch.autograd.functional.jacobian(fn, x).flatten(-x.dim()) @ tangent.flatten()
+
+    right_or_refused(case, forward, expected)
+    right_or_refused(case, lambda: torch.func.jvp(fn, (x,), (tangent,))[1], expected)
+
+
+@each(DIFFERENTIABLE)
+def test_func_grad_is_right_or_refused(case, device):
+    x, fn = of_the_first(case, device)
+    right_or_refused(
+        case,
+        lambda: torch.func.grad(lambda x: fn(x).square().sum())(x),
+        lambda: torch.autograd.grad(fn(x.requires_grad_()).square().sum(), x)[0],
+    )
+
+
+@each(DIFFERENTIABLE)
+def test_second_derivatives_are_right_or_refused(case, device):
+    x, fn = of_the_first(case, device)
+    x, direction = (x + torch.rand_like(x) / 8).requires_grad_(), torch.rand_like(x)  # no ties
+
+    def slope(x, **options):
+        return torch.autograd.grad(fn(x).square().sum(), x, **options)[0]
+
+    def curvature():
+        first = slope(x, create_graph=True)
+        return torch.autograd.grad(first, x, direction)[0] if first.requires_grad else 0 * x
+
+    def by_differences():
+        return (slope(x + 1e-6 * direction) - slope(x - 1e-6 * direction)) / 2e-6
+
+    right_or_refused(case, lambda: curvature().float(), lambda: by_differences().float())
+
+
+@each([case for case in CASES if case.form not in ("out", "into")])
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_vmap(case, device):
+    batch = [make(case, device=device, gradients=False) for _ in range(3)]
+    stacked = [torch.stack(each) for each in zip(*batch, strict=True)]
+    one_by_one = zip(*(tree_leaves(case.run(*inputs)) for inputs in batch), strict=True)
+    torch.testing.assert_close(
+        tree_leaves(torch.vmap(case.run)(*stacked)), [torch.stack(each) for each in one_by_one]
+    )

@@ -1,0 +1,46 @@
+"""Random CPU inputs that grow with `n`. They are coarse, so ties abound and sums are exact."""
+
+import torch
+from torch import Tensor
+
+Inputs = tuple[Tensor, ...]
+
+
+def values(dtype: torch.dtype, *shape: int) -> Tensor:
+    """Quarters from 1/4 to 4, or integers from 1 to 16."""
+    if dtype == torch.bool:
+        return torch.rand(shape) < 0.5
+    counts = torch.randint(1, 17, shape)
+    return (counts / 4 if dtype.is_floating_point else counts).to(dtype)
+
+
+def signed(dtype: torch.dtype, *shape: int) -> Tensor:
+    x = values(dtype, *shape)
+    return x.where(torch.rand(shape) < 0.5, -x) if dtype.is_signed else x
+
+
+def factors(dtype: torch.dtype, *shape: int) -> Tensor:
+    """Ones of either sign, and a few twos and zeros: no product of them overflows."""
+    x = signed(dtype, *shape).sign()
+    x.view(-1)[:8:2], x.view(-1)[1:2] = 2, 0
+    return x
+
+
+def boxes(dtype: torch.dtype, *shape: int) -> Tensor:
+    """Corners of boxes with positive area, of which about half overlap."""
+    return torch.randint(1, 60, (*shape, 2, 2)).cumsum(-2).flatten(-2).to(dtype)
+
+
+def mask(*shape: int) -> Tensor:
+    return torch.rand(shape) < 0.9
+
+
+def slots(n: int, count: int) -> Tensor:
+    """`n` indices below `count`, half of them to one slot."""
+    return torch.randint(count, (n,)).masked_fill(torch.rand(n) < 0.5, count // 2)
+
+
+def offsets(n: int, count: int) -> Tensor:
+    """Cuts `n` rows into `count` runs."""
+    cuts = torch.randint(n + 1, (count - 1,)).sort().values
+    return torch.cat([torch.tensor([0]), cuts, torch.tensor([n])])
