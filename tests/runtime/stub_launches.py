@@ -117,7 +117,15 @@ def main(library):
     torch.cuda.device = active.switch_device
 
     with mode.use(active):
-        calls()
+        full = RuntimeError("out of memory")
+        with mock.patch.object(driver.utils, "load_binary", side_effect=full):
+            try:
+                calls()
+            except RuntimeError as error:
+                assert error is full
+        assert not active.received
+
+        calls()  # a load that failed is tried again
         launches = len(active.received)
         active.device = 1  # another device is current, and must be so again afterwards
         calls()

@@ -36,8 +36,10 @@ def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
 
 
 def _direct(kernel: CompiledKernel) -> Loaded:
-    start = kernel.run  # loads the binary onto the current device
-    return Loaded(start, kernel.function, kernel.packed_metadata)
+    # Loads the binary onto the current device. `run` does too, but leaves `function` unset if an
+    # earlier load has failed, or another thread is in the middle of one.
+    kernel._init_handles()
+    return Loaded(kernel.run, kernel.function, kernel.packed_metadata)
 
 
 def _ordinary(kernel: CompiledKernel) -> Loaded:
