@@ -76,7 +76,7 @@ DAMAGE = {
     "entries must be a list": lambda text: '{"format": 1}',
     r"config.COLS must be int, got 512.0": lambda text: text.replace("512", "512.0"),
     "no tensor has the sizes elements=-1": lambda text: text.replace("4096", "-1"),
-    r"entries\[0\].triton must be str, got null": lambda text: text.replace('"triton"', '"t"'),
+    r"entries\[0\].triton is missing": lambda text: text.replace('"triton"', '"t"'),
 }
 
 

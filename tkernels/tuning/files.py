@@ -34,7 +34,7 @@ def parse(text: str | bytes) -> dict[str, Any]:
         raise FormatError(f"not valid JSON ({error})") from None
     version = document.get("format") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
-        raise FormatError('expected an object with a "format" number')
+        raise FormatError(f'expected an object with a "format" number, written like {FORMAT}')
     if version > FORMAT:
         raise FormatError(f"format {version} needs a newer tkernels; this one reads up to {FORMAT}")
     return document
@@ -55,13 +55,13 @@ def build(kind: type[_T], value: Any, where: str) -> _T:
         built = {key: build(args[1], item, f"{where}.{key}") for key, item in value.items()}
     elif dataclasses.is_dataclass(kind):
         _expect(isinstance(value, dict), where, "an object", value)
-        fields = {
-            field.name: build(
-                _hints(kind)[field.name], value.get(field.name), f"{where}.{field.name}"
-            )
-            for field in dataclasses.fields(kind)
-            if field.name in value or field.default is field.default_factory  # both MISSING
-        }
+        fields = {}
+        for field in dataclasses.fields(kind):
+            name = field.name
+            if name in value:
+                fields[name] = build(_hints(kind)[name], value[name], f"{where}.{name}")
+            elif field.default is field.default_factory:  # both MISSING
+                raise FormatError(f"{where}.{name} is missing")
         built = kind(**fields)
     else:
         _expect(
