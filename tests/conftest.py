@@ -55,6 +55,8 @@ def _run_on(request):
         return
     if not request.node.get_closest_marker("may_launch_nothing"):
         assert backend.launches, "no kernel ran"
+    if request.node.get_closest_marker("compiled_elsewhere"):
+        return
     if request.config.getoption("compile_all") or not request.node.get_closest_marker("sweep"):
         backend.audit()
 

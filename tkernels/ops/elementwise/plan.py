@@ -14,8 +14,6 @@ from tkernels.runtime import dtypes
 from tkernels.runtime.layout import Strided, cdiv, divisor, merge, multiple, strided
 from tkernels.runtime.plan import Const, Operand, Plan, Scalar
 
-_SHORT = 16  # an axis shorter than this cannot fill a side of a tile
-
 
 class _Mapping(NamedTuple):
     """Which of the result's axes make up the kernel's three."""
@@ -86,16 +84,10 @@ def _launch(
     edge = config["COLS"] if tiled else 4 * 32 * config["num_warps"]
     whole_tiles, left_over = divmod(cols, config["COLS"])
     row_tiles, col_tiles = cdiv(rows, config["ROWS"]), whole_tiles + cdiv(left_over, edge)
-    views = [
-        strided(x, groups[0], groups[1], groups[2], widest.vector)
-        if isinstance(x, Operand)
-        else Strided(x, (), (), ())
-        for x in (out, *inputs)
-    ]
     plan.launch(
         kernels.binary_kernel,
         batches * row_tiles * col_tiles,
-        *views,
+        *(_view(x, groups, widest.vector if tiled else 1) for x in (out, *inputs)),
         params,
         Types(*map(Const, types)),  # type: ignore[arg-type]
         multiple(rows, widest.vector if space is spaces.TRANSPOSED else 1),
@@ -106,6 +98,16 @@ def _launch(
         EDGE_COLS=edge,
         **config,
     )
+
+
+def _view(x: Operand | Scalar, groups: Sequence[Sequence[int]], vector: int) -> Strided:
+    if isinstance(x, Scalar):
+        return Strided(x, (), (), ())
+    # To mark only some strides as whole vectors would widen nothing, and compile more variants.
+    strides = [stride for group in groups for _, stride in merge(x, group)]
+    aligned = all(stride == 1 or stride % vector == 0 for stride in strides)
+    batch, rows, cols = groups
+    return strided(x, batch, rows, cols, vector if aligned else 1)
 
 
 def _run(tensors: list[Operand], axes: list[int]) -> list[int]:
@@ -129,19 +131,21 @@ def _choose_mapping(tensors: list[Operand], vector: int) -> _Mapping:
     def length(group: list[int]) -> int:
         return math.prod(out.shape[axis] for axis in group)
 
-    if length(inner) < _SHORT:
-        return _Mapping(spaces.GATHERED, (), (), axes)
+    gathered = _Mapping(spaces.GATHERED, (), (), axes)
+    if length(inner) < spaces.SHORT:
+        return gathered
     for x in tensors:
         across = [place for place, axis in enumerate(outer) if x.strides[axis] == 1]
         if x.strides[inner[-1]] > 1 and across:
             rows = _run(tensors, outer[: across[-1] + 1])
-            if length(rows) >= _SHORT:
-                batch = [axis for axis in outer if axis not in rows]
-                return _Mapping(spaces.TRANSPOSED, batch, rows, inner)
+            if length(rows) < spaces.SHORT and length(inner) < spaces.LONG:
+                return gathered
+            batch = [axis for axis in outer if axis not in rows]
+            return _Mapping(spaces.TRANSPOSED, batch, rows, inner)
 
     # Rows of an odd length are misaligned. If only broadcast operands have rows at all, stream the
     # others flat and let those gather from the cache.
     streamed = [x for x in tensors if all(x.strides[axis] for axis in axes)]
     if length(inner) % vector and all(len(merge(x, axes)) == 1 for x in streamed):
-        return _Mapping(spaces.GATHERED, (), (), axes)
+        return gathered
     return _Mapping(spaces.ROWS, (), outer, inner)

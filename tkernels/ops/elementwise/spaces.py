@@ -6,6 +6,9 @@ from tkernels.runtime.layout import cdiv
 from tkernels.runtime.plan import VECTOR_BYTES, Gpu
 from tkernels.tuning import Config, Space
 
+SHORT = 16  # an axis shorter than this cannot fill a side of a square tile
+LONG = 256  # a flat tile serves it instead, if the other axis is as long as this
+
 _WARPS = (2, 4, 8)
 
 
@@ -42,6 +45,8 @@ def _rows(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
 
 def _transposed(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
     """Runs of at least 64 bytes both ways, so that every sector fetched is used."""
+    if rows < SHORT:  # such as an image's three channels
+        return {"ROWS": 4, "COLS": LONG, "num_warps": 4}
     side = 64 if dtype.itemsize <= 2 else 32
     return {"ROWS": side, "COLS": side, "num_warps": 8 if dtype.itemsize in (2, 8) else 4}
 
@@ -61,7 +66,7 @@ ROWS = Space(
 )
 TRANSPOSED = Space(
     "elementwise_transposed",
-    {"ROWS": (16, 32, 64, 128), "COLS": (16, 32, 64, 128), "num_warps": (4, 8)},
+    {"ROWS": (4, 16, 32, 64, 128), "COLS": (16, 32, 64, 128, LONG), "num_warps": (4, 8)},
     _transposed,
     _per_thread_is_sane,
 )

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,6 +43,20 @@ def _dividing(divide: Callable[[Tensor, Tensor], Tensor], odd: bool) -> Callable
     return guarded
 
 
+def _modulo(rule: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    """On the CPU, torch gives NaN where the quotient overflows. NumPy, like a GPU, is exact."""
+
+    def exact(a: Tensor, b: Tensor) -> Tensor:
+        result = rule(a, b)
+        if torch.compiler.is_compiling() or not result.isnan().any():
+            return result
+        with np.errstate(invalid="ignore"):
+            reduced = np.fmod(a.numpy(force=True), b.numpy(force=True))
+        return rule(torch.as_tensor(reduced, device=a.device), b)
+
+    return _dividing(exact, odd=False)
+
+
 def _power(exponent: float) -> Row:
     return Row(lambda a, b: torch.pow(a, exponent), NUMBERS, public="pow")
 
@@ -59,8 +74,8 @@ TABLE = {
     "floor_divide": Row(
         _dividing(lambda a, b: torch.div(a, b, rounding_mode="floor"), odd=True), NUMBERS
     ),
-    "remainder": Row(_dividing(torch.remainder, odd=False), NUMBERS),
-    "fmod": Row(_dividing(torch.fmod, odd=False), NUMBERS),
+    "remainder": Row(_modulo(torch.remainder), NUMBERS),
+    "fmod": Row(_modulo(torch.fmod), NUMBERS),
     "pow": Row(torch.pow, NUMBERS),
     **{name: _power(exponent) for name, exponent in FIXED_POWERS.items()},
     "atan2": Row(torch.atan2, floating=True),
