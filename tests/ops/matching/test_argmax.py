@@ -7,7 +7,7 @@ import tkernels
 from tests.ops.matching import serial
 from tests.ops.matching.test_bipartite import special, tie_heavy
 from tests.support import FLOATS, INF, assert_equal, dtypes
-from tkernels.ops.matching import spaces
+from tkernels.ops.matching import api, spaces
 
 forces = pytest.mark.parametrize("force", ["none", "ties", "best", "bipartite"])
 
@@ -45,6 +45,16 @@ def test_ragged_with_masks(backend, force):
     assert_equal(
         tuple(backend(tkernels.argmax_match, score, 3, 2, force=force, **options)), expected
     )
+
+
+def test_a_tile_may_overhang_the_last_row_that_int32_can_number(kernels, monkeypatch):
+    monkeypatch.setattr(api._ARGMAX_MATCH, "_prepare", None)  # so that the rows before go unread
+    rows = 2**31 - 1
+
+    def match(score, offsets):
+        return tkernels.argmax_match(score.expand(rows, 2), row_offsets=offsets).indices
+
+    assert kernels(match, torch.ones(2), torch.tensor([rows - 3, rows])).tolist() == [[0, 0]]
 
 
 @dtypes(FLOATS)

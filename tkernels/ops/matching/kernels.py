@@ -152,8 +152,9 @@ def assign_kernel(
     best = tl.full(best_row.shape, LOWEST, high.dtype)
     forced_by = tl.full(best_row.shape, UNMATCHED, tl.int32)  # the highest row that forces it
     for first in range(first_row, end, ROWS):
-        row = tl.cast(first + lanes, tl.int32)
+        row = tl.cast(first, end.dtype) + lanes  # lanes past the end may not fit int32
         present = real_rows(problems, problem, row, end)
+        row = row.to(tl.int32)
         if ROWS > 1 or present:
             score = scores.in_row(scores.source, columns, problem, row, present & real)
             better = present & beats(score, row, best, best_row)
