@@ -11,7 +11,7 @@ RUN := $(VENV)/bin/python
 needs = $(VENV)/.has-$(1)
 endif
 
-.PHONY: demo test lint gpu
+.PHONY: demo test lint docs gpu
 
 demo: $(call needs,plot)
 	$(RUN) -m tkernels demo $(ARGS)
@@ -23,6 +23,9 @@ lint: $(call needs,dev)
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+
+docs: $(call needs,test)
+	$(RUN) -m tests.docs.reference
 
 # Never installs: a machine with a GPU has its own torch, and may have no network.
 gpu:
