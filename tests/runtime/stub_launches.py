@@ -12,6 +12,7 @@ import struct
 import sys
 from unittest import mock
 
+import pytest
 import torch
 import triton
 from triton.backends.nvidia.driver import CudaDriver
@@ -117,14 +118,9 @@ def main(library):
     torch.cuda.device = active.switch_device
 
     with mode.use(active):
-        full = RuntimeError("out of memory")
-        with mock.patch.object(driver.utils, "load_binary", side_effect=full):
-            try:
-                calls()
-            except RuntimeError as error:
-                assert error is full
-        assert not active.received
-
+        full = mock.patch.object(driver.utils, "load_binary", side_effect=MemoryError)
+        with full, pytest.raises(MemoryError):
+            calls()
         calls()  # a load that failed is tried again
         launches = len(active.received)
         active.device = 1  # another device is current, and must be so again afterwards

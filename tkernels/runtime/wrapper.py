@@ -43,7 +43,8 @@ class Loaded(NamedTuple):
 def wrap(plan: Plan, host: Host, kernels: Sequence[Loaded]) -> Callable[..., Any]:
     """The function that runs `plan`, given a kernel for each of its launches."""
     loaded = iter(kernels)
-    forms, steps = [], []
+    forms: list[tuple[Any, ...]] = []
+    steps: list[tuple[Any, ...]] = []
     for step in plan.steps:
         if isinstance(step, Launch):
             forms.append(step.parts.form)
