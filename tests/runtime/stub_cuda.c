@@ -16,4 +16,4 @@ int cuPointerGetAttribute(void **data, int attribute, void *pointer) { *data = p
 SUCCEED(cuCtxGetDevice) SUCCEED(cuCtxGetLimit) SUCCEED(cuCtxSetCurrent) SUCCEED(cuCtxSetLimit)
 SUCCEED(cuDeviceGet) SUCCEED(cuDevicePrimaryCtxRetain) SUCCEED(cuDriverGetVersion)
 SUCCEED(cuFuncSetAttribute) SUCCEED(cuFuncSetCacheConfig) SUCCEED(cuGetErrorString)
-SUCCEED(cuModuleUnload) SUCCEED(cuPointerGetAttributes)
+SUCCEED(cuModuleUnload) SUCCEED(cuPointerGetAttributes) SUCCEED(cuStreamIsCapturing)

@@ -51,6 +51,7 @@ def test_tensors_whose_memory_is_not_their_value(backend):
 @pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
 )
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no tracer")
 def test_tracing(backend):
     traced = torch.jit.trace(lambda x: tkernels.mul(x, x), backend.put(torch.ones(2)))
     assert backend(traced, torch.tensor([2.0, 3])).tolist() == [4, 9]

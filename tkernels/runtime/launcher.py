@@ -13,7 +13,7 @@ from tkernels.runtime import compiler
 from tkernels.runtime.plan import Gpu, Plan
 from tkernels.runtime.wrapper import Host, Loaded, wrap
 
-DIRECT_LAUNCH = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "8"])
+DIRECT_LAUNCH = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "8"], ["3", "9"])
 """Whether `CompiledKernel.run` is known to take its arguments in the order that `wrapper` uses."""
 
 

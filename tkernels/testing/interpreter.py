@@ -26,6 +26,8 @@ from tkernels.testing.memory import DeviceAssertion, KernelFault, Memory, poison
 
 _BUILDER = stock.interpreter_builder
 _MISSING = object()
+# What follows the builder, pointer, mask and default of a load varies with Triton's version.
+_NO_HINTS = [None] * (InterpreterBuilder.create_masked_load.__code__.co_argcount - 4)
 
 
 def run_plan(plan: Plan, args: Sequence[Any], rng: random.Random | None) -> Any:
@@ -122,8 +124,8 @@ class _Run:
         self._order.pause()
         _BUILDER.set_grid_idx(program, 0, 0)
 
-    def _load(self, ptr: Any, mask: Any, other: Any, cache: Any, evict: Any, volatile: Any) -> Any:
-        if volatile:
+    def _load(self, ptr: Any, mask: Any, other: Any, *hints: Any) -> Any:
+        if volatile := hints[-1]:
             self._pause()
         lanes = _lanes(ptr, mask)
         real = self._memory.load(self._program, ptr.data, lanes, bool(volatile))
@@ -133,7 +135,7 @@ class _Run:
             other = TensorHandle(np.full(lanes.shape, junk, stock._get_np_dtype(dtype)), dtype)
         return _read(TensorHandle(real, ptr.dtype), lanes, other)
 
-    def _store(self, ptr: Any, value: Any, mask: Any, cache: Any, evict: Any) -> None:
+    def _store(self, ptr: Any, value: Any, mask: Any, *hints: Any) -> None:
         lanes = _lanes(ptr, mask)
 
         def changes(addresses: np.ndarray) -> np.ndarray:
@@ -144,7 +146,7 @@ class _Run:
         real = self._memory.store(self._program, ptr.data, lanes, changes)
         lanes_handle = TensorHandle(lanes, tl.int1)
         InterpreterBuilder.create_masked_store(
-            _BUILDER, TensorHandle(real, ptr.dtype), value, lanes_handle, cache, evict
+            _BUILDER, TensorHandle(real, ptr.dtype), value, lanes_handle, *hints
         )
         if changes(real).any():
             raise KernelFault("race: two lanes of one store write different values to an element")
@@ -175,7 +177,7 @@ def _lanes(ptr: TensorHandle, mask: TensorHandle) -> np.ndarray:
 
 def _read(ptr: TensorHandle, lanes: np.ndarray, other: TensorHandle) -> TensorHandle:
     mask = TensorHandle(lanes, tl.int1)
-    return InterpreterBuilder.create_masked_load(_BUILDER, ptr, mask, other, None, None, False)
+    return InterpreterBuilder.create_masked_load(_BUILDER, ptr, mask, other, *_NO_HINTS)
 
 
 @functools.cache
