@@ -1,0 +1,77 @@
+"""torchvision's box operators, and assignment as one batched expression for `torch.compile`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from perf.results import COMPILED
+from perf.rivals import matching
+from perf.workload import Contender, Inputs
+
+
+def torchvision(function: str, **options: Any) -> Contender:
+    def run(*inputs: Tensor) -> Tensor:
+        from torchvision import ops
+
+        return getattr(ops, function)(*inputs, **options)
+
+    return Contender("torchvision", run, needs="torchvision")
+
+
+def _area(x: Tensor) -> Tensor:
+    return (x[..., 2] - x[..., 0]) * (x[..., 3] - x[..., 1])
+
+
+def _shared(a: Tensor, b: Tensor) -> Tensor:
+    a = a.unsqueeze(-2)
+    width, height = (
+        (a[..., i + 2].minimum(b[:, i + 2]) - a[..., i].maximum(b[:, i])).clamp(min=0)
+        for i in (0, 1)
+    )
+    return width * height
+
+
+def iou(a: Tensor, b: Tensor) -> Tensor:
+    """`[..., N, 4]` with `[M, 4]`, by torchvision's arithmetic."""
+    shared = _shared(a, b)
+    return shared / (_area(a).unsqueeze(-1) + _area(b) - shared)
+
+
+IOF = Contender("torch", lambda a, b: _shared(a, b) / _area(a).unsqueeze(-1))
+
+
+def assignment(high: float, low: float, force: str) -> tuple[Contender, ...]:
+    """The loop's matcher breaks the graph at every image, so the batched form is compiled."""
+
+    def unpad(gt: Tensor, anchors: Tensor, mask: Tensor, counts: Sequence[int]) -> Inputs:
+        return [boxes[:count] for boxes, count in zip(gt, counts, strict=True)], anchors
+
+    def loop(images: list[Tensor], anchors: Tensor) -> list[Tensor]:
+        from torchvision.ops import box_iou
+
+        matcher = matching.matcher(high, low, force)
+        return [matcher(box_iou(boxes, anchors)) for boxes in images]
+
+    def batched(gt: Tensor, anchors: Tensor, mask: Tensor, counts: Sequence[int]) -> Tensor:
+        return matching.argmax(iou(gt, anchors), mask, high, low, force)
+
+    if force == "bipartite":  # torchvision has no such matcher
+        return (Contender("torch", batched),)
+    return Contender("torchvision", loop, "torchvision", unpad), Contender(COMPILED, batched)
+
+
+def nms(threshold: float) -> Contender:
+    def loop(boxes: Tensor, scores: Tensor, labels: Tensor) -> list[Tensor]:
+        from torchvision.ops import batched_nms
+
+        return [batched_nms(*image, threshold) for image in zip(boxes, scores, labels, strict=True)]
+
+    return Contender("torchvision", loop, needs="torchvision")
+
+
+def stacked(rows: Tensor | Sequence[Tensor], length: int) -> Tensor:
+    """A loop's results as one tensor, padded with -1."""
+    pad = torch.nn.functional.pad
+    return torch.stack([pad(row, (0, length - len(row)), value=-1) for row in rows])

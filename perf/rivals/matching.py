@@ -1,0 +1,74 @@
+"""Matching in torchvision, in batched torch and in SciPy. Scores are `[B, R, C]`."""
+
+from collections.abc import Callable, Sequence
+from math import inf
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def matcher(high: float, low: float, force: str) -> Callable[[Tensor], Tensor]:
+    from torchvision.models.detection._utils import Matcher, SSDMatcher
+
+    return SSDMatcher(high) if force == "best" else Matcher(high, low, force == "ties")
+
+
+def argmax(score: Tensor, mask: Tensor, high: float, low: float, force: str) -> Tensor:
+    """What `matcher` does to each image, with no loop over them."""
+    score = score.masked_fill(~mask[..., None], -inf)
+    best, row = score.max(1)
+    matches = torch.where(best >= high, row, torch.where(best >= low, -2, -1))
+    if force == "ties":
+        forced = ((score == score.amax(2, keepdim=True)) & mask[..., None]).any(1)
+        return torch.where(forced, row, matches)
+    if force == "none":
+        return matches
+    cols = score.argmax(2) if force == "best" else greedy_in_rounds(score, mask)
+    rows = torch.where(mask & (cols >= 0), torch.arange(mask.shape[1], device=mask.device), -1)
+    owner = torch.full_like(row, -1).scatter_reduce(1, cols.clamp(min=0), rows, "amax")
+    return torch.where(owner >= 0, owner, matches)
+
+
+def _eligible(score: Tensor, mask: Tensor) -> Tensor:
+    return score.masked_fill(~(mask[..., None] & (score >= 1e-6)), -inf)
+
+
+def greedy_serially(score: Tensor, mask: Tensor) -> Tensor:
+    """The best pair of every problem, once for each row. It never waits for the GPU."""
+    score = _eligible(score, mask)
+    batch, rows, cols = score.shape
+    row_to_col = torch.full((batch, rows), -1, device=score.device)
+    for _ in range(min(rows, cols)):
+        best, at = score.flatten(1).max(1, keepdim=True)
+        row, col = at // cols, at % cols
+        row_to_col.scatter_reduce_(1, row, torch.where(best > -inf, col, -1), "amax")
+        score.scatter_(1, row[..., None].expand(-1, 1, cols), -inf)
+        score.scatter_(2, col[..., None].expand(-1, rows, 1), -inf)
+    return row_to_col
+
+
+def greedy_in_rounds(score: Tensor, mask: Tensor) -> Tensor:
+    """Every pair that is best in both its row and its column, until none is left."""
+    score = _eligible(score, mask)
+    rows = torch.arange(score.shape[1], device=score.device)
+    row_to_col = torch.full(mask.shape, -1, device=score.device)
+    while True:
+        (best, col), best_row = score.max(2), score.max(1).indices
+        won = (best > -inf) & (best_row.gather(1, col) == rows)
+        if not won.any():
+            return row_to_col
+        row_to_col = torch.where(won, col, row_to_col)
+        taken = torch.zeros_like(best_row).scatter_add_(1, col, won.long()) > 0
+        score.masked_fill_(won[..., None] | taken[:, None], -inf)
+
+
+def optimal_on_host(cost: Tensor, mask: Tensor, counts: Sequence[int]) -> Tensor:
+    """DETR's matcher, with one transfer each way for the whole batch."""
+    from scipy.optimize import linear_sum_assignment
+
+    col_to_row = np.full(mask.shape, -1)
+    for problem, result, count in zip(cost.cpu().numpy(), col_to_row, counts, strict=True):
+        rows, cols = linear_sum_assignment(problem[:, :count])
+        result[cols] = rows
+    return torch.from_numpy(col_to_row).to(cost.device)

@@ -1,0 +1,108 @@
+"""Speed targets, and whether a run meets them. Only contenders of the same run are compared."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from perf.results import Clock, Measurement, Run
+
+LEVEL = 0.98
+"""The speed-up that counts as level with a rival."""
+
+AT_THE_CEILING = 0.9
+"""No more can be asked of a memory-bound workload at this share, if no rival is faster."""
+
+
+class Verdict(NamedTuple):
+    outcome: Literal["met", "missed", "not measured"]
+    evidence: str = ""
+
+
+def _verdict(met: bool, evidence: str) -> Verdict:
+    return Verdict("met" if met else "missed", evidence)
+
+
+@dataclass(frozen=True)
+class Speedup:
+    """At least `factor` times as fast as the best of some rivals, all of which must have run."""
+
+    factor: float
+    rivals: tuple[str, ...]
+    clock: Clock = "device"
+
+    def __str__(self) -> str:
+        names = " and ".join(self.rivals)
+        rival = names if len(self.rivals) == 1 else f"the better of {names}"
+        if self.factor > 1:
+            text = f"{self.factor:g}x {rival}"
+        elif self.factor < LEVEL:
+            text = f"within {1 / self.factor:g}x of {rival}"
+        else:
+            text = f"{'no slower than' if self.factor == 1 else 'level with'} {rival}"
+        return text if self.clock == "device" else f"{text}, {self.clock} time"
+
+    def judge(self, run: Run, measurement: Measurement) -> Verdict:
+        speedups = []
+        for each in (measurement.ours, *map(measurement.timing, self.rivals)):
+            if (speedup := measurement.speedup(each, self.clock)) is None:
+                return Verdict("not measured", f"{each.name}: {each.status}")
+            speedups.append((speedup, measurement.fair_clock(each, self.clock)))
+        least, clock = min(speedups[1:], key=lambda pair: pair[0])
+        share = run.share(measurement, measurement.ours) or 0
+        if 1 <= least < self.factor and share >= AT_THE_CEILING:
+            return Verdict("met", f"{least:.2f}x, at {share:.0%} of the ceiling")
+        evidence = f"{1 / least:.2f}x its time" if self.factor < LEVEL else f"{least:.2f}x"
+        evidence += "" if clock == self.clock else f", in {clock} time"
+        return _verdict(least >= self.factor, evidence)
+
+
+@dataclass(frozen=True)
+class Share:
+    """At least this share of the workload's ceiling."""
+
+    share: float
+
+    def __str__(self) -> str:
+        return f"{self.share:.0%} of the ceiling"
+
+    def judge(self, run: Run, measurement: Measurement) -> Verdict:
+        if (share := run.share(measurement, measurement.ours)) is None:
+            return Verdict("not measured")
+        return _verdict(share >= self.share, f"{share:.1%}")
+
+
+@dataclass(frozen=True)
+class Leaner:
+    """A peak of memory at most 1 / `factor` of a rival's."""
+
+    factor: int
+    rival: str
+
+    def __str__(self) -> str:
+        return f"1/{self.factor} of {self.rival}'s memory"
+
+    def judge(self, run: Run, measurement: Measurement) -> Verdict:
+        rival = measurement.timing(self.rival)
+        ours, theirs = measurement.ours.peak_bytes, rival.peak_bytes
+        if ours is None or not theirs:
+            return Verdict("not measured", f"{rival.name}: {rival.status}")
+        return _verdict(ours * self.factor <= theirs, f"{ours / theirs:.0%} of it")
+
+
+Target = Speedup | Share | Leaner
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What is asked of a group of workloads: on an H100, unless they need no GPU."""
+
+    subject: str
+    targets: tuple[Target, ...]
+    needs_gpu: bool = True
+
+    def judge(self, target: Target, found: tuple[Run, Measurement] | None) -> Verdict:
+        if found is None or (self.needs_gpu and found[0].environment.gpu is None):
+            return Verdict("not measured")
+        run, measurement = found
+        if measurement.is_broken:
+            return Verdict("missed", measurement.ours.status)
+        return target.judge(run, measurement)

@@ -1,0 +1,51 @@
+"""The tensors in a nest of arguments or results."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tkernels.runtime import dtypes
+
+
+def within(nest: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]
+
+
+def nbytes(nest: Any) -> int:
+    """For inputs and results together, the least that any implementation must move."""
+    return sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in within(nest))
+
+
+def new_bytes(result: Any, inputs: Any) -> int:
+    """Of the results that are not inputs, changed in place."""
+    given = within(inputs)
+    return nbytes([x for x in within(result) if all(x is not y for y in given)])
+
+
+def shapes(nest: Any) -> str:
+    return ", ".join("x".join(map(str, x.shape)) or "scalar" for x in within(nest))
+
+
+def copied(nest: Any) -> Any:
+    """In new memory, with the same strides and alignment. Views of one tensor stay so."""
+    cloned = functools.cache(torch.UntypedStorage.clone)
+
+    def copy(x: Tensor) -> Tensor:
+        storage = cloned(x.untyped_storage())
+        return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
+
+    return tree_map_only(Tensor, copy, nest)
+
+
+def widened(nest: Any, dtype: torch.dtype) -> Any:
+    """A copy with every float tensor in `dtype`."""
+    return tree_map_only(
+        Tensor, lambda x: x.to(dtype if x.is_floating_point() else x.dtype, copy=True), nest
+    )
+
+
+def has_halves(nest: Any) -> bool:
+    return any(x.dtype in dtypes.HALVES for x in within(nest))

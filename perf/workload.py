@@ -1,0 +1,132 @@
+"""The vocabulary in which workloads are declared. Every command reads the same declarations."""
+
+import contextlib
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from perf.results import COMPILED, OURS, key_of
+from perf.targets import Goal
+from tkernels.runtime import dtypes
+
+Inputs = tuple[Any, ...]
+
+GPU, CPU, BOTH = ("cuda",), ("cpu",), ("cuda", "cpu")
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One way to compute a workload.
+
+    Args:
+        needs: A module without which it is reported as missing.
+        prepare: Turns the workload's inputs into the form that it likes best. Not timed.
+        context: Holds while it runs. Entering and leaving are not timed.
+    """
+
+    name: str
+    run: Callable[..., Any]
+    needs: str | None = None
+    prepare: Callable[..., Inputs] = lambda *inputs: inputs
+    context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+
+    def lacks(self) -> str | None:
+        """Why it cannot run here, if it cannot."""
+        try:
+            if self.needs is not None:
+                importlib.import_module(self.needs)
+        except (ImportError, OSError, RuntimeError) as error:  # also: built for another torch
+            return f"needs {self.needs}: {error}"
+        return None
+
+
+def and_compiled(rival: Contender) -> tuple[Contender, Contender]:
+    """A rival, and `torch.compile` of the same code."""
+    return rival, replace(rival, name=COMPILED)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """One call at one size, with its rivals and what is asked of it.
+
+    Args:
+        name: "operator/case".
+        size: Its place on the curve that all workloads of this name and dtype make.
+        inputs: Makes the arguments on torch's default device, which may be "meta".
+        rivals: The first that runs gives the expected result.
+        backward: This many leading inputs are differentiated. The last input is then the
+            gradient of the first result, and contenders do not receive it.
+        observe: From a result and the inputs, the part on which all contenders must agree.
+        sums: Results depend on the order of a sum, so they are checked against float64.
+        rival_slack: The share of a rival's indices that may differ, where rounding moves a score
+            across a threshold.
+        ceiling: The rate that bounds it, if memory does.
+        limits: Its static targets, by name of figure.
+        index: For a scatter whose atomics are to be counted, makes its index.
+        capturable: False if it cannot go into a CUDA graph, though it never waits for the GPU.
+        quick: The devices on which `--quick` includes it.
+        stubbed: It times the host path alone: CPU tensors, planned as for a GPU, never launched.
+    """
+
+    family: str
+    name: str
+    dtype: torch.dtype = torch.float32
+    size: int | None = None
+    inputs: Callable[[], Inputs]
+    run: Callable[..., Any]
+    rivals: tuple[Contender, ...]
+    backward: int = 0
+    observe: Callable[..., Any] = lambda result, *inputs: result
+    sums: bool = False
+    rival_slack: float = 0.0
+    ceiling: Literal["copy", "fill"] | None = None
+    goal: Goal | None = None
+    limits: Mapping[str, float] = field(default_factory=dict)
+    index: Callable[[], Tensor] | None = None
+    capturable: bool = True
+    quick: tuple[str, ...] = ()
+    stubbed: bool = False
+
+    @property
+    def operator(self) -> str:
+        return self.name.partition("/")[0]
+
+    @property
+    def dtype_name(self) -> str:
+        return dtypes.name(self.dtype)
+
+    @property
+    def key(self) -> str:
+        return key_of(self.name, self.size, self.dtype_name)
+
+    @property
+    def ours(self) -> Contender:
+        return Contender(OURS, self.run)
+
+    def build(self, device: torch.device | str) -> Inputs:
+        """The same inputs on every run."""
+        torch.manual_seed(0)
+        with torch.device(device):
+            return self.inputs()
+
+    def function(self, contender: Contender) -> Callable[..., Any]:
+        """What is checked and timed."""
+        run = contender.run
+        if contender.name == COMPILED:
+            torch.compiler.reset()  # or the ninth size of one function would silently run eagerly
+            run = torch.compile(run, dynamic=False)
+        return _with_backward(run, self.backward) if self.backward else run
+
+
+def _with_backward(run: Callable[..., Any], count: int) -> Callable[..., Any]:
+    def both_ways(*inputs: Any) -> tuple[Tensor, ...]:
+        leaves = [x.detach().requires_grad_() for x in inputs[:count]]
+        result = run(*leaves, *inputs[count:-1])
+        values = result if isinstance(result, Tensor) else result[0]
+        return values.detach(), *torch.autograd.grad(values, leaves, inputs[-1])
+
+    return both_ways

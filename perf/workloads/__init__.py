@@ -1,0 +1,42 @@
+"""Every workload, declared once for timing, static budgets and reports alike."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from perf import PerfError
+from perf.workload import Workload
+from perf.workloads import boxes, elementwise, host, matching, scatter
+
+_FAMILIES = (boxes, matching, scatter, elementwise, host)
+_HINT = "`python -m perf run --list` shows them"
+
+
+def declared() -> list[Workload]:
+    return [workload for family in _FAMILIES for workload in family.workloads()]
+
+
+def select(
+    pool: list[Workload],
+    families: Sequence[str] = (),
+    patterns: Sequence[str] = (),
+    dtypes: Sequence[str] = (),
+) -> list[Workload]:
+    """A pattern, with shell wildcards, matches an operator, a name or a whole key."""
+
+    def labels(workload: Workload) -> tuple[tuple[str, ...], ...]:
+        names = workload.operator, workload.name, workload.key
+        return (workload.family,), names, (workload.dtype_name,)
+
+    def matches(pattern: str, workload: Workload, kind: int) -> bool:
+        return any(fnmatchcase(label, pattern) for label in labels(workload)[kind])
+
+    chosen = pool
+    for kind, asked in enumerate((families, patterns, dtypes)):
+        for pattern in asked:  # or a misspelt one beside a good one would go unnoticed
+            if not any(matches(pattern, each, kind) for each in pool):
+                raise PerfError(f"no workload matches {pattern}; {_HINT}")
+        if asked:
+            chosen = [x for x in chosen if any(matches(pattern, x, kind) for pattern in asked)]
+    if not chosen:
+        raise PerfError(f"no workload matches all that was asked; {_HINT}")
+    return chosen

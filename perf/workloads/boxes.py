@@ -1,0 +1,204 @@
+"""Overlap matrices, box losses, target assignment and NMS."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tkernels
+from perf.results import COMPILED
+from perf.rivals import boxes as rivals
+from perf.targets import Goal, Share, Speedup
+from perf.workload import BOTH, GPU, Contender, Inputs, Workload, and_compiled
+from perf.workloads import scenes
+from perf.workloads.scenes import RETINANET, ROI_HEADS, RPN, SSD300, Detector
+
+_workload = functools.partial(Workload, family="boxes")
+_TORCHVISION = ("torchvision",)
+
+MATRIX = Goal(
+    "`box_iou`, 4,096 x 8,732 and 8,401",
+    (Share(0.9), Speedup(10, _TORCHVISION), Speedup(1.2, (COMPILED,))),
+)
+RETINANET_ASSIGNMENT = Goal(
+    "`assign_boxes`, RetinaNet, batch 8", (Speedup(20, _TORCHVISION), Speedup(3, (COMPILED,)))
+)
+SSD_ASSIGNMENT = Goal("`assign_boxes`, SSD300, batch 32", (Speedup(50, _TORCHVISION),))
+LOSS = Goal("GIoU loss with backward, 2,000 pairs", (Speedup(8, _TORCHVISION, "wall"),))
+NMS = Goal("`nms`, 16 x 5,000 boxes, 80 classes", (Speedup(5, _TORCHVISION, "wall"),))
+
+_ONE_LAUNCH = {"launches": 1, "scratch_bytes": 0}
+_IOU_LIMITS = {**_ONE_LAUNCH, "store_bits": 128, "instructions": 36}
+_PREFIXES = {"iou": "", "giou": "generalized_", "diou": "distance_", "ciou": "complete_"}
+
+
+def workloads() -> Iterator[Workload]:
+    yield from _matrices()
+    yield from _gradients()
+    yield from _assignments()
+    yield from _suppressions()
+
+
+def _random(rows: int, cols: int, **options: Any) -> Inputs:
+    return scenes.boxes(rows, **options) * 800, scenes.boxes(cols, **options) * 800
+
+
+def _against_anchors(detector: Detector, count: int) -> Inputs:
+    return detector.ground_truth([count])[0], detector.anchors()
+
+
+def matrix(case: str, inputs: Callable[[], Inputs], mode: str = "iou", **rest: Any) -> Workload:
+    rival = rivals.IOF if mode == "iof" else rivals.torchvision(f"{_PREFIXES[mode]}box_iou")
+    return _workload(
+        name=f"box_iou/{case}",
+        inputs=inputs,
+        run=functools.partial(tkernels.box_iou, mode=mode),
+        rivals=and_compiled(rival),
+        **{"ceiling": "fill", "limits": _ONE_LAUNCH, **rest},
+    )
+
+
+def _matrices() -> Iterator[Workload]:
+    for cols in (8732, 8401):
+        for overlaps, sides in (("sparse", (0.03, 0.3)), ("dense", (0.51, 0.9))):
+            inputs = functools.partial(_random, 4096, cols, sides=sides)
+            yield matrix(f"{overlaps}-{cols}", inputs, goal=MATRIX, limits=_IOU_LIMITS, quick=GPU)
+    retinanet = functools.partial(_against_anchors, RETINANET, 40)
+    yield matrix("retinanet", retinanet, limits=_IOU_LIMITS, quick=BOTH)
+    for mode in ("iof", "giou", "diou", "ciou"):
+        yield matrix(f"retinanet-{mode}", retinanet, mode)
+    yield matrix("tall", functools.partial(_random, 200_000, 7))
+    yield matrix("small-batches", lambda: (scenes.boxes(4096, 20), scenes.boxes(4096, 30)))
+    for rows in (4, 16, 64, 512, 4096, 16384):
+        inputs = functools.partial(_against_anchors, SSD300, rows)
+        yield matrix("ssd300-rows", inputs, size=rows, quick=BOTH if rows <= 512 else GPU)
+
+
+def _pairs(count: int) -> Inputs:
+    target = scenes.boxes(count) * 800
+    return target + torch.randn(count, 4).clamp(-2, 2) * 5, target, torch.ones(())
+
+
+def _loss(mode: str, count: int, **rest: Any) -> Workload:
+    rival = rivals.torchvision(f"{_PREFIXES[mode]}box_iou_loss", reduction="sum")
+    return _workload(
+        name=f"box_iou_loss/{mode}-backward",
+        size=count,
+        inputs=functools.partial(_pairs, count),
+        run=functools.partial(tkernels.box_iou_loss, mode=mode, reduction="sum"),
+        rivals=and_compiled(rival),
+        backward=1,
+        sums=True,
+        limits={"launches": 3},  # one each way, and the sum
+        **rest,
+    )
+
+
+def _gradients() -> Iterator[Workload]:
+    yield _loss("giou", 2000, goal=LOSS, quick=BOTH)
+    for count in (82, 50_000, 2_000_000):
+        yield _loss("giou", count, quick=GPU)
+    yield _loss("ciou", 1600)
+    rows, cols = 1024, 8732
+    for case, mode in (("backward", "iou"), ("backward-giou", "giou")):
+        yield matrix(
+            case,
+            lambda: (*_random(rows, cols), torch.randn(rows, cols)),
+            mode,
+            backward=2,
+            sums=True,
+            ceiling="copy",
+            limits={"scratch_bytes": rows * cols - 1},  # no matrix, even of bytes
+        )
+
+
+def assignment(
+    case: str, detector: Detector, lengths: tuple[int, ...], gt: Callable[[], Tensor] | None = None
+) -> Workload:
+    high, low, force = detector.rule
+
+    def inputs() -> Inputs:
+        boxes = detector.ground_truth(lengths) if gt is None else gt()
+        return boxes, detector.anchors(), scenes.mask(lengths), lengths
+
+    def run(gt: Tensor, anchors: Tensor, mask: Tensor, lengths: object) -> Tensor:
+        return tkernels.assign_boxes(
+            gt, anchors, high, low, force=force, force_above=-math.inf, gt_mask=mask
+        ).indices
+
+    return _workload(
+        name=f"assign_boxes/{case}",
+        inputs=inputs,
+        run=run,
+        rivals=rivals.assignment(*detector.rule),
+        observe=lambda rows, gt, anchors, *_: rivals.stacked(rows, len(anchors)),
+        rival_slack=1e-4,
+        limits={"launches": 5 if force == "bipartite" else 3},
+    )
+
+
+def _from_lists(images: int) -> Workload:
+    """As torchvision's models hold their targets. The launches must not grow with the batch."""
+    padded = assignment("ssd300-lists", SSD300, scenes.counts(images))
+    loop = padded.rivals[0]
+    high, low, force = SSD300.rule
+
+    def run(gt: list[Tensor], anchors: Tensor) -> Tensor:
+        rule: dict[str, Any] = {"force": force, "force_above": -math.inf}
+        return tkernels.assign_boxes(gt, anchors, high, low, **rule).indices
+
+    return replace(
+        padded,
+        size=images,
+        inputs=lambda: loop.prepare(*padded.inputs()),
+        run=run,
+        rivals=(Contender(loop.name, loop.run, loop.needs),),
+        limits={},
+        capturable=False,
+    )
+
+
+def _assignments() -> Iterator[Workload]:
+    retinanet = assignment("retinanet", RETINANET, scenes.counts(8))
+    yield replace(retinanet, goal=RETINANET_ASSIGNMENT, quick=GPU)
+    yield replace(assignment("ssd300", SSD300, scenes.counts(32)), goal=SSD_ASSIGNMENT, quick=BOTH)
+    yield assignment("rpn", RPN, scenes.counts(8))
+    yield assignment("roi-heads", ROI_HEADS, scenes.counts(8))
+    paddle = SSD300._replace(rule=(0.5, 0.5, "bipartite"))
+    yield assignment("ssd300-bipartite", paddle, scenes.counts(32))
+    yield from map(_from_lists, (8, 64))
+    dense = RETINANET._replace(anchors=lambda: RETINANET.pixels(scenes.boxes(500_000)))
+    crowd = assignment("crowd", dense, (2000,))
+    yield replace(crowd, limits={**crowd.limits, "scratch_bytes": 32e6})
+    for count in (1, 8, 64, 512):
+        yield replace(assignment("retinanet-boxes", RETINANET, (count,)), size=count, quick=GPU)
+
+
+def _detections(images: int, count: int) -> Inputs:
+    """Ten candidates an object. Whole pixels survive torchvision's offset for each class."""
+    objects = scenes.boxes(images, count // 10).repeat_interleave(10, 1) * 800
+    labels = torch.randint(80, (images, count // 10)).repeat_interleave(10, 1)
+    scores = torch.rand(images, count).argsort(1) / count  # no ties
+    return (objects + 10 + torch.rand_like(objects) * 20).round(), scores, labels
+
+
+def _nms(case: str, images: int, count: int, **rest: Any) -> Workload:
+    return _workload(
+        name=f"nms/{case}",
+        inputs=functools.partial(_detections, images, count),
+        run=lambda boxes, scores, labels: tkernels.nms(boxes, scores, 0.5, labels=labels).indices,
+        rivals=(rivals.nms(0.5),),
+        observe=lambda rows, *_: rivals.stacked(rows, count),
+        **rest,
+    )
+
+
+def _suppressions() -> Iterator[Workload]:
+    yield _nms("retinanet", 16, 5000, goal=NMS, quick=GPU)
+    for count in (100, 1000, 5000, 20_000, 100_000):
+        quick = BOTH if count <= 5000 else ()
+        yield _nms("one-image", 1, count, size=count, quick=quick)

@@ -1,0 +1,123 @@
+"""Workloads on a user's own boxes and graphs."""
+
+import collections
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from perf import PerfError, documents
+from perf.workload import Workload
+from perf.workloads import boxes, scatter
+from perf.workloads.scenes import RETINANET, SSD300, Detector
+
+_T = TypeVar("_T")
+_SEPARATORS = ("\t", ";", ",")
+
+
+def _fields(line: str) -> list[str]:
+    """Split on one separator only, so that a decimal comma is refused rather than misread."""
+    separator = next((each for each in _SEPARATORS if each in line), None)
+    fields = line.split(separator) if separator else line.split()
+    return [field.strip().strip('"') for field in fields]
+
+
+def _table(path: Path, form: str, parse: Callable[[list[str]], _T]) -> list[_T]:
+    """Comments, empty rows and headings without a digit are skipped."""
+    rows: list[_T] = []
+    for number, line in enumerate(documents.read_text(path).splitlines(), 1):
+        text = line.partition("#")[0].strip().rstrip("".join(_SEPARATORS))
+        if not any(_fields(text)) or not (rows or any(map(str.isdigit, text))):
+            continue
+        try:
+            rows.append(parse(_fields(text)))
+        except ValueError:
+            raise PerfError(f"{path}, line {number}: expected {form}, got {line!r:.60}") from None
+    return rows
+
+
+def _box(image: Any, x: Any, y: Any, width: Any, height: Any) -> tuple[str, list[float]]:
+    x, y, width, height = numbers = [float(value) for value in (x, y, width, height)]
+    if not all(map(math.isfinite, numbers)):
+        raise ValueError("a coordinate is not finite")
+    return str(image), [x, y, x + width, y + height]
+
+
+def _mot_box(fields: list[str]) -> tuple[str, list[float]]:
+    frame, _, x, y, width, height, *rest = fields
+    if len(rest) > 4:  # commas may be both separators and decimal marks
+        raise ValueError
+    return _box(float(frame), x, y, width, height)
+
+
+def _coco_boxes(path: Path) -> list[tuple[str, list[float]]]:
+    document = documents.read_json(path)
+    try:
+        entries = document["annotations"] if isinstance(document, dict) else document
+        return [_box(entry["image_id"], *entry["bbox"]) for entry in entries]
+    except (KeyError, TypeError, ValueError):
+        raise PerfError(
+            f"{path} must hold COCO annotations or results, each with an image_id and a bbox of "
+            "four finite numbers"
+        ) from None
+
+
+def read_boxes(path: Path) -> list[Tensor]:
+    """Each image's boxes of positive area, as xyxy, from COCO JSON or MOT text."""
+    if path.suffix.lower() == ".json":
+        found = _coco_boxes(path)
+    else:
+        found = _table(path, "frame, id, x, y, width, height and up to 4 more fields", _mot_box)
+    images = collections.defaultdict(list)
+    for image, box in found:
+        if box[2] > box[0] and box[3] > box[1]:
+            images[image].append(box)
+    if not images:
+        raise PerfError(f"{path} holds no boxes")
+    return [torch.tensor(image) for image in images.values()]
+
+
+def read_graph(path: Path) -> tuple[Tensor, int]:
+    """Each edge's first node, renumbered from 0, and the number of nodes."""
+
+    def edge(fields: list[str]) -> tuple[int, int]:
+        first, second = map(int, fields)
+        if max(abs(first), abs(second)) >= 2**63:
+            raise ValueError
+        return first, second
+
+    if not (edges := _table(path, "two integer node ids", edge)):
+        raise PerfError(f"{path} holds no edges")
+    nodes, renumbered = torch.tensor(edges).unique(return_inverse=True)
+    return renumbered[:, 0].contiguous(), len(nodes)
+
+
+def _placed(values: Tensor) -> Callable[[], Tensor]:
+    return lambda: values.to(torch.get_default_device())
+
+
+def on_boxes(path: Path) -> Iterator[Workload]:
+    """The first images of the file, scaled together to each detector's input."""
+    images = read_boxes(path)
+    extent = torch.cat(images).amax(0)[2:].repeat(2)
+
+    def assignment(name: str, detector: Detector, batch: int) -> Workload:
+        padded = torch.nn.utils.rnn.pad_sequence(images[:batch], batch_first=True)
+        lengths, gt = tuple(map(len, images[:batch])), detector.pixels(padded / extent)
+        return boxes.assignment(f"{name}-{path.stem}", detector, lengths, _placed(gt))
+
+    everything = _placed(torch.cat(images)[:4096])
+    yield boxes.matrix(f"file-{path.stem}", lambda: (everything(), everything().clone()))
+    yield assignment("ssd300", SSD300, 32)
+    yield assignment("retinanet", RETINANET, 8)
+
+
+def on_graph(path: Path) -> Iterator[Workload]:
+    index, nodes = read_graph(path)
+    case = f"file-{path.stem}"
+    yield scatter.summed(case, _placed(index), nodes, 64, torch.float32)
+    yield scatter.reduced("max", case, _placed(index), nodes, 64)
+    yield scatter.reduced("softmax", case, _placed(index), nodes, 8)

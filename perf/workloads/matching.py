@@ -1,0 +1,124 @@
+"""Greedy, argmax and optimal matching on stored scores."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tkernels
+from perf.results import COMPILED
+from perf.rivals import matching as rivals
+from perf.rivals.boxes import iou, stacked
+from perf.targets import Goal, Speedup
+from perf.workload import BOTH, GPU, Contender, Inputs, Workload
+from perf.workloads import scenes
+from perf.workloads.scenes import RETINANET, SSD300, Detector
+
+_workload = functools.partial(Workload, family="matching")
+
+_GREEDY_RIVALS = (
+    Contender("torch in rounds", rivals.greedy_in_rounds),
+    Contender("torch serially", rivals.greedy_serially),
+)
+GREEDY = Goal(
+    "`bipartite_match`, SSD300, batch 32",
+    (Speedup(20, tuple(rival.name for rival in _GREEDY_RIVALS), "wall"),),
+)
+OPTIMAL = Goal("`linear_assignment`, 48 x 300 x up to 40", (Speedup(5, ("SciPy",), "wall"),))
+
+
+def workloads() -> Iterator[Workload]:
+    yield from _greedies()
+    yield from _argmaxes()
+    yield from _optimals()
+
+
+def _greedies() -> Iterator[Workload]:
+    ssd300 = functools.partial(_overlaps, SSD300, scenes.counts(32))
+    yield _greedy("ssd300", ssd300, goal=GREEDY, quick=GPU)
+    yield _greedy("all-equal", functools.partial(_square, torch.ones, 1000), quick=GPU)
+    for side in (16, 64, 256, 1024, 4096):
+        inputs = functools.partial(_square, torch.rand, side)
+        yield _greedy("uniform", inputs, size=side, quick=BOTH if side <= 256 else ())
+
+
+def _argmaxes() -> Iterator[Workload]:
+    yield _argmax("retinanet", RETINANET, (40,), quick=BOTH)
+    yield _argmax("ssd300", SSD300, scenes.counts(32), quick=GPU)
+    for rows in (1, 8, 64, 512):
+        yield _argmax("retinanet-rows", RETINANET, (rows,), size=rows, quick=GPU)
+
+
+def _overlaps(detector: Detector, lengths: tuple[int, ...]) -> Inputs:
+    return iou(detector.ground_truth(lengths), detector.anchors()), scenes.mask(lengths)
+
+
+def _square(fill: Callable[..., Tensor], side: int) -> Inputs:
+    return fill(1, side, side), scenes.mask([side])
+
+
+def _greedy(case: str, inputs: Callable[[], Inputs], **rest: Any) -> Workload:
+    return _workload(
+        name=f"bipartite_match/{case}",
+        inputs=inputs,
+        run=lambda score, mask: tkernels.bipartite_match(score, row_mask=mask).row_to_col,
+        rivals=_GREEDY_RIVALS,
+        **rest,
+    )
+
+
+def _argmax(case: str, detector: Detector, lengths: tuple[int, ...], **rest: Any) -> Workload:
+    high, low, force = detector.rule
+
+    def run(score: Tensor, mask: Tensor) -> Tensor:
+        return tkernels.argmax_match(
+            score, high, low, force=force, force_above=-math.inf, row_mask=mask
+        ).indices
+
+    def unpad(score: Tensor, mask: Tensor) -> Inputs:
+        return tuple(image[:length] for image, length in zip(score, lengths, strict=True))
+
+    def loop(*images: Tensor) -> list[Tensor]:
+        return list(map(rivals.matcher(high, low, force), images))
+
+    return _workload(
+        name=f"argmax_match/{case}",
+        inputs=functools.partial(_overlaps, detector, lengths),
+        run=run,
+        rivals=(
+            Contender("torchvision", loop, "torchvision", unpad),
+            Contender(COMPILED, lambda score, mask: rivals.argmax(score, mask, high, low, force)),
+        ),
+        observe=lambda rows, score, mask: stacked(rows, score.shape[-1]),
+        rival_slack=1e-4,  # on a GPU, SSDMatcher's collisions are a race
+        ceiling="copy" if len(set(lengths)) == 1 else None,  # padding need not be read
+        **rest,
+    )
+
+
+def _optimal(case: str, rows: int, lengths: tuple[int, ...], **rest: Any) -> Workload:
+    def inputs() -> Inputs:
+        return torch.rand(len(lengths), rows, max(lengths)), scenes.mask(lengths), lengths
+
+    return _workload(
+        name=f"linear_assignment/{case}",
+        inputs=inputs,
+        run=lambda cost, mask, _: tkernels.linear_assignment(cost, col_mask=mask).col_to_row,
+        rivals=(Contender("SciPy", rivals.optimal_on_host, needs="scipy"),),
+        limits={"launches": 2},
+        **rest,
+    )
+
+
+def _optimals() -> Iterator[Workload]:
+    """Few or large problems are where the host wins."""
+    for problems in (1, 8, 48, 384):
+        goal = OPTIMAL if problems == 48 else None
+        lengths = scenes.counts(problems) if problems > 1 else (40,)
+        quick = BOTH if problems <= 48 else GPU
+        yield _optimal("detr-batch", 300, lengths, size=problems, goal=goal, quick=quick)
+    for side in (16, 128, 1024):
+        yield _optimal("one-square", side, (side,), size=side, quick=GPU)

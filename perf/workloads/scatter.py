@@ -1,0 +1,218 @@
+"""Scatter along an axis, segments and `scatter_nd_`."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tkernels
+from perf import tensors
+from perf.results import COMPILED
+from perf.rivals import scatter as rivals
+from perf.targets import LEVEL, Goal, Leaner, Share, Speedup
+from perf.workload import BOTH, GPU, Inputs, Workload, and_compiled
+
+_workload = functools.partial(Workload, family="scatter", sums=True, ceiling="copy")
+
+ROWS, SLOTS = 2_000_000, 100_000
+_GRID = list(itertools.product((1, 16, 128), (torch.float32, torch.bfloat16)))
+
+UNIFORM = Goal("`scatter` sum, uniform indices", (Speedup(1, ("torch",)),))
+COLLIDING = Goal("`scatter` sum, sorted or half to one slot", (Speedup(3, ("torch", COMPILED)),))
+SEGMENTS = Goal("`segment_csr`, width 128", (Share(0.85),))
+TRAINING = Goal(
+    "`scatter_max` and `scatter_softmax` with backward", (Speedup(3, ("PyG",)), Leaner(3, "PyG"))
+)
+DETERMINISTIC = Goal("`scatter` sum, deterministic", (Speedup(3, (rivals.DETERMINISTIC.name,)),))
+SLICES = {
+    "update": Goal(
+        "`scatter_nd_` update, slices of 16 and more", (Speedup(LEVEL, ("index_put_",)),)
+    ),
+    "add": Goal("`scatter_nd_` add, slices of 16 and more", (Speedup(3, ("index_put_",)),)),
+}
+
+
+def workloads() -> Iterator[Workload]:
+    yield from _sums()
+    yield from _segments()
+    yield from _training()
+    yield from _slices()
+
+
+def _uniform(rows: int = ROWS, slots: int = SLOTS) -> Tensor:
+    return torch.randint(slots, (rows,))
+
+
+_INDICES: dict[str, Callable[[], Tensor]] = {
+    "uniform": _uniform,
+    "sorted": lambda: _uniform().sort().values,
+    "hot": lambda: _uniform().masked_fill(torch.rand(ROWS) < 0.5, 7),
+}
+
+
+def _quick(width: int, dtype: torch.dtype) -> tuple[str, ...]:
+    return GPU if (width, dtype) in ((16, torch.float32), (128, torch.bfloat16)) else ()
+
+
+def _rows(index: Callable[[], Tensor], slots: int, width: int, dtype: torch.dtype) -> Inputs:
+    values = index()
+    return torch.randn(len(values), width, dtype=dtype), values, slots
+
+
+def _addends(index: Callable[[], Tensor], slots: int, width: int, dtype: torch.dtype) -> Inputs:
+    """Multiples of 1/64, of which float32 adds a million exactly in any order."""
+    src, *others = _rows(index, slots, width, dtype)
+    return src.mul_(64).round_().div_(64), *others
+
+
+def summed(
+    case: str, index: Callable[[], Tensor], slots: int, width: int, dtype: torch.dtype, **rest: Any
+) -> Workload:
+    limits = {"launches": 2} if dtype == torch.float32 else {}  # one, and the fill
+    if width % 4 == 0:
+        limits["reduce_bits"] = 128
+    return _workload(
+        name=f"scatter/{case}",
+        dtype=dtype,
+        inputs=functools.partial(_addends, index, slots, width, dtype),
+        run=lambda src, index, slots: tkernels.scatter(src, index, 0, slots),
+        rivals=(*and_compiled(rivals.TORCH["sum"]), rivals.torch_scatter("sum")),
+        limits=limits,
+        **rest,
+    )
+
+
+def _sums() -> Iterator[Workload]:
+    for (pattern, index), (width, dtype) in itertools.product(_INDICES.items(), _GRID):
+        plain = summed(f"{pattern}-{width}", index, SLOTS, width, dtype, quick=_quick(width, dtype))
+        if pattern == "uniform":
+            yield replace(plain, goal=UNIFORM)
+        else:
+            combined = {"atomics" if pattern == "sorted" else "hot_atomics": 1 / 8}
+            yield replace(plain, goal=COLLIDING, index=index, limits={**plain.limits, **combined})
+    for width in (3, 129):
+        yield summed(f"uniform-{width}", _uniform, SLOTS, width, torch.float32)
+    yield summed("uniform-512", functools.partial(_uniform, ROWS // 4), SLOTS, 512, torch.float32)
+    for rows in (200, 2000, 20_000, 200_000, 2_000_000):
+        index, quick = functools.partial(_uniform, rows, rows // 10), BOTH if rows < ROWS else GPU
+        yield summed("gcn-edges", index, rows // 10, 64, torch.float32, size=rows, quick=quick)
+    for width, dtype in _GRID:
+        yield _workload(
+            name=f"scatter/deterministic-{width}",
+            dtype=dtype,
+            inputs=functools.partial(_rows, _uniform, SLOTS, width, dtype),
+            run=lambda src, index, n: tkernels.scatter(src, index, 0, n, deterministic=True),
+            rivals=(rivals.DETERMINISTIC,),
+            goal=DETERMINISTIC,
+            quick=_quick(width, dtype),
+        )
+
+
+def segmented(
+    case: str, index: Callable[[], Tensor], slots: int, width: int, dtype: torch.dtype, **rest: Any
+) -> Workload:
+    def inputs() -> Inputs:
+        src, values, _ = _addends(index, slots, width, dtype)
+        return src, torch.searchsorted(values.sort().values, torch.arange(slots + 1))
+
+    return _workload(
+        name=f"segment_csr/{case}",
+        dtype=dtype,
+        inputs=inputs,
+        run=tkernels.segment_csr,
+        rivals=rivals.SEGMENTS,
+        **rest,
+    )
+
+
+def _segments() -> Iterator[Workload]:
+    for width, dtype in _GRID:
+        plain = segmented(f"uniform-{width}", _uniform, SLOTS, width, dtype)
+        yield replace(plain, goal=SEGMENTS, quick=GPU) if width == 128 else plain
+    yield segmented("hot-128", _INDICES["hot"], SLOTS, 128, torch.float32)
+
+
+def _values_and_slot_gradients(result: Any, src: Tensor, index: Tensor, *_: Any) -> Any:
+    """Libraries share the gradient of a tied maximum differently, but its sum is the same."""
+    values, *rest = tensors.within(result)
+    gradients = [x for x in rest if x.is_floating_point()]
+    return values, [torch.zeros_like(values).index_add_(0, index, x) for x in gradients]
+
+
+def reduced(
+    reduce: str, case: str, index: Callable[[], Tensor], slots: int, width: int,
+    dtype: torch.dtype = torch.float32, backward: bool = True, **rest: Any,
+) -> Workload:  # fmt: skip
+    """`scatter_max` or `scatter_softmax`."""
+    function = getattr(tkernels, f"scatter_{reduce}")
+
+    def inputs() -> Inputs:
+        src, *others = _rows(index, slots, width, dtype)
+        if not backward:
+            return src, *others
+        return src, *others, torch.randn(slots if reduce == "max" else len(src), width, dtype=dtype)
+
+    if reduce == "max":
+        rest["observe"] = _values_and_slot_gradients
+    return _workload(
+        name=f"scatter_{reduce}/{case}{'-backward' if backward else ''}",
+        dtype=dtype,
+        inputs=inputs,
+        run=lambda src, index, slots: function(src, index, 0, slots),
+        rivals=(
+            *and_compiled(rivals.TORCH[reduce]),
+            rivals.pyg(reduce),
+            rivals.torch_scatter(reduce),
+        ),
+        backward=int(backward),
+        limits={} if backward else {"launches": 3 if reduce == "max" and dtype.itemsize < 8 else 4},
+        **rest,
+    )
+
+
+def _training() -> Iterator[Workload]:
+    graph = functools.partial(_uniform, 200_000, 20_000)
+    for reduce, features in (("max", 64), ("softmax", 8)):
+        for width, dtype in _GRID:
+            common = (reduce, f"uniform-{width}", _uniform, SLOTS, width, dtype)
+            yield reduced(*common, goal=TRAINING, quick=_quick(width, dtype))
+        for dtype in (torch.float32, torch.bfloat16, torch.float64):
+            yield reduced(reduce, "uniform-16", _uniform, SLOTS, 16, dtype, backward=False)
+        yield reduced(reduce, "hot-16", _INDICES["hot"], SLOTS, 16)
+        yield reduced(reduce, "gnn", graph, 20_000, features, quick=BOTH)
+
+
+def _slices_of(reduce: str, rows: int, slots: int, width: int, dtype: torch.dtype) -> Inputs:
+    """`index_put_` lets any duplicate win an update, so duplicates carry the same values."""
+    updates, index, _ = _rows(functools.partial(_uniform, rows, slots), slots, width, dtype)
+    if reduce == "update":
+        updates = updates[index]
+    return torch.randn(slots, width, dtype=dtype), index[:, None], updates
+
+
+def sliced(
+    reduce: str, case: str, rows: int, slots: int, width: int, dtype: torch.dtype, **rest: Any
+) -> Workload:
+    return _workload(
+        name=f"scatter_nd_/{reduce}-{case}",
+        dtype=dtype,
+        inputs=functools.partial(_slices_of, reduce, rows, slots, width, dtype),
+        run=functools.partial(tkernels.scatter_nd_, reduce=reduce),
+        rivals=and_compiled(rivals.index_put(accumulate=reduce == "add")),
+        sums=reduce == "add",
+        ceiling="copy" if reduce == "add" else None,  # an update that loses need not be read
+        **rest,
+    )
+
+
+def _slices() -> Iterator[Workload]:
+    for (reduce, goal), (width, dtype) in itertools.product(SLICES.items(), _GRID):
+        options = {"goal": goal if width >= 16 else None, "quick": _quick(width, dtype)}
+        yield sliced(reduce, str(width), ROWS, SLOTS, width, dtype, **options)
+    for rows in (200, 2000, 20_000, 200_000, 2_000_000):
+        quick = BOTH if rows < ROWS else GPU
+        yield sliced("add", "rows", rows, rows // 10, 64, torch.float32, size=rows, quick=quick)
