@@ -1,0 +1,114 @@
+"""Whether one run is slower than another by more than their noise.
+
+Samples differ within a run, and a whole machine drifts between runs. For the first, a change must
+pass a rank test and part the two runs' quartiles. For the second, the rivals are the control: their
+code did not change and they were timed in the same rounds, so it must also show against them.
+"""
+
+import operator
+import statistics
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from scipy.stats import mannwhitneyu
+
+from perf import PerfError
+from perf.results import OURS, Clock, Measurement, Run
+
+FALSE_ALARMS = 0.05
+"""The chance that sampling noise alone fails a comparison, over all its workloads."""
+
+_INTERRUPTED = 1.5
+"""A sample this many times its contender's lower quartile lost the processor to something else."""
+
+_CLOCKS: tuple[Clock, ...] = ("device", "wall")
+
+Outcome = Literal["same", "faster", "slower", "too noisy", "drift", "broken", "not compared"]
+
+
+class Change(NamedTuple):
+    key: str
+    outcome: Outcome
+    clock: Clock | None = None
+    ratio: float | None = None  # new time over old
+    against_rivals: float | None = None
+
+    @property
+    def is_regression(self) -> bool:
+        return self.outcome in ("slower", "broken")
+
+
+def _ratio(old: list[float], new: list[float]) -> float:
+    return statistics.median(new) / statistics.median(old)
+
+
+def _calm_rounds(
+    measurement: Measurement, rivals: list[str], clock: Clock
+) -> tuple[list[float], list[float]]:
+    """Our time in each round that nothing interrupted, and that time over the rivals'."""
+    series = [measurement.timing(name).samples(clock) for name in (OURS, *rivals)]
+    bounds = [_INTERRUPTED * sorted(samples)[len(samples) // 4] for samples in series]
+    rounds = list(zip(*series, strict=False))
+    calm = [each for each in rounds if all(map(operator.le, each, bounds))]
+    if 2 * len(calm) < len(rounds):  # a minority may be the lucky ones, and would hide the noise
+        calm = rounds
+    return (
+        [ours for ours, *_ in calm],
+        [ours / (statistics.geometric_mean(rest) if rest else 1) for ours, *rest in calm],
+    )
+
+
+def _is_clearly_above(high: list[float], low: list[float], alpha: float) -> bool:
+    if min(len(high), len(low)) < 2:
+        return False
+    parted = statistics.quantiles(high)[0] > statistics.quantiles(low)[2]
+    return parted and mannwhitneyu(high, low, alternative="greater").pvalue <= alpha
+
+
+def _change(
+    old: Measurement, new: Measurement, clock: Clock, threshold: float, alpha: float
+) -> Change:
+    rivals = [
+        rival.name
+        for rival in old.rivals
+        if rival.samples(clock) and new.timing(rival.name).samples(clock)
+    ]
+    old_times, before = _calm_rounds(old, rivals, clock)
+    new_times, after = _calm_rounds(new, rivals, clock)
+    ratio, relative = _ratio(old_times, new_times), _ratio(before, after)
+    bar = 1 + threshold
+    outcome: Outcome
+    if 1 / bar <= ratio <= bar:
+        outcome = "same"
+    elif (relative if ratio > 1 else 1 / relative) <= bar:
+        outcome = "drift"
+    elif not _is_clearly_above(*((after, before) if ratio > 1 else (before, after)), alpha):
+        outcome = "too noisy"
+    else:
+        outcome = "slower" if ratio > 1 else "faster"
+    return Change(new.key, outcome, clock, ratio, relative if rivals else None)
+
+
+def compare(old: Run, new: Run, threshold: float) -> Iterator[Change]:
+    """`threshold` is the smallest relative change that matters."""
+    first, second = (
+        f"{each.hardware}, with host {each.cpu}" if each.gpu else each.hardware
+        for each in (old.environment, new.environment)
+    )
+    if first != second:
+        raise PerfError(f"the runs are from different hardware: {first}; and {second}")
+    olds, news = ({each.key: each for each in run.measurements} for run in (old, new))
+    if not (common := olds.keys() & news.keys()):
+        raise PerfError("the runs have no workload in common")
+    alpha = FALSE_ALARMS / (len(common) * (len(_CLOCKS) if new.environment.gpu else 1))
+    for key in olds | news:
+        if key not in common or not olds[key].ours.samples():
+            yield Change(key, "not compared")
+        elif news[key].is_broken:
+            yield Change(key, "broken")
+        elif olds[key].shapes != news[key].shapes or not news[key].ours.samples():
+            yield Change(key, "not compared")
+        else:
+            for clock in _CLOCKS:
+                if olds[key].ours.samples(clock) and news[key].ours.samples(clock):
+                    yield _change(olds[key], news[key], clock, threshold, alpha)

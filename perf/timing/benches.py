@@ -1,0 +1,173 @@
+"""The two places where a call is timed: the CPU, and a GPU."""
+
+import contextlib
+import functools
+import math
+import os
+import sys
+import time
+import timeit
+import warnings
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+
+from perf import tensors
+from perf.workload import Inputs
+
+Call = Callable[[], Any]
+
+
+class DeviceTimer(NamedTuple):
+    method: str
+    sample: Callable[[], float]
+
+
+class Bench:
+    """The CPU, where wall time is all there is."""
+
+    device = torch.device("cpu")
+    ceiling_bytes = 2**28
+    burst_seconds, burst_calls = 0.002, 5000  # short, so that most bursts escape the scheduler
+
+    @property
+    def gpu(self) -> str | None:
+        return None
+
+    def synchronize(self) -> None:
+        """Wait for the device."""
+
+    def release(self) -> None:
+        """Give back cached memory."""
+
+    @contextlib.contextmanager
+    def memory_capped(self) -> Iterator[None]:
+        """A contender that wants over half the machine's memory fails, and the run goes on."""
+        if sys.platform != "linux":
+            yield
+            return
+        import resource
+
+        before = resource.getrlimit(resource.RLIMIT_DATA)
+        half = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        if before[0] == resource.RLIM_INFINITY:
+            resource.setrlimit(resource.RLIMIT_DATA, (half, before[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_DATA, before)
+
+    def burst(self, call: Call, count: int) -> tuple[float, float]:
+        """Host and wall time for each of `count` calls made back to back."""
+        self.synchronize()
+        host = timeit.timeit(call, number=count)
+        queued = time.perf_counter()
+        self.synchronize()
+        return host / count, (host + time.perf_counter() - queued) / count
+
+    def calls_in_burst(self, seconds: float) -> int:
+        return min(math.ceil(self.burst_seconds / seconds), self.burst_calls)
+
+    def peak_bytes(self, call: Call) -> int:
+        """The most that torch holds at once for a call, its results included."""
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs each start and stop
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            call()
+        events = profile.kineto_results.events() if profile.kineto_results else []
+        changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+        return max(accumulate((change for _, change in changes), initial=0))
+
+    def device_timer(
+        self, function: Callable[..., Any], inputs: Inputs, seconds: float, nbytes: int, graph: bool
+    ) -> DeviceTimer | None:
+        """For a call that takes about `seconds` and moves `nbytes`. `graph` allows a capture."""
+        return None
+
+
+class GpuBench(Bench):
+    """A GPU, reached only through `cuda`, which is `torch.cuda`.
+
+    Triton's `do_bench` takes all of one function's samples at once, so contenders could not be
+    interleaved, and `do_bench_cudagraph` leaves its inputs in L2.
+    """
+
+    ceiling_bytes = 2**30
+    burst_seconds, burst_calls = 0.005, 200  # the host would wait on a full launch queue
+    graph_calls, graph_bytes = 32, 2**32
+
+    def __init__(self, device: torch.device, cuda: Any = torch.cuda) -> None:
+        self.device, self._cuda = device, cuda
+        self._properties = cuda.get_device_properties(device)
+        self._stream = cuda.Stream()
+        self._l2 = torch.empty(5 * self._properties.L2_cache_size, dtype=torch.int8, device=device)
+
+    @property
+    def gpu(self) -> str:
+        return self._properties.name
+
+    def synchronize(self) -> None:
+        self._cuda.synchronize()
+
+    def release(self) -> None:
+        self._cuda.empty_cache()
+
+    @contextlib.contextmanager
+    def memory_capped(self) -> Iterator[None]:
+        yield  # running out of a GPU's memory is an ordinary error
+
+    def peak_bytes(self, call: Call) -> int:
+        self._cuda.reset_peak_memory_stats()
+        before = self._cuda.memory_allocated()
+        call()
+        return self._cuda.max_memory_allocated() - before
+
+    def device_timer(
+        self, function: Callable[..., Any], inputs: Inputs, seconds: float, nbytes: int, graph: bool
+    ) -> DeviceTimer:
+        call = functools.partial(function, *inputs)
+        if graph and not self._waits_for_gpu(call):
+            count = min(self.calls_in_burst(seconds), self.graph_calls, self.graph_bytes // nbytes)
+            copies = [tensors.copied(inputs) for _ in range(max(count, 1))]
+            try:
+                return self._graph_timer(function, copies)
+            except RuntimeError:  # it does something else that a graph cannot hold
+                self.synchronize()
+        return DeviceTimer("events", lambda: self._between_events(call))
+
+    def _waits_for_gpu(self, call: Call) -> bool:
+        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+            self._cuda.set_sync_debug_mode("error")
+            try:
+                call()
+            except RuntimeError:
+                return True
+            finally:
+                self._cuda.set_sync_debug_mode("default")
+        return False
+
+    def _graph_timer(self, function: Callable[..., Any], copies: list[Inputs]) -> DeviceTimer:
+        """Each call in the graph has inputs and results of its own, so none finds them in L2."""
+        graph = self._cuda.CUDAGraph()
+        self.synchronize()
+        with self._cuda.stream(self._stream):  # restores the stream even if the capture fails
+            function(*copies[0])
+            with self._cuda.graph(graph, stream=self._stream):
+                results = [function(*inputs) for inputs in copies]
+        graph.replay()  # the first replay uploads it
+
+        # A graph holds addresses, not tensors. These must live as long as it does.
+        def sample(_alive: object = (copies, results)) -> float:
+            return self._between_events(graph.replay) / len(copies)
+
+        return DeviceTimer("graph", sample)
+
+    def _between_events(self, call: Call) -> float:
+        start, end = (self._cuda.Event(enable_timing=True) for _ in range(2))
+        self._l2.zero_()  # also keeps the GPU busy while the host queues the call
+        start.record()
+        call()
+        end.record()
+        self.synchronize()
+        return start.elapsed_time(end) / 1000

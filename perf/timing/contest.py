@@ -1,0 +1,162 @@
+"""One workload: every contender is called, then checked, then timed in interleaved rounds."""
+
+import contextlib
+import functools
+import random
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from perf import tensors
+from perf.results import COMPILED, OURS, Measurement, Status, Timing
+from perf.timing import agreement
+from perf.timing.benches import Bench
+from perf.timing.stub import Stub
+from perf.workload import Contender, Inputs, Workload
+
+_SLOW_SECONDS = 0.1
+
+
+def reason(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line:.200}"
+
+
+class _Entrant:
+    """A contender in one contest. Whatever it raises ends its part and nobody else's."""
+
+    def __init__(self, workload: Workload, contender: Contender, bench: Bench) -> None:
+        self.workload, self.contender, self.bench = workload, contender, bench
+        self.timing = Timing(contender.name)
+        if lack := contender.lacks():
+            self.retire("missing", lack)
+
+    @property
+    def running(self) -> bool:
+        return self.timing.status == "ok"
+
+    def retire(self, status: Status, note: str) -> None:
+        self.timing = Timing(self.contender.name, status, note)
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        try:
+            with self.contender.context():
+                yield
+        except Exception as error:
+            self.retire("failed", reason(error))
+
+    def observe(self, inputs: Inputs) -> Any:
+        """The result for `inputs`, which it may overwrite."""
+        return self.workload.observe(self.function(*self.contender.prepare(*inputs)), *inputs)
+
+    def start(self, inputs: Inputs) -> None:
+        with self._turn():
+            self.function = self.workload.function(self.contender)
+            self.inputs = self.contender.prepare(*tensors.copied(inputs))
+            self.bench.synchronize()
+            started = time.perf_counter()
+            result = self.function(*self.inputs)
+            self.bench.synchronize()
+            self.timing.first_call = _rounded(time.perf_counter() - started)
+            self.nbytes = tensors.nbytes((self.inputs, result))
+            self.observed = self.workload.observe(result, *inputs)
+
+    def check(self, inputs: Inputs, expected: Any) -> None:
+        is_rival = self.contender.name != OURS
+        slack = self.workload.rival_slack if is_rival else 0
+        with self._turn():
+            difference = agreement.difference(self.workload, self.observed, expected, slack)
+            if difference and is_rival and self.workload.sums and tensors.has_halves(inputs):
+                # Rivals that add in half precision are what users have, so they are timed.
+                precise = self.observe(tensors.widened(inputs, torch.float32))
+                self.timing.note = f"right in float32, but here it {difference}"
+                difference = agreement.difference(self.workload, precise, expected)
+            if difference:
+                self.retire("wrong", difference)
+
+    def warm_up(self) -> None:
+        with self._turn():
+            self.call = functools.partial(self.function, *self.inputs)
+            if not self.workload.stubbed:  # keeps the CPU's profiler out of a GPU's run
+                self.timing.peak_bytes = self.bench.peak_bytes(self.call)
+            self.count = 1
+            for _ in range(3):  # each burst gives a better length for the next
+                _, seconds = self.bench.burst(self.call, self.count)
+                self.count = self.bench.calls_in_burst(seconds)
+                if seconds > _SLOW_SECONDS:
+                    break
+            self.timer = self.bench.device_timer(
+                self.function, self.inputs, seconds, self.nbytes, self.workload.capturable
+            )
+
+    def sample(self) -> None:
+        with self._turn():
+            host, wall = self.bench.burst(self.call, self.count)
+            self.timing.wall.append(_rounded(wall))
+            if self.timer is not None:
+                self.timing.timer = self.timer.method
+                self.timing.host.append(_rounded(host))
+                self.timing.device.append(_rounded(self.timer.sample()))
+
+
+def _rounded(seconds: float) -> float:
+    return float(f"{seconds:.4g}")
+
+
+def _expected(workload: Workload, inputs: Inputs, ours: _Entrant, rivals: list[_Entrant]) -> Any:
+    judge = next((rival for rival in rivals if rival.running), None)
+    if judge is None:
+        ours.timing.note = "no rival ran, so it was checked against its own CPU path"
+        on_host = tree_map_only(torch.Tensor, torch.Tensor.cpu, tensors.copied(inputs))
+        return ours.observe(on_host)
+    if not workload.sums:
+        return judge.observed
+    with judge.contender.context():
+        return judge.observe(tensors.widened(inputs, torch.float64))
+
+
+def measure(workload: Workload, bench: Bench, rounds: int, compiled: bool = True) -> Measurement:
+    contender, stub = workload.ours, Stub()
+    if workload.stubbed:
+        bench, contender = Bench(), replace(contender, needs="triton", context=stub.installed)
+    ours, *rivals = entrants = [
+        _Entrant(workload, each, bench) for each in (contender, *workload.rivals)
+    ]
+    for rival in rivals:
+        if rival.contender.name == COMPILED and rival.running and not compiled:
+            rival.retire("skipped", "left out of this run")
+
+    def running() -> list[_Entrant]:
+        return [entrant for entrant in entrants if entrant.running]
+
+    inputs = workload.build(bench.device)
+    for entrant in running():
+        entrant.start(inputs)
+    if workload.stubbed:  # there is no result to check
+        if ours.running and not stub.loaded:
+            ours.retire("wrong", "it never reached the launcher")
+    elif running():
+        expected = _expected(workload, inputs, ours, rivals)
+        for entrant in running():
+            entrant.check(inputs, expected)
+    for entrant in running():
+        entrant.warm_up()
+    order = random.Random(0)
+    for _ in range(rounds):
+        for entrant in order.sample(running(), len(running())):
+            entrant.sample()
+    return Measurement(
+        workload.family,
+        workload.name,
+        workload.dtype_name,
+        workload.size,
+        tensors.shapes(inputs),
+        ours.nbytes if ours.running and not workload.stubbed else 0,
+        workload.ceiling,
+        [entrant.timing for entrant in entrants],
+    )
