@@ -1,0 +1,70 @@
+"""Counts the torch operators, syncs and allocations of eager code."""
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from perf import tensors
+from perf.results import COMPILED
+from perf.static.figures import RivalFigures
+from perf.workload import Contender, Inputs, Workload
+
+aten = torch.ops.aten
+_ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
+_SYNCS = ("aten::_local_scalar_dense", "aten::nonzero", "aten::_unique", "torchvision::nms")
+_RUNNABLE_BYTES = 2**31
+
+
+def waits_for_gpu(func: Any, args: tuple[Any, ...]) -> bool:
+    """Whether an operator reads a value, or gives a result whose size depends on values."""
+    if func.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
+        fills = func.overloadpacket is not aten.index and args[2].ndim == 0
+        return not fills and any(x is not None and x.dtype == torch.bool for x in args[1])
+    return func.name().startswith(_SYNCS)
+
+
+class Census(TorchDispatchMode):
+    """Views, bare allocations and tkernels' own operators are not counted as operators."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operators = self.syncs = self.allocated_bytes = self.moved_bytes = 0
+
+    def take(self, workload: Workload, contender: Contender, device: str) -> tuple[Inputs, Any]:
+        """Count one call, and return its inputs and result."""
+        inputs, function = contender.prepare(*workload.build(device)), workload.function(contender)
+        with contender.context(), self:
+            return inputs, function(*inputs)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func.namespace == "tkernels":
+            return result
+        known = {x.untyped_storage()._cdata for x in tensors.within((args, kwargs))}
+        fresh = [x for x in tensors.within(result) if x.untyped_storage()._cdata not in known]
+        self.allocated_bytes += sum(x.untyped_storage().nbytes() for x in fresh)
+        self.syncs += waits_for_gpu(func, args)
+        if (fresh or func._schema.is_mutable) and func.overloadpacket not in _ALLOCATIONS:
+            self.operators += 1
+            self.moved_bytes += tensors.nbytes((args, fresh))
+        return result
+
+
+def of_rivals(workload: Workload) -> dict[str, RivalFigures]:
+    """The eager rivals that are installed. One that reads values is run, unless it is too large."""
+    found = {}
+    for rival in workload.rivals:
+        if rival.name == COMPILED or rival.lacks():
+            continue
+        census, syncs = Census(), 0
+        try:
+            inputs, result = census.take(workload, rival, "meta")
+        except RuntimeError:  # meta tensors hold no values
+            if census.allocated_bytes > _RUNNABLE_BYTES:
+                continue
+            census, syncs = Census(), 1  # a copy to the host does not show on the host
+            inputs, result = census.take(workload, rival, "cpu")
+        scratch = max(census.allocated_bytes - tensors.new_bytes(result, inputs), 0)
+        found[rival.name] = RivalFigures(census.operators, max(census.syncs, syncs), scratch)
+    return found

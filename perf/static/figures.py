@@ -1,0 +1,57 @@
+"""The static figures of a workload."""
+
+from dataclasses import asdict, dataclass
+
+from perf.static.model import Bound
+
+Values = dict[str, float | None]
+
+
+@dataclass
+class Counts:
+    """From the plans alone, so the same under every compiler."""
+
+    launches: int  # torch's operators included: fills, copies, sorts
+    syncs: int
+    scratch_bytes: int
+    traffic: float  # bytes handed to the launches, over those of inputs and results
+
+
+@dataclass
+class Kernel:
+    name: str
+    registers: int
+    spilled_bytes: int
+    load_bits: int
+    store_bits: int
+    reduce_bits: int
+    code: int  # instructions in the binary
+
+
+@dataclass
+class Figures:
+    counts: Counts
+    kernels: list[Kernel]
+    instructions: float | None  # issued for each element; None where the data decide
+    pressure: float | None  # those, over what an H100 can issue while it moves the fewest bytes
+    atomics: float | None  # for each update
+    hot_atomics: float | None  # on the busiest address, for each update of the fullest slot
+    bound: Bound
+
+    def values(self) -> Values:
+        """The figures that a limit can name. Of a kernel's, the largest over all kernels."""
+        kernels = [asdict(kernel) for kernel in self.kernels]
+        return {
+            **asdict(self.counts),
+            **{name: max(each[name] for each in kernels) for name in kernels[0] if name != "name"},
+            "instructions": self.instructions,
+            "atomics": self.atomics,
+            "hot_atomics": self.hot_atomics,
+        }
+
+
+@dataclass
+class RivalFigures:
+    operators: int
+    syncs: int
+    scratch_bytes: int
