@@ -21,6 +21,16 @@ _PARALLEL = [*_PYTEST, "-n", str(min(os.cpu_count() or 1, 12)), "--dist", "works
 _TUNING = ["--results", "{results}/autotune"]
 _TIMING = [*_TUNING, "--require-gpu", "--budget", "400"]
 
+
+def _benchmark(name, *options):
+    files = ["--out", f"{{results}}/{name}.json", "--csv", f"{{results}}/{name}.csv"]
+    return {name: ["-m", "perf", "run", *options, *files]}
+
+
+def _targets(family):
+    return _benchmark(f"bench-{family}", "--targets", "--family", family, "--minutes", "6")
+
+
 # Arguments to Python. {results} is the folder for logs and other output.
 STAGES = {
     "check": ["-m", "tkernels", "check"],
@@ -29,6 +39,11 @@ STAGES = {
     "sweeps": [*_PARALLEL, "-m", "cuda and sweep"],
     "demo": ["-m", "tkernels", "demo", "--images", "64"],
     "stress": [*_PYTEST, "-m", "stress"],
+    **_benchmark("bench", "--quick"),
+    **_targets("boxes"),
+    **_targets("matching"),
+    **_targets("scatter"),
+    **_targets("elementwise"),
     "memcheck": ["-m", "tests.gpu.sanitize", "memcheck"],
     "racecheck": ["-m", "tests.gpu.sanitize", "racecheck"],
     "tuning": ["-m", "autotune", "sweep", *_TIMING],

@@ -1,0 +1,5 @@
+import sys
+
+from perf.commands import main
+
+sys.exit(main())

@@ -1,0 +1,22 @@
+"""Write one HTML page that opens from disk: targets, timings, curves, history, static figures."""
+
+import argparse
+from pathlib import Path
+
+from perf import documents, results, workloads
+from perf.commands import options
+from perf.report import pages
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_results(parser)
+    parser.add_argument(
+        "--out", type=Path, default=Path("results/dashboard.html"), help="default: %(default)s"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    runs = results.load_all(args.results)
+    documents.write_text(args.out, pages.dashboard(runs, workloads.declared()))
+    print(args.out)
+    return 0

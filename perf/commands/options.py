@@ -1,0 +1,47 @@
+"""Arguments that several commands take."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+from perf.results import PUBLISHED
+
+
+def positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be above 0, got {text}")
+    return float(text)
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be {least} or more, got {text}")
+        return int(text)
+
+    return integer
+
+
+def add_rounds(parser: argparse.ArgumentParser, default: int) -> None:
+    text = "samples of each contender; default: %(default)s"
+    parser.add_argument("--rounds", type=at_least(3), default=default, help=text)
+
+
+def add_filters(parser: argparse.ArgumentParser) -> None:
+    for flags, text in (
+        (("-f", "--family"), "boxes, matching, scatter, elementwise or host"),
+        (("-w", "--workload"), "an operator, name or key, with wildcards: box_iou, 'add/*row'"),
+        (("-d", "--dtype"), "such as float32"),
+    ):
+        parser.add_argument(*flags, nargs="+", action="extend", default=[], help=text)
+
+
+def add_results(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "results",
+        nargs="*",
+        type=Path,
+        default=[PUBLISHED],
+        help="result files, or folders of them; default: perf/results",
+    )

@@ -1,0 +1,69 @@
+"""Count what each workload would do on an H100, and hold it to its budget. Needs no GPU.
+
+Exits 1 if a figure breaks a limit in the workload's declaration, or is worse than its budget.
+"""
+
+import argparse
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+from perf import PerfError, workloads
+from perf.commands import options
+from perf.report import tables, terminal
+from perf.static import budgets, census
+from perf.static.analysis import Recording
+from perf.static.budgets import Budgets, Rivals
+from perf.static.figures import Figures
+from tkernels.tuning.provenance import triton_version
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_filters(parser)
+    add = parser.add_argument
+    add("--update", action="store_true", help="make the figures this Triton's budgets")
+    add("--recount", action="store_true", help="count the rivals again; default: as recorded")
+    add("--budgets", type=Path, default=budgets.FOLDER, metavar="FOLDER", help="perf/budgets")
+
+
+def _beyond_budget(key: str, figures: Figures, recorded: Budgets) -> Iterator[str]:
+    if (budget := recorded.workloads.get(key)) is None:
+        yield "has no budget: run `python -m perf static --update`"
+    elif recorded.triton == triton_version():
+        yield from budgets.beyond_budget(figures, budget)
+    else:
+        yield from budgets.beyond_recorded(asdict(figures.counts), budget.values())
+
+
+def run(args: argparse.Namespace) -> int:
+    declared = [workload for workload in workloads.declared() if not workload.stubbed]
+    chosen = workloads.select(declared, args.family, args.workload, args.dtype)
+    triton, rivals = triton_version(), Rivals.load(args.budgets)
+    known = budgets.load_all(args.budgets)
+    if not known and not args.update:
+        raise PerfError(f"{args.budgets} holds no budgets; --update writes them")
+    fallback = Budgets(triton, {}) if args.update else known[0]
+    recorded = next((each for each in known if each.triton == triton), fallback)
+
+    found, problems = {}, []
+    for workload in terminal.track(chosen, [workload.key for workload in chosen]):
+        key = workload.key
+        figures = found[key] = Recording(workload).figures()
+        if args.recount or key not in rivals.workloads:
+            rivals.workloads[key] = census.of_rivals(workload)
+        faults = [*budgets.beyond_limits(figures.values(), workload.limits)]
+        faults += () if args.update else _beyond_budget(key, figures, recorded)
+        problems += [f"{key}: {fault}" for fault in faults]
+
+    rows = (tables.static_row(key, figures, rivals) for key, figures in found.items())
+    terminal.show(rows, f"Compiled for an H100 by Triton {triton}. Counts and a model; no timings.")
+    if args.update:
+        keys, merged = [workload.key for workload in declared], recorded.workloads | found
+        Budgets(triton, {key: merged[key] for key in keys if key in merged}).save(args.budgets)
+        counted = rivals.workloads
+        Rivals({key: counted[key] for key in keys if key in counted}).save(args.budgets)
+        print(f"Wrote {args.budgets}. `python -m perf publish` brings the docs up to date.")
+    elif recorded.triton != triton:
+        print(f"Triton {triton} has no budgets, so its machine code was held to the limits only.")
+    print(*problems or [f"All {len(found)} are within their limits and budgets."], sep="\n")
+    return 1 if problems else 0

@@ -1,0 +1,1 @@
+"""Tables, curves and pages, made from result files and budgets."""

@@ -1,0 +1,109 @@
+"""Result files, and users' boxes and graphs."""
+
+import json
+
+import pytest
+
+from perf import PerfError, documents
+from perf.results import Run
+from perf.workloads import files
+from tests.perf.samples import measurement, run
+from tests.support import shared_data
+
+
+@pytest.fixture
+def path(tmp_path):
+    documents.save(tmp_path / "run.json", run(measurement()))
+    return tmp_path / "run.json"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_results_come_back_as_saved(path, encoding):
+    path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    assert documents.load(path, Run) == run(measurement())
+
+
+def test_every_truncation_is_refused(path):
+    text = path.read_text().rstrip()
+    for length in range(0, len(text), 97):
+        path.write_text(text[:length])
+        with pytest.raises(PerfError, match=r"run\.json is truncated or is not JSON"):
+            documents.load(path, Run)
+
+
+@pytest.mark.parametrize(
+    ("where", "value", "message"),
+    [
+        (["format"], "pytest-benchmark", "is not a file of tkernels benchmark results"),
+        (["version"], 2, "has format version 2, and this release reads up to 1"),
+        (["environment"], {}, "environment: missing 8 required fields"),
+        (["environment", "date"], "yesterday", "environment: Invalid isoformat"),
+        (["measurements", 0, "timings"], [], "must start with that of tkernels"),
+        (["measurements", 0, "timings", 1, "wall", 2], "1", r"timings\[1\].wall\[2\] cannot be"),
+        (["measurements", 0, "timings", 0, "wall", 0], float("nan"), "cannot be nan"),
+        (["measurements", 0, "timings", 0, "wall", 0], -1, "cannot be -1"),
+        (["measurements", 0, "timings", 0, "wall", 0], 0, "cannot take no time"),
+    ],
+)
+def test_a_foreign_or_damaged_file_is_refused(path, where, value, message):
+    document = parent = json.loads(path.read_text())
+    for step in where[:-1]:
+        parent = parent[step]
+    parent[where[-1]] = value
+    path.write_text(json.dumps(document))
+    with pytest.raises(PerfError, match=message):
+        documents.load(path, Run)
+
+
+def written(tmp_path, name, text):
+    (tmp_path / name).write_text(text, encoding="utf-8")
+    return tmp_path / name
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "1,-1,1,2,3,4,0.9\n2,-1,0,0,1,1,0.9\n2,-1,5,5,0,1,0.9\n"),
+        ("a.txt", "\ufeff# frames\r\n1; -1; 1; 2; 3; 4\r\n\r\n2\t-1\t0\t0\t1\t1\r\n"),
+        ("a.csv", "frame,id,x,y,w,h\n1,-1,1,2,3,4\n2,-1,0,0,1,1\n"),
+        ("a.JSON", '[{"image_id": 1, "bbox": [1,2,3,4]}, {"image_id": 2, "bbox": [0,0,1,1]}]'),
+    ],
+)
+def test_boxes(tmp_path, name, text):
+    images = files.read_boxes(written(tmp_path, name, text))
+    assert [image.tolist() for image in images] == [[[1, 2, 4, 6]], [[0, 0, 1, 1]]]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.txt", "", "holds no boxes"),
+        ("a.txt", "1,-1,1,2,3,4\n1,-1,1,2\n", "line 2: expected frame, id"),
+        ("a.txt", "1,-1,1,2,nan,4\n", "line 1"),
+        ("a.txt", "1;-1;1,5;2,5;3;4\n", "line 1"),
+        ("a.json", '{"annotations": [{"image_id": 1, "bbox": [1, 2, 3]}]}', "four finite"),
+        ("a.json", "3", "must hold COCO"),
+    ],
+)
+def test_bad_boxes(tmp_path, name, text, message):
+    with pytest.raises(PerfError, match=message):
+        files.read_boxes(written(tmp_path, name, text))
+
+
+@pytest.mark.parametrize("text", ["70 5\n5 9\n", 'source,target\n"70","5"\n5,9'])
+def test_graphs(tmp_path, text):
+    index, nodes = files.read_graph(written(tmp_path, "edges", text))
+    assert (index.tolist(), nodes) == ([2, 0], 3)
+
+
+@pytest.mark.parametrize("text", ["1 2\n3\n", "1 2\n3 4.5\n", "1 2\na b\n", f"1 2\n1 {2**63}"])
+def test_bad_graphs(tmp_path, text):
+    with pytest.raises(PerfError, match="line 2: expected two integer node ids"):
+        files.read_graph(written(tmp_path, "edges", text))
+
+
+def test_real_files():
+    for name, count in (("coco_boxes.json", 478), ("mot_eth_bahnhof_det.txt", 6209)):
+        assert sum(map(len, files.read_boxes(shared_data(name)))) == count
+    index, nodes = files.read_graph(shared_data("cora.cites"))
+    assert (len(index), nodes) == (5429, 2708)

@@ -1,0 +1,74 @@
+import csv
+import xml.etree.ElementTree as ET
+
+import pytest
+
+from perf import results, workloads
+from perf.commands import main, publish
+from perf.report import curves, pages, spreadsheet, units
+from perf.results import OURS
+from tests.perf.samples import measurement, run, saved, timing
+
+
+def sweep(rival="torch"):
+    return [
+        measurement(timing(OURS, 1e-6), timing(rival, 4e-6), size=size, nbytes=1000 * size)
+        for size in (100, 1, 10)
+    ]
+
+
+def test_a_curve_shows_rates_and_the_ceiling():
+    (curve,) = curves.all_curves([run(*sweep(), measurement(name="op/alone"), ceiling=2e11)])
+    (axes,) = curve.figure().axes
+    ours, theirs = (container.lines[0] for container in axes.containers)
+    assert list(ours.get_xdata()) == [1, 10, 100]
+    assert list(ours.get_ydata()) == pytest.approx([1, 10, 100])
+    assert list(theirs.get_ydata()) == pytest.approx([0.25, 2.5, 25])
+    assert list(axes.lines[-1].get_ydata()) == [200, 200]
+    assert [text.get_text() for text in axes.get_legend().texts] == [OURS, "torch", "copy rate"]
+
+
+def test_plots_keep_labels_as_text_and_stay_in_their_folder(tmp_path):
+    label = r"_$\nonsense$ <b>"
+    path = saved(tmp_path / "run.json", run(*sweep(label), gpu="../GPU"))
+    assert main(["plot", path, "--out", str(tmp_path / "plots")]) == 0
+    png, svg = sorted((tmp_path / "plots").iterdir())
+    assert (png.name, png.read_bytes()[:4]) == ("gpu-op-case-float32.png", b"\x89PNG")
+    assert label in ET.parse(svg).getroot().itertext()
+
+
+def test_nothing_to_plot(tmp_path, capsys):
+    assert main(["plot", saved(tmp_path / "run.json", run(measurement()))]) == 2
+    assert "no workload timed at two sizes" in capsys.readouterr().err
+
+
+def test_csv_labels_are_never_formulas(tmp_path):
+    found = measurement(timing(OURS, 1e-3), timing("@SUM(A1)", 2e-3), name=' =1+1,"x"')
+    spreadsheet.write(run(found), tmp_path / "run.csv")
+    ours, theirs = csv.DictReader((tmp_path / "run.csv").open(encoding="utf-8-sig"))
+    assert (ours["workload"], theirs["contender"]) == ('\' =1+1,"x"', "'@SUM(A1)")
+    assert float(ours["bytes_per_second"]) == pytest.approx(1e6)
+    assert float(ours["share_of_ceiling"]) == pytest.approx(0.1)
+
+
+def test_units():
+    assert [units.seconds(x) for x in (2.5e-7, 0.01234, None)] == ["0.250 µs", "12.3 ms", "-"]
+    assert [units.size(x) for x in (0, 32e6)] == ["0 B", "32.0 MB"]
+
+
+def test_publishing_a_gpu_run_judges_its_targets(tmp_path, monkeypatch):
+    monkeypatch.setattr(publish, "PUBLISHED", tmp_path / "results")
+    monkeypatch.setattr(publish, "PAGE", tmp_path / "page.md")
+    found = measurement(timing(OURS, 1), timing("torchvision", 60), name="assign_boxes/ssd300")
+    assert main(["publish", saved(tmp_path / "run.json", run(found))]) == 0
+    page = publish.PAGE.read_text(encoding="utf-8")
+    assert "| 50x torchvision | met | 60.00x |" in page
+    assert "| 20x torchvision | not measured |" in page
+    assert "No GPU has been timed" not in page
+    assert results.load_all([publish.PUBLISHED]) == [run(found)]
+
+
+def test_the_performance_page_is_up_to_date():
+    page = pages.performance(results.load_all([results.PUBLISHED]), workloads.declared())
+    is_current = publish.PAGE.read_text(encoding="utf-8") == page
+    assert is_current, "run `python -m perf publish`"

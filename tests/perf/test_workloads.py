@@ -1,0 +1,125 @@
+import dataclasses
+
+import pytest
+import torch
+
+import tkernels
+from perf import PerfError, workloads
+from perf.results import COMPILED
+from perf.timing import contest
+from perf.workloads import boxes, host, scatter, scenes
+from tests.perf.samples import BriefBench
+from tkernels.runtime.mode import PLAN_CACHE_SIZE
+
+DECLARED = {each.key: each for each in workloads.declared()}
+FEW_ANCHORS = scenes.SSD300._replace(anchors=lambda: scenes.SSD300.anchors()[::20])
+
+
+def small_index():
+    return torch.randint(9, (200,))
+
+
+SMALL = [
+    *(
+        DECLARED[f"{key}:float32"]
+        for key in (
+            "box_iou/ssd300-rows@4",
+            "box_iou_loss/giou-backward@82",
+            "box_iou_loss/ciou-backward@1600",
+            "assign_boxes/ssd300-lists@8",
+            "nms/one-image@100",
+            "bipartite_match/uniform@16",
+            "linear_assignment/one-square@16",
+            "argmax_match/retinanet-rows@1",
+            "scatter_nd_/add-rows@200",
+            "add/transposed@65536",
+        )
+    ),
+    *(
+        boxes.matrix(mode, lambda: (scenes.boxes(5), scenes.boxes(70)), mode)
+        for mode in ("iof", "giou", "diou", "ciou")
+    ),
+    *(
+        boxes.assignment(force, FEW_ANCHORS._replace(rule=(0.5, low, force)), (1, 9, 3))
+        for force, low in (("none", 0.4), ("ties", 0.4), ("best", 0.5), ("bipartite", 0.5))
+    ),
+    *(
+        each
+        for dtype in (torch.float32, torch.bfloat16)
+        for each in (
+            scatter.summed("small", small_index, 10, 4, dtype),
+            scatter.reduced("max", "small", small_index, 10, 4, dtype),
+            scatter.reduced("softmax", "small", small_index, 10, 4, dtype),
+            scatter.segmented("small", small_index, 10, 4, dtype),
+            scatter.sliced("update", "small", 200, 10, 4, dtype),
+        )
+    ),
+]
+
+
+@pytest.mark.parametrize("workload", SMALL, ids=lambda each: each.key)
+def test_rivals_compute_what_we_do(workload):
+    """Code that is meant for `torch.compile` runs eagerly here."""
+    rivals = tuple(
+        dataclasses.replace(rival, name="uncompiled") if rival.name == COMPILED else rival
+        for rival in workload.rivals
+    )
+    found = contest.measure(dataclasses.replace(workload, rivals=rivals), BriefBench(), rounds=1)
+    assert [each for each in found.timings if each.status not in ("ok", "missing")] == []
+
+
+def test_keys_are_unique():
+    assert len(DECLARED) == len(workloads.declared())
+
+
+def test_every_target_names_rivals_that_its_workloads_have():
+    for each in DECLARED.values():
+        for target in each.goal.targets if each.goal else ():
+            named = {*getattr(target, "rivals", ()), getattr(target, "rival", None)} - {None}
+            assert named <= {rival.name for rival in each.rivals}, each.key
+            assert named or each.ceiling, each.key
+
+
+def test_a_quick_run_on_a_gpu_samples_every_goal():
+    goals = {each.goal for each in DECLARED.values()}
+    assert {each.goal for each in DECLARED.values() if "cuda" in each.quick} == goals
+
+
+def test_every_elementwise_operator_has_a_workload():
+    functions = (getattr(tkernels, name) for name in tkernels.__all__)
+    names = {each.__name__ for each in functions if ".elementwise." in each.__module__}
+    assert {each.operator for each in DECLARED.values() if each.family == "elementwise"} == names
+
+
+def test_anchors_are_as_many_as_in_torchvision():
+    with torch.device("meta"):
+        found = [len(each.anchors()) for each in (scenes.SSD300, scenes.RETINANET, scenes.RPN)]
+    assert found == [8732, 201_600, 268_569]
+
+
+def test_sparse_overlaps_are_mostly_zero_and_dense_ones_never():
+    def zeros(case):
+        a, b = DECLARED[f"box_iou/{case}-8732:float32"].build("cpu")
+        return (tkernels.box_iou(a[:200], b[:200]) == 0).float().mean()
+
+    assert 0.8 < zeros("sparse") < 0.95
+    assert zeros("dense") == 0
+
+
+def test_a_new_shape_is_never_in_the_plan_cache():
+    (shapes,) = workloads.select(list(host.workloads()), patterns=["add/*new*"])[0].build("cpu")
+    assert len({next(shapes)[0].shape for _ in range(PLAN_CACHE_SIZE + 1)}) > PLAN_CACHE_SIZE
+
+
+def test_filters():
+    def keys(**filters):
+        return [each.key for each in workloads.select(list(DECLARED.values()), **filters)]
+
+    assert keys(patterns=["add/row"], dtypes=["int8"]) == ["add/row:int8"]
+    assert keys(families=["matching"], patterns=["*all-equal"]) == [
+        "bipartite_match/all-equal:float32"
+    ]
+    with pytest.raises(PerfError, match="no workload matches box_io;"):
+        keys(patterns=["nms", "box_io"])
+    with pytest.raises(PerfError, match="no workload matches all"):
+        keys(families=["scatter"], patterns=["nms"])
