@@ -1,5 +1,7 @@
 import copy
+import io
 import json
+import sys
 
 import pytest
 import torch
@@ -63,6 +65,19 @@ def test_files_as_users_save_them(tmp_path, encoding, image_id):
     assert [image.boxes.tolist() for image in read.images] == [[[30, 30, 150, 120]], []]
     assert read.left_out == {"crowd": 1, "zero-size": 1}
     assert read.class_names == ["café $\\oops$"]
+
+
+@pytest.mark.parametrize("name", [None, ""])
+def test_a_class_without_a_name_goes_by_its_id(tmp_path, name):
+    (path := tmp_path / "a.json").write_text(changed("categories", name=name))
+    assert scenes.read_coco(path, 8).class_names == ["category 5"]
+
+
+def test_a_terminal_that_knows_only_ascii(tmp_path, monkeypatch):
+    (path := tmp_path / "a.json").write_text(json.dumps(COCO))
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert cli.main(["demo", str(path)]) == 0
+    assert rb"caf\xe9" in sys.stdout.buffer.getvalue()
 
 
 @pytest.mark.kernel

@@ -37,9 +37,9 @@ def run(name, text):
 def examples_in_docstrings():
     for module in MODULES:
         for name, value in vars(module).items():
-            if getattr(value, "__module__", None) == module.__name__:
-                if ">>>" in (text := inspect.getdoc(value) or ""):
-                    yield pytest.param(text, id=f"{module.__name__}.{name}")
+            is_own = getattr(value, "__module__", None) == module.__name__
+            if is_own and ">>>" in (text := inspect.getdoc(value) or ""):
+                yield pytest.param(text, id=f"{module.__name__}.{name}")
 
 
 @pytest.mark.parametrize("text", list(examples_in_docstrings()))

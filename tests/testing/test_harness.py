@@ -117,6 +117,22 @@ def test_equal_stores_and_reading_back_after_a_barrier_are_allowed(fault):
     assert run(misuse, 2, torch.ones(8), torch.float32, fault, seed=0).tolist() == [1] * 8
 
 
+@triton.jit
+def count_up(x_ptr, BARRIER: tl.constexpr):
+    count = tl.load(x_ptr)
+    if BARRIER:
+        tl.debug_barrier()
+    tl.store(x_ptr, count + 1)
+
+
+def test_what_every_warp_loads_is_overwritten_only_after_a_barrier():
+    x = torch.ones(1)
+    with pytest.raises(KernelFault, match="a slower warp may yet load"):
+        run(count_up, 1, x, None, False)
+    run(count_up, 1, x, None, True)
+    assert x.item() == 2
+
+
 def test_device_assertion_fires_and_is_compiled_in():
     with pytest.raises(DeviceAssertion, match="seven"):
         run(misuse, 40, torch.ones(8), torch.float32, "assertion", seed=0)

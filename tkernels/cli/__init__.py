@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib
+import io
 import pkgutil
 import sys
 from collections.abc import Iterator, Sequence
@@ -45,6 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the terminal may lack a user's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return args.run(args)
     except CommandError as error:

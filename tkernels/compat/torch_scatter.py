@@ -279,7 +279,7 @@ def _as_index(src: Tensor, indptr: Tensor) -> tuple[Tensor, int, int]:
     dim = _last_axis("indptr", indptr, src)
     offsets.require_ascending("torch_scatter", indptr, src.shape[dim])
     index = _aligned(offsets.segment_of(indptr, src.shape[dim]), src, dim)
-    return index, dim, torch.sym_max(indptr.shape[dim] - 1, 0)
+    return index, dim, torch.sym_max(indptr.shape[dim] - 1, 0)  # type: ignore[return-value]
 
 
 def _segment(reduce: str, src: Tensor, indptr: Tensor, out: Tensor | None) -> Tensor:

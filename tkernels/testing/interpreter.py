@@ -86,7 +86,7 @@ class _Run:
         ]
         with compiler.LANGUAGE_LOCK, _patched([*_language(), *hooks]), np.errstate(all="ignore"):
             args = map_leaves(self._argument, self._launch.args)
-            self._memory.begin_launch()
+            self._memory.begin_launch(self._launch.num_warps)
             _BUILDER.set_grid_dim(self._launch.programs, 1, 1)
             self._order.run(self._launch.programs, functools.partial(self._run_program, args))
 

@@ -57,6 +57,7 @@ class _Region:
             self.size = len(self._offsets)
         self.unwritten = np.full(self.size if writable else 0, fresh)
         self.writer = np.full(self.size if writable else 0, _NOBODY)
+        self.shared_reader = self.writer.copy()  # likewise, of loads that every warp repeats
 
     def locate(self, addresses: np.ndarray, action: str) -> np.ndarray:
         """The element numbers at `addresses`."""
@@ -90,14 +91,17 @@ class Memory:
                     fresh=fresh,
                 )
         self._barriers: dict[int, int] = {}
+        self._num_warps = 1
 
     def pointer(self, operand: Operand) -> int:
         return (operand.slot + 1) << _TAG_SHIFT | self._regions[operand.slot].base
 
-    def begin_launch(self) -> None:
+    def begin_launch(self, num_warps: int) -> None:
+        self._num_warps = num_warps
         self._barriers.clear()
         for region in self._regions.values():
             region.writer.fill(_NOBODY)
+            region.shared_reader.fill(_NOBODY)
 
     def barrier(self, program: int) -> None:
         self._barriers[program] = self._barriers.get(program, 0) + 1
@@ -122,11 +126,15 @@ class Memory:
                 settled = (writer >> 32 == program) & (writer < self._stamp(program))
                 if not volatile and not ((writer == _NOBODY) | settled).all():
                     raise KernelFault(f"race: load from {region.name}, which this launch writes")
+                if self._num_warps > 1 and pointers.size < 32 * self._num_warps:
+                    region.shared_reader[elements] = self._stamp(program)
         return pointers & _ADDRESS
 
     def store(self, program: int, pointers: np.ndarray, mask: Any, changes: Any) -> np.ndarray:
         """`changes(addresses)` says which of the active lanes would alter what is there."""
         for region, elements in self._resolve(pointers, mask, "store", writes=True):
+            if (region.shared_reader[elements] == self._stamp(program)).any():
+                raise KernelFault(f"race: store to {region.name}, which a slower warp may yet load")
             writer = region.writer[elements]
             # Programs may store the same value twice: whichever lands last, the result is the same.
             contested = (writer != _NOBODY) & (writer >> 32 != program)

@@ -184,3 +184,15 @@ def test_more_images_than_a_grid_axis_holds(device):
     scores = torch.randperm(140_000).float().view(70_000, 2)
     result = nms(in_a_row(2, 1.0).to(device), scores.to(device), 0.5, max_out=1)
     assert_equal(result.indices.cpu(), scores.argmax(1, keepdim=True))
+
+
+@pytest.mark.kernel
+@dtypes(FLOATS)
+def test_equal_keys_have_equal_bits(monkeypatch, dtype):
+    """A GPU sorts by bits, which could put -0.0 before 0.0 and a negative NaN first of all."""
+    sorted_keys, sort = [], torch.sort
+    monkeypatch.setattr(torch, "sort", lambda x, **how: (sorted_keys.append(x), sort(x, **how))[1])
+    with tkernels.testing.interpret():
+        nms(boxes(4), torch.tensor([0.0, -0.0, NAN, -NAN], dtype=dtype), 0.5)
+    (keys,) = sorted_keys
+    assert keys.signbit().flatten().tolist() == [False] * 4

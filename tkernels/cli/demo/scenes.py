@@ -105,7 +105,7 @@ def _scenes(source: str, document: Any, count: int) -> Scenes:
     if not images:
         raise ValueError("the file lists no images")
     names = {
-        _id(each["id"]): str(each.get("name", each["id"]))
+        _id(each["id"]): str(each.get("name") or f"category {_id(each['id'])}")
         for _, each in _records(document, "categories", "id")
     }
 
