@@ -11,9 +11,3 @@ def autotune(tmp_path, capsys):
     from tests.autotune.benches import Autotune
 
     return Autotune(tmp_path / "results", capsys)
-
-
-@pytest.fixture(scope="session")
-def compile_all(request):
-    if not request.config.getoption("compile_all"):
-        pytest.skip("slow: needs --compile-all")

@@ -21,7 +21,7 @@ from tkernels.tuning import catalog, store
 from tkernels.tuning.space import spell
 
 ray = pytest.importorskip("ray")
-pytestmark = pytest.mark.usefixtures("compile_all")
+pytestmark = pytest.mark.thorough
 
 CANDIDATES = [spell(each) for each in catalog.spaces()["elementwise_flat"].candidates()]
 PATIENT = ("--timeout", 120)

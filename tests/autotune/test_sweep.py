@@ -190,7 +190,7 @@ def test_without_a_gpu_the_interpreter_is_timed_labelled_and_not_exported(autotu
     assert not store.cache_folder().exists()
 
 
-@pytest.mark.usefixtures("compile_all")
+@pytest.mark.thorough
 def test_every_candidate_of_every_space_gives_the_heuristics_result(autotune):
     assert autotune("sweep", "--timeout", 400, bench=SimulatedBench()) == 0
     assert [each for each in autotune.outcomes(log.SCREEN) if each.failure] == []

@@ -146,9 +146,8 @@ def test_more_rows_than_torch_sorts_are_refused():
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("arch", [80, 100, "gfx942"])
-def test_other_gpus(request, arch):
-    if not request.config.getoption("compile_all"):
-        pytest.skip("needs --compile-all")
+@pytest.mark.thorough
+def test_other_gpus(arch):
     _, peaks, weights, _ = recorded(scatter_softmax, 16, arch=arch)
     owner = recorded(scatter, 16, arch=arch, reduce="mul")[-1]
     assert all(launch.compiled.kernel for launch in (peaks, weights, owner))
