@@ -35,7 +35,8 @@ def differences(case: Case, actual: Outputs, expected: Outputs) -> Iterator[str]
     """Inexact floats may differ by a few roundings of the largest value in their tensor."""
     for name, theirs in expected.items():
         allowed = 0.0
-        if theirs.is_floating_point() and (not case.exact or name.startswith("gradient")):
+        inexact = not case.exact or name.startswith("gradient")
+        if inexact and theirs.is_floating_point() and theirs.numel():
             roundings = 2 if theirs.dtype in dtypes.HALVES else 64
             largest = float(theirs.nan_to_num(0, 0, 0).abs().max())
             allowed = roundings * torch.finfo(theirs.dtype).eps * largest

@@ -1,0 +1,40 @@
+"""Every operator's kernels on awkward tensors, against the CPU path on ordinary ones."""
+
+import pytest
+import torch
+
+from tests.rules.cases import CASES, each, is_typical, make
+from tkernels.cli.check.verdict import differences, differentiable_inputs, outputs
+from tkernels.runtime import mode
+
+pytestmark = [pytest.mark.sweep, each([*filter(is_typical, CASES)])]
+
+
+def check(kernels, case, inputs):
+    with mode.use(mode.ORDINARY):
+        dense = tuple(x.contiguous() for x in inputs)
+        expected = outputs(case.run, differentiable_inputs(case, dense))
+    actual = outputs(case.run, differentiable_inputs(case, tuple(map(kernels.put, inputs))))
+    assert not list(differences(case, actual, expected))
+
+
+def test_reversed_axes_with_gaps_and_no_alignment(kernels, case):
+    def scrambled(x):
+        order = list(reversed(range(x.dim())))
+        room = torch.empty_permuted([2 * n + 1 for n in x.shape], order, dtype=x.dtype)
+        return room[(slice(1, None, 2),) * x.dim()].copy_(x)
+
+    check(kernels, case, [scrambled(x) for x in make(case, gradients=False)])
+
+
+@pytest.mark.compiled_elsewhere
+def test_expanded_values(kernels, case):
+    first, *rest = make(case, gradients=False)
+    check(kernels, case, [first[:1].expand_as(first), *rest])
+
+
+@pytest.mark.compiled_elsewhere
+@pytest.mark.may_launch_nothing
+@pytest.mark.parametrize("n", [0, 1])
+def test_next_to_nothing(kernels, case, n):
+    check(kernels, case, make(case, n, gradients=False))
