@@ -54,6 +54,7 @@ _LAYOUTS: dict[str, Callable[[Draw, int], Inputs]] = {
     "odd-channel": lambda draw, n: (draw(n // 2**14, 256, 7, 7), draw(256, 1, 1)),
     "misaligned": lambda draw, n: (draw(n + 1)[1:], draw(n)),
     "every-other": lambda draw, n: (draw(2 * n)[::2], draw(n)),
+    "every-other-column": lambda draw, n: (draw(n // 64, 130)[:, :128:2], draw(n // 64, 64)),
     "rank-8": lambda draw, n: (draw(*_rank_8(n)), draw(*_rank_8(n)).transpose(1, 6)[:, :, :, :1]),
 }
 _FAST_LAYOUTS = ("row", "column", "channel", "transposed")

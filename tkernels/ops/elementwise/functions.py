@@ -240,11 +240,17 @@ def logical_xor(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _rescale(code: tl.tensor, by: Rescale) -> tl.tensor:
-    """Two roundings, as the runtimes make them: halves up, then halves away from zero."""
-    product = tl.cast((code - by.zero_point) * 256, tl.int64) * tl.cast(by.multiplier, tl.int64)
-    high = ((product + 2**30) >> 31).to(tl.int32)
-    half = (1 << tl.cast(by.shift, tl.int64) >> 1).to(tl.int32)
-    return (high + tl.where(high < 0, tl.maximum(half - 1, 0), half)) >> by.shift
+    """Two roundings, as the runtimes make them: halves up, then halves away from zero.
+
+    The product's upper word is the first quotient with a bit to spare, so one addend and one shift
+    make both. Taken as unsigned, a negative factor leaves that word too high by the multiplier.
+    """
+    scaled = (code << 10) + by.zero_point * -1024
+    upper = tl.umulhi(scaled.to(tl.uint32), tl.cast(by.multiplier, tl.uint32)).to(tl.int32)
+    shift = tl.minimum(by.shift, 29)  # all that is left by then is 0
+    halves = (1 << shift) | 1
+    if_negative = halves - by.multiplier - 2 * tl.minimum(shift, 1)
+    return (upper + tl.where(scaled < 0, if_negative, halves)) >> (shift + 1)
 
 
 @triton.jit

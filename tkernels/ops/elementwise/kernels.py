@@ -7,6 +7,21 @@ from tkernels.ops.elementwise.table import Types
 from tkernels.runtime.device import address, convert, divide, program_index, step
 from tkernels.runtime.layout import Divisor, Strided
 
+_LANES_GO_DOWN = tl.constexpr(triton.__version__.startswith(("3.6.", "3.7.")))
+
+
+@triton.jit
+def _in_lanes(x: Strided, tile: tl.tensor) -> tl.tensor:
+    """A tile of pointers into `x`, or of what goes with them, in the shape to access it in.
+
+    Where neither axis is contiguous, Triton before 3.8 lays a warp's lanes down the rows, though
+    columns are the closer. A flattened tile has them along the columns.
+    """
+    if _LANES_GO_DOWN and len(x.rows) > 0 and len(x.cols) > 0:
+        if isinstance(x.rows[0].stride, tl.tensor) and isinstance(x.cols[0].stride, tl.tensor):
+            tile = tl.ravel(tile)
+    return tile
+
 
 @triton.jit
 def _read(x: Strided, at: tl.tuple, inside: tl.tuple, MASKED: tl.constexpr) -> tl.tensor:
@@ -15,14 +30,17 @@ def _read(x: Strided, at: tl.tuple, inside: tl.tuple, MASKED: tl.constexpr) -> t
         value = x.ptr  # a number
     else:
         ptr = step(step(step(x.ptr, x.batch, at[0]), x.rows, at[1]), x.cols, at[2])
-        if not MASKED or len(x.rows) + len(x.cols) == 0:
+        if len(x.rows) + len(x.cols) == 0:
             value = tl.load(ptr)
         elif len(x.rows) == 0:
-            value = tl.load(ptr, inside[1], 0)
+            value = tl.load(ptr, inside[1], 0) if MASKED else tl.load(ptr)
         elif len(x.cols) == 0:
-            value = tl.load(ptr, inside[0], 0)
+            value = tl.load(ptr, inside[0], 0) if MASKED else tl.load(ptr)
+        elif MASKED:
+            value = tl.load(_in_lanes(x, ptr), _in_lanes(x, inside[0] & inside[1]), 0)
+            value = tl.reshape(value, ptr.shape)
         else:
-            value = tl.load(ptr, inside[0] & inside[1], 0)
+            value = tl.reshape(tl.load(_in_lanes(x, ptr)), ptr.shape)
     return value
 
 
@@ -32,11 +50,19 @@ def _tile(
     at: tl.tuple, inside: tl.tuple, FUNCTION: tl.constexpr, MASKED: tl.constexpr,
 ) -> None:  # fmt: skip
     ptr = address(out, at[0], at[1], at[2])
-    x = convert(convert(_read(a, at, inside, MASKED), types.a), types.math)
-    y = convert(convert(_read(b, at, inside, MASKED), types.b), types.math)
+    # Triton computes in the layout of the last load. If that were a transposed operand's, the
+    # other operand and the result would both be turned through shared memory, instead of it alone.
+    if len(b.cols) > 0 and isinstance(b.cols[0].stride, tl.tensor):
+        y = _read(b, at, inside, MASKED)
+        x = _read(a, at, inside, MASKED)
+    else:
+        x = _read(a, at, inside, MASKED)
+        y = _read(b, at, inside, MASKED)
+    x, y = convert(convert(x, types.a), types.math), convert(convert(y, types.b), types.math)
     value = FUNCTION(tl.broadcast(x, ptr)[0], tl.broadcast(y, ptr)[0], *params)
     value = convert(convert(value, types.result), out.ptr.dtype.element_ty)
-    tl.store(ptr, value, inside[0] & inside[1] if MASKED else None)
+    mask = _in_lanes(out, inside[0] & inside[1]) if MASKED else None
+    tl.store(_in_lanes(out, ptr), _in_lanes(out, value), mask)
 
 
 @triton.jit
