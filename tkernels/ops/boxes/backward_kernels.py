@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tkernels.ops.boxes.derivatives import in_format, overlap_gradient
-from tkernels.ops.boxes.measures import Measure, load_boxes
+from tkernels.ops.boxes.measures import Measure, load_boxes, load_whole_boxes
 from tkernels.runtime.device import address, convert, divide, program_index
 from tkernels.runtime.layout import Divisor, Strided
 
@@ -25,10 +25,8 @@ def iou_pairs_backward_kernel(
     """Every box is in exactly one pair. A gradient that is not wanted has no pointer."""
     pair = program_index(n_pairs) * BLOCK + tl.arange(0, BLOCK)
     inside = pair < n_pairs
-    a, b = (
-        load_boxes(boxes1, 0, pair, inside, measure),
-        load_boxes(boxes2, 0, pair, inside, measure),
-    )
+    a = load_whole_boxes(boxes1, pair, inside, measure)
+    b = load_whole_boxes(boxes2, pair, inside, measure)
     upstream = convert(tl.load(address(grad, 0, pair, 0), inside, 0), measure.eps.dtype)
     if grad1_ptr is not None:
         _store(grad1_ptr, pair, inside, overlap_gradient(a, b, upstream, measure, True), measure)

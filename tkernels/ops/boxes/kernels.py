@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tkernels.ops.boxes.measures import Measure, load_boxes, overlap
+from tkernels.ops.boxes.measures import Measure, load_boxes, load_whole_boxes, overlap
 from tkernels.runtime.device import convert, divide, program_index
 from tkernels.runtime.layout import Divisor, Strided
 
@@ -62,10 +62,8 @@ def iou_pairs_kernel(
     first = program_index(n_pairs) * BLOCK
     pair = first + tl.arange(0, BLOCK)
     inside = pair < n_pairs
-    a, b = (
-        load_boxes(boxes1, 0, pair, inside, measure),
-        load_boxes(boxes2, 0, pair, inside, measure),
-    )
+    a = load_whole_boxes(boxes1, pair, inside, measure)
+    b = load_whole_boxes(boxes2, pair, inside, measure)
     value = convert(overlap(a, b, measure), out_ptr.dtype.element_ty)
     if first + BLOCK <= n_pairs:
         tl.store(out_ptr + pair, value)

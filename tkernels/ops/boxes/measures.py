@@ -58,6 +58,24 @@ def load_boxes(
     y1 = convert(tl.load(step(ptr, boxes.cols, 1), mask, other), measure.eps.dtype)
     x2 = convert(tl.load(step(ptr, boxes.cols, 2), mask, other), measure.eps.dtype)
     y2 = convert(tl.load(step(ptr, boxes.cols, 3), mask, other), measure.eps.dtype)
+    return _as_corners(x1, y1, x2, y2, measure)
+
+
+@triton.jit
+def load_whole_boxes(boxes: Strided, index: tl.tensor, mask: tl.tensor, measure: Measure) -> Box:
+    """`load_boxes` for a block that is used once: a box is one vector, if it is laid out as one."""
+    ptr = address(boxes, 0, index[:, None], tl.arange(0, 4)[None, :])
+    values = convert(tl.load(ptr, mask[:, None], 0), measure.eps.dtype)
+    xs, ys = tl.split(tl.reshape(values, [index.shape[0], 2, 2]))
+    x1, x2 = tl.split(xs)
+    y1, y2 = tl.split(ys)
+    return _as_corners(x1, y1, x2, y2, measure)
+
+
+@triton.jit
+def _as_corners(
+    x1: tl.tensor, y1: tl.tensor, x2: tl.tensor, y2: tl.tensor, measure: Measure
+) -> Box:
     if measure.fmt == "xywh":
         x2, y2 = x1 + x2, y1 + y2
     elif measure.fmt == "cxcywh":

@@ -41,7 +41,7 @@ def _paired(boxes1: Operand, boxes2: Operand, pairing: str) -> list[Operand]:
 
 
 def _by_pair(boxes: Operand, shape: tuple[int, ...]) -> Strided:
-    return strided(boxes.expand((*shape, 4)), rows=range(len(shape)), cols=[len(shape)])
+    return strided(boxes.expand((*shape, 4)), (), range(len(shape)), [len(shape)], vector=4)
 
 
 def box_iou(plan: Plan, boxes1: Operand, boxes2: Operand, *options: Any) -> None:

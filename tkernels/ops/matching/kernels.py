@@ -150,25 +150,23 @@ def assign_kernel(
     lanes = 0 if ROWS == 1 else tl.arange(0, ROWS)[:, None]
     best_row = tl.zeros_like(lanes + col).to(tl.int32) + NONE
     best = tl.full(best_row.shape, LOWEST, high.dtype)
-    forced_by = tl.full(best_row.shape, UNMATCHED, tl.int32)  # the highest row that forces it
-    for first in range(first_row, end, ROWS):
+    forced_by = tl.full(best_row.shape, UNMATCHED, tl.int32)  # if "best", the highest forcing row
+    # Rows go by from the last, so that a tie goes to the lowest with no comparison of its own.
+    for first in range(first_row + (end - first_row - 1) // ROWS * ROWS, first_row - 1, -ROWS):
         row = tl.cast(first, end.dtype) + lanes  # lanes past the end may not fit int32
         present = real_rows(problems, problem, row, end)
         row = row.to(tl.int32)
         if ROWS > 1 or present:
             score = scores.in_row(scores.source, columns, problem, row, present & real)
-            better = present & beats(score, row, best, best_row)
-            best, best_row = (
-                tl.where(better, score, best),
-                tl.where(better, row, best_row),
-            )
+            better = present & (score >= best)
+            best, best_row = tl.where(better, score, best), tl.where(better, row, best_row)
             slot = row_slot(problems, problem, row)
             if forcing.rule == "ties":
                 forces = score == tl.load(forcing.row_score_ptr + slot, present, float("nan"))
                 forced_by = tl.where(forces, row, forced_by)
             elif forcing.rule == "best":
                 forces = col == tl.load(forcing.row_col_ptr + slot, present, UNMATCHED)
-                forced_by = tl.where(forces, row, forced_by)
+                forced_by = tl.where(forces, tl.maximum(row, forced_by), forced_by)
     if ROWS > 1:
         best, best_row = first_best(best, best_row, best_row != NONE)
         forced_by = tl.max(forced_by, 0)
