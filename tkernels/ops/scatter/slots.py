@@ -54,6 +54,14 @@ def position_of(slots: Slots, row: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _is_within(index: tl.tensor, bound: tl.tensor) -> tl.tensor:
+    """0 <= index < bound in one comparison: without its sign, a negative index is too large."""
+    WIDE: tl.constexpr = (index + bound).dtype
+    UNSIGNED: tl.constexpr = tl.uint64 if WIDE == tl.int64 else tl.uint32
+    return index.to(WIDE).to(UNSIGNED) < bound.to(UNSIGNED)
+
+
+@triton.jit
 def slot_of(slots: Slots, row: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """The slot for each row; DROPPED if it is not `wanted`, past the end or out of range."""
     present = wanted & (row < slots.n_rows)
@@ -65,7 +73,7 @@ def slot_of(slots: Slots, row: tl.tensor, wanted: tl.tensor) -> tl.tensor:
         index = tl.load(address(slots.indices, 0, row, axis), present, 0)
         if slots.wraps:
             index = tl.where(index < 0, index + slots.bounds[axis], index)
-        valid &= (index >= 0) & (index < slots.bounds[axis])  # before an int64 index is narrowed
+        valid &= _is_within(index, slots.bounds[axis])  # before an int64 index is narrowed
         slot = slot * slots.bounds[axis] + index.to(slot.dtype)
     if len(slots.along) > 0:
         slot = slot * slots.along.inner.value + inner

@@ -2,6 +2,7 @@
 
 import torch
 
+from tkernels.runtime.layout import cdiv
 from tkernels.runtime.plan import Gpu
 from tkernels.tuning import Config, Space
 
@@ -12,14 +13,20 @@ _WIDTHS = (1, 4, 16, 64, 128)
 
 
 def _width(cols: int) -> int:
-    return 1 if cols == 1 else 4 if cols <= 8 else 16 if cols <= 48 else 64
+    """The widest tile that leaves few lanes idle."""
+    if cols <= 8:
+        return 1 if cols == 1 else 4
+    return 64 if 4 * cols > 3 * 64 * cdiv(cols, 64) else 16
 
 
 def _tile(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
     """Tall enough that a run or a hot slot has many rows in one tile to combine."""
     width = _width(cols)
     height = {1: 512, 4: 256, 16: 64, 64: 32}[width]
-    return {"ROWS": height, "COLS": width, "num_warps": 8 if width == 64 else 4}
+    # Every thread pays for the tile's sample and its assertion, so each takes many values.
+    per_thread = {1: 4, 4: 8}.get(width, 16 if dtype.itemsize <= 4 else 8)
+    warps = height * width // (32 * per_thread)
+    return {"ROWS": height, "COLS": width, "num_warps": warps}
 
 
 def owner_vector(dtype: torch.dtype) -> int:
