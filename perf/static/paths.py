@@ -1,7 +1,7 @@
 """The instructions that a thread issues on a kernel's main path, read from its SASS.
 
-The main path makes the most of the kernel's widest writes, and is otherwise the shortest. So it
-is a whole tile's, and leaves out masked edges and the slow paths of division.
+The main path is the one with the fewest instructions for each of the kernel's widest writes. So it
+is a whole tile's, and leaves out masked edges, slow paths of division and the combining of rows.
 """
 
 import re
@@ -38,7 +38,7 @@ class Flow:
         return self._best(0, None)
 
     def writing_loop(self) -> Path | None:
-        """One trip of the loop that writes the most."""
+        """One trip of the loop that does the writing."""
         trips = [
             self._best(each.target, at)
             for at, each in enumerate(self._code)
@@ -48,22 +48,19 @@ class Flow:
 
     def _best(self, first: int, last: int | None) -> Path | None:
         """Forward jumps make a graph without cycles, solved from its end. None ends at an EXIT."""
-        onward: dict[int | None, Path] = {}
+        onward: dict[int | None, dict[int, int]] = {}  # the fewest instructions, by bits written
         for at in range(len(self._code) - 1 if last is None else last, first - 1, -1):
             opcode, target = self._code[at]
             following = [target if target and target > at else None]
             following += [] if at in self._always or opcode.startswith("RET") else [at + 1]
-            options = [onward[each] for each in following if each in onward]
+            rests = [rest for each in following for rest in onward.get(each, {}).items()]
             if at == last or (last is None and opcode == "EXIT"):
-                options.append(Path(0, 0))
-            if options:
-                rest = max(options, key=_rank)
-                is_widest = opcode.startswith(_WRITES) and access_bits(opcode) == self._widest
-                onward[at] = Path(
-                    rest.instructions + 1,
-                    rest.written_bits + (self._widest if is_widest else 0),
-                )
-        return onward.get(first)
+                rests.append((0, 0))
+            is_widest = opcode.startswith(_WRITES) and access_bits(opcode) == self._widest
+            written = self._widest if is_widest else 0
+            onward[at] = {bits + written: count + 1 for bits, count in sorted(rests, reverse=True)}
+        paths = (Path(count, bits) for bits, count in onward[first].items())
+        return max(paths, key=_rank, default=None)
 
     @property
     def has_loop(self) -> bool:
@@ -72,5 +69,5 @@ class Flow:
         )
 
 
-def _rank(path: Path) -> tuple[int, int]:
-    return path.written_bits, -path.instructions
+def _rank(path: Path) -> tuple[float, int]:
+    return path.written_bits / path.instructions, -path.instructions

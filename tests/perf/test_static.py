@@ -179,6 +179,22 @@ def test_the_main_path_takes_the_wide_stores_and_skips_slow_paths():
     assert found.whole() == (4, 128)
 
 
+def test_the_main_path_leaves_out_a_costly_extra_write():
+    found = flow("""
+        @P0 BRA `(.L_x_0)
+        FADD R0, R0, R0
+        FADD R0, R0, R0
+        REDG.E.ADD.F32 [R4], R0
+        .L_x_0:
+        @P1 BRA `(.L_x_1)
+        REDG.E.ADD.F32 [R2], R0
+        .L_x_1:
+        REDG.E.ADD.F32 [R6], R0
+        EXIT
+    """)
+    assert found.whole() == (5, 64)
+
+
 def test_one_trip_of_a_loop():
     found = flow("""
         MOV R0, RZ
