@@ -58,6 +58,9 @@ class View(NamedTuple):
     def curves(self) -> Iterator[Curve]:
         return curves(self.hardware, self.measured)
 
+    def with_fallback(self, others: Latest) -> Latest:
+        return others | self.measured
+
     def history(self, key: str) -> list[Point]:
         """Oldest first, while the workload had the shapes that it has now."""
         return [
@@ -78,6 +81,13 @@ def views(runs: Sequence[Run]) -> list[View]:
     if not any(view.is_gpu for view in found):
         found.append(View(NO_GPU, [], {}))
     return sorted(found, key=lambda view: (not view.is_gpu, "H100" not in view.hardware))
+
+
+def _host_costs(runs: Sequence[Run]) -> Latest:
+    """These need no GPU, so the last run of each stands for any hardware that lacks one."""
+    return {
+        each.key: (run, each) for run in runs for each in run.measurements if each.family == "host"
+    }
 
 
 def _static(workloads: Sequence[Workload]) -> dict[str, Any]:
@@ -101,6 +111,7 @@ def dashboard(runs: Sequence[Run], workloads: Sequence[Workload]) -> str:
     return _TEMPLATES.get_template("dashboard.html").render(
         views=views(runs),
         workloads=workloads,
+        host_costs=_host_costs(runs),
         **_static(workloads),
         families=sorted({family for family, _ in labels}),
         dtypes=sorted({dtype for _, dtype in labels}),
@@ -108,14 +119,9 @@ def dashboard(runs: Sequence[Run], workloads: Sequence[Workload]) -> str:
 
 
 def performance(runs: Sequence[Run], workloads: Sequence[Workload]) -> str:
-    """Targets that need a GPU are judged on the first view, and the others on their last run."""
+    """Targets are judged on the first view."""
     found = views(runs)
-    measured = dict(found[0].measured)
-    anywhere = {workload.key for workload in workloads if workload.stubbed}
-    for run in runs:
-        measured.update(
-            {each.key: (run, each) for each in run.measurements if each.key in anywhere}
-        )
+    measured = found[0].with_fallback(_host_costs(runs))
     samples = {workload.goal: workload.key for workload in reversed(workloads) if workload.goal}
     return _TEMPLATES.get_template("performance.md").render(
         views=found,

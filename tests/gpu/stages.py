@@ -27,8 +27,9 @@ def _benchmark(name, *options):
     return {name: ["-m", "perf", "run", *options, *files]}
 
 
-def _targets(family):
-    return _benchmark(f"bench-{family}", "--targets", "--family", family, "--minutes", "6")
+def _targets(name, filters):
+    """Few enough that `torch.compile` has time for them all."""
+    return _benchmark(f"bench-{name}", "--targets", "--minutes", "6", *filters.split())
 
 
 # Arguments to Python. {results} is the folder for logs and other output.
@@ -40,10 +41,11 @@ STAGES = {
     "demo": ["-m", "tkernels", "demo", "--images", "64"],
     "stress": [*_PYTEST, "-m", "stress"],
     **_benchmark("bench", "--quick"),
-    **_targets("boxes"),
-    **_targets("matching"),
-    **_targets("scatter"),
-    **_targets("elementwise"),
+    **_targets("detection", "-f boxes matching"),
+    **_targets("sums", "-w scatter segment_csr"),
+    **_targets("scatter", "-w scatter_*"),
+    **_targets("floats", "-f elementwise -d *float*"),
+    **_targets("integers", "-f elementwise -d *int* bool"),
     "memcheck": ["-m", "tests.gpu.sanitize", "memcheck"],
     "racecheck": ["-m", "tests.gpu.sanitize", "racecheck"],
     "tuning": ["-m", "autotune", "sweep", *_TIMING],

@@ -68,6 +68,13 @@ def test_publishing_a_gpu_run_judges_its_targets(tmp_path, monkeypatch):
     assert results.load_all([publish.PUBLISHED]) == [run(found)]
 
 
+def test_the_host_cost_is_judged_without_a_gpu():
+    timings = timing(OURS, 3), timing("torch.add", 1)
+    runs = [run(measurement(*timings, name="add/tensors-repeated", family="host"), gpu=None)]
+    assert "| met | 3.00x its time |" in pages.performance(runs, workloads.declared())
+    assert pages.dashboard(runs, workloads.declared()).count("3.00x its time") == 2  # both views
+
+
 def test_the_performance_page_is_up_to_date():
     page = pages.performance(results.load_all([results.PUBLISHED]), workloads.declared())
     is_current = publish.PAGE.read_text(encoding="utf-8") == page
