@@ -138,6 +138,10 @@ def test_more_than_2_to_the_31_indices():
         audit(launch.compiled)
 
 
+def test_scalar_atomics_with_64_bit_offsets_do_not_spill():
+    assert MachineCode(accumulation(scatter_max, (2, 2**26, 127))).spilled_bytes == 0
+
+
 def test_more_rows_than_torch_sorts_are_refused():
     src, index = meta(2**20, 2**12), meta(2**20, 2**12, dtype=torch.long)
     with record(compile=False), pytest.raises(ValueError, match=r"to sort .* fewer than 2\^31"):

@@ -135,6 +135,8 @@ class Problem:
     ) -> None:  # fmt: skip
         """Tiles over `rows` and all columns. With no columns, the indices are still checked."""
         config = config or self.config
+        if vector == 1 or self.cols % VECTOR:
+            config = spaces.without_vectors(config)
         col_tiles = max(cdiv(self.cols, config["COLS"]), 1)
         tiling = Tiling(rows, multiple(self.cols, VECTOR), divisor(col_tiles))
         programs = cdiv(rows, config["ROWS"]) * col_tiles

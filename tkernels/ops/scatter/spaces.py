@@ -29,6 +29,12 @@ def _tile(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
     return {"ROWS": height, "COLS": width, "num_warps": warps}
 
 
+def without_vectors(config: Config) -> Config:
+    """Each value then has a slot and an address of its own, and more than 8 a thread can spill."""
+    warps = config["ROWS"] * config["COLS"] // (32 * 8)
+    return {**config, "num_warps": max(config["num_warps"], warps)}
+
+
 def owner_vector(dtype: torch.dtype) -> int:
     """Columns in one access. Owners use no atomics, so they can stream half types in full."""
     return 8 if dtype.itemsize == 2 else 4
