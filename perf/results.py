@@ -1,5 +1,6 @@
 """What a run measured. Times are seconds for one call, and rates are bytes a second."""
 
+import operator
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -106,10 +107,11 @@ class Measurement:
         return "wall" if clock in (None, "device") and rival.timer != self.ours.timer else clock
 
     def speedup(self, rival: Timing | None, clock: Clock | None = None) -> float | None:
+        """Round by round: if the machine changes speed, two medians may not be of the same one."""
         if rival is None:
             return None
-        ours, theirs = (each.median(self.fair_clock(rival, clock)) for each in (self.ours, rival))
-        return theirs / ours if ours and theirs else None
+        ours, theirs = (each.samples(self.fair_clock(rival, clock)) for each in (self.ours, rival))
+        return statistics.median(map(operator.truediv, theirs, ours)) if ours and theirs else None
 
 
 @dataclass

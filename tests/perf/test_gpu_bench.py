@@ -1,6 +1,7 @@
 """The GPU's branch of the benchmarks, with only `torch.cuda` and the device swapped."""
 
 import csv
+import operator
 
 import pytest
 import torch
@@ -64,7 +65,7 @@ def test_a_rival_that_waits_is_never_captured_and_is_met_in_wall_time(bench):
     ours, theirs = found.timings
     assert (theirs.timer, bench.cuda.sync_mode) == ("events", "default")
     assert theirs.device == pytest.approx([6e-4] * 3)
-    assert found.speedup(theirs) == theirs.median("wall") / ours.median("wall")
+    assert found.speedup(theirs) == sorted(map(operator.truediv, theirs.wall, ours.wall))[1]
 
 
 def test_a_failed_capture_falls_back_to_events(bench):

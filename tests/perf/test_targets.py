@@ -41,6 +41,11 @@ def test_a_graph_is_not_compared_with_a_time_that_includes_the_host():
     assert outcome(Speedup(3, ("a",)), ours, theirs) == "missed"
 
 
+def test_a_speedup_is_taken_round_by_round():
+    ours, theirs = Timing(OURS, wall=[1, 1, 1, 2, 2]), Timing("a", wall=[2, 2, 4, 4, 4])
+    assert outcome(Speedup(3, ("a",), "wall"), ours, theirs) == "missed"  # the medians say 4x
+
+
 def test_shares_and_memory():
     assert outcome(Share(0.5), timing(OURS, 1.9e-4), ceiling=CEILING) == "met"
     assert outcome(Share(0.5), timing(OURS, 2.1e-4), ceiling=CEILING) == "missed"
