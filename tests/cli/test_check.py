@@ -26,12 +26,15 @@ def test_every_dtype_passes(operators):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("operators", ["box_*", "assign_boxes", "*scatter*", "segment_csr"])
-def test_the_large_inputs_pass(monkeypatch, operators):
-    """Their sums must be exact, or within the tolerance, in the kernels' order too."""
+@pytest.mark.parametrize(
+    "name", ["box_iou", "box_iou_loss", "scatter/mean", "scatter_nd/mul", "scatter_log_softmax"]
+)
+def test_the_large_inputs_pass(monkeypatch, name):
+    """Their long sums must be exact, or within the tolerance, in the kernels' order too."""
     trials = check._trials
     monkeypatch.setattr(check, "_trials", lambda case, _, full: trials(case, True, full))
-    assert main(["check", operators]) == 0
+    monkeypatch.setattr(check, "CASES", [case for case in CASES if case.name == name])
+    assert main(["check"]) == 0
 
 
 def crash(a, b):

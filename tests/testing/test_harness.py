@@ -210,6 +210,10 @@ def test_audit_sees_spills_and_launcher_options():
     assert MachineCode(squeezed).spilled_bytes > 0
     with pytest.raises(KernelFault, match=r"spills.*may fuse.*traps integer overflow"):
         audit(squeezed)
+    options = {**compiler.OPTIONS, "debug": False}
+    silent = triton.compile(compiler.source(launches[0].launch), compiler.target(90), options)
+    with pytest.raises(KernelFault, match="assertions turned off"):
+        audit(silent)
 
 
 @triton.jit

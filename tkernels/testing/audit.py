@@ -13,6 +13,7 @@ from tkernels.testing.memory import KernelFault
 
 _INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)(.*?);")
 _LABEL = re.compile(r"\.L_x_\d+")
+_ASSERTION = re.compile(r"tt\.assert %(?!true\b)")  # Triton's library leaves some that always hold
 _VOLATILE_LOAD = re.compile(r"tt\.load .*isVolatile = true.*: (?:tensor<((?:\d+x)+))?")
 
 
@@ -87,7 +88,8 @@ def audit(compiled: CompiledKernel) -> None:
         ),
         "divides approximately: use tl.div_rn": re.search(r"arith\.divf .*f32\b", ttir),
         "may fuse a multiply and an add": compiled.metadata.enable_fp_fusion,
-        "lost its device assertion": "tt.assert" in ttir and "__assertfail" not in ptx,
+        "has its device assertions turned off": not compiled.metadata.debug,
+        "lost its device assertion": _ASSERTION.search(ttir) and "__assertfail" not in ptx,
         "traps integer overflow": "overflow detected" in ttir,
         "reads changing memory twice, once for each of two layouts": (
             compiled.asm["ttgir"].count("isVolatile = true") != len(volatile_blocks)

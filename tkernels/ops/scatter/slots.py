@@ -84,7 +84,7 @@ def slot_of(slots: Slots, row: tl.tensor, wanted: tl.tensor) -> tl.tensor:
 def checked_slot_of(slots: Slots, row: tl.tensor) -> tl.tensor:
     """`slot_of`, for the launches that report bad indices."""
     slot = slot_of(slots, row, True)
-    if slots.asserts:
+    if slots.asserts and len(slots.bounds) > 0:
         tl.device_assert((slot != DROPPED) | (row >= slots.n_rows), "scatter: index out of range")
     return slot
 
