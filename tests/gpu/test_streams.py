@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import tkernels
 from tests.rules.cases import each, make
 from tkernels.cli.check.verdict import differences, differentiable_inputs, outputs
 
@@ -54,6 +55,19 @@ def test_a_graph_replays_on_new_values(case):
             target.copy_(values)
         graph.replay()
         assert_right(case, actual, static)
+
+
+def test_a_graph_holds_a_scalar_from_the_host():
+    def gradient():
+        leaf = x.detach().requires_grad_()
+        return torch.autograd.grad(tkernels.pow(leaf, torch.tensor(2.0)).sum(), leaf)[0]
+
+    x, graph = torch.tensor([1.0, 4.0], device="cuda"), torch.cuda.CUDAGraph()
+    gradient()
+    with torch.cuda.graph(graph):
+        result = gradient()
+    graph.replay()
+    torch.testing.assert_close(result, 2 * x)
 
 
 @each()

@@ -104,3 +104,10 @@ def test_the_last_programs_stay_in_bounds(name):
         for launch in plan.launches:
             interpreter._Run(launch, [1] * len(plan.arguments), memory, LastPrograms()).start()
         assert memory.furthest >= 2**31
+
+
+def test_a_short_index_is_sorted_however_long_the_batch():
+    with tkernels.testing.record(compile=False) as launches:
+        tkernels.scatter(meta(SIDE, SIDE, 4), indices(SIDE), 1, 4, deterministic=True)
+    assert launches[0].name == "slot_kernel"
+    assert launches.plans[0].buffers[1].shape == (SIDE,)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import tkernels
+from tests.rules.cases import DEVICES
 from tests.support import FLOATS, INF, INTEGERS, NAN, assert_equal, dtypes
 
 ALL = [torch.bool, *INTEGERS, *FLOATS]
@@ -175,6 +176,27 @@ def test_scalar_exponents(backend, exponent, dtype):
     assert backend(tkernels.pow, torch.tensor([-1, 3]), exponent).dtype == torch.result_type(
         torch.tensor([1]), exponent
     )
+
+
+@pytest.mark.parametrize("exponent", [True, False])
+def test_a_bool_to_a_bool(backend, exponent):
+    x = special_values(torch.bool)
+    assert_equal(backend(tkernels.pow, x, exponent), x**exponent)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("device", DEVICES)
+@dtypes([torch.float32, torch.float64])
+def test_inductor_keeps_the_divisions_exact(device, dtype):
+    values = torch.tensor(
+        [NAN, INF, -INF, 0.0, -0.0, 1, -1, 0.1, 3, -7, 21, 1e9, 1e10], dtype=dtype
+    )
+    a, b = torch.cartesian_prod(values, values).T
+    run = torch.compile(lambda a, b: [function(tkernels, name)(a, b) for name in DIVISIONS])
+    for name, actual in zip(DIVISIONS, run(a.to(device), b.to(device)), strict=True):
+        expected = by_torch(name, a, b)
+        assert_equal(actual.cpu(), expected)
+        assert_equal(actual.cpu().signbit()[expected == 0], expected.signbit()[expected == 0])
 
 
 def test_alpha(backend):

@@ -61,6 +61,8 @@ def pow(a: Value, b: Value, *, out: Tensor | None = None) -> Tensor:
     >>> tkernels.pow(torch.tensor([2, 3]), 3)
     tensor([ 8, 27])
     """
+    if type(b) is bool and isinstance(a, Tensor) and a.dtype == torch.bool:
+        return apply("maximum", a, not b, out)
     op = "pow"
     if isinstance(a, Tensor) and type(b) in (int, float):
         floating = isinstance(b, float) or a.is_floating_point()

@@ -12,6 +12,7 @@ from torch import Tensor
 from tkernels.ops.elementwise import table
 from tkernels.runtime import dtypes
 from tkernels.runtime.gradient import Gradient
+from tkernels.runtime.host import beside
 
 Derivative = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -70,7 +71,7 @@ def gradient(mul: Callable[[Tensor, Any], Tensor]) -> Gradient:
             return mul(grad, saved[1 - side])
         dtype = dtypes.working_float(grad.dtype)
         a, b = (
-            x.to(grad.device, dtype, non_blocking=True)
+            beside(x, grad).to(dtype)
             if isinstance(x, Tensor)
             else grad.new_full((), x, dtype=dtype)
             for x in saved

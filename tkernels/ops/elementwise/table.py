@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from tkernels.ops.elementwise import division
 from tkernels.runtime import dtypes
 
 Number = bool | int | float
@@ -31,32 +31,6 @@ class Row(NamedTuple):
     public: str | None = None  # the function that users call, if it has another name
 
 
-def _dividing(divide: Callable[[Tensor, Tensor], Tensor], odd: bool) -> Callable[..., Tensor]:
-    """Integers give 0 for a divisor of 0, and -1 never traps. `odd`: f(a, -b) is -f(a, b)."""
-
-    def guarded(a: Tensor, b: Tensor) -> Tensor:
-        if a.is_floating_point():
-            return divide(a, b)
-        special = (b == 0) | (b == -1) if b.is_signed() else b == 0
-        return torch.where(special, a * b if odd else 0, divide(a, torch.where(special, 1, b)))
-
-    return guarded
-
-
-def _modulo(rule: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
-    """On the CPU, torch gives NaN where the quotient overflows. NumPy, like a GPU, is exact."""
-
-    def exact(a: Tensor, b: Tensor) -> Tensor:
-        result = rule(a, b)
-        if torch.compiler.is_compiling() or not result.isnan().any():
-            return result
-        with np.errstate(invalid="ignore"):
-            reduced = np.fmod(a.numpy(force=True), b.numpy(force=True))
-        return rule(torch.as_tensor(reduced, device=a.device), b)
-
-    return _dividing(exact, odd=False)
-
-
 def _power(exponent: float) -> Row:
     return Row(lambda a, b: torch.pow(a, exponent), NUMBERS, public="pow")
 
@@ -66,16 +40,10 @@ TABLE = {
     "sub": Row(torch.sub, NUMBERS),
     "mul": Row(torch.mul),
     "div": Row(torch.div, floating=True),
-    "div_trunc": Row(
-        _dividing(lambda a, b: torch.div(a, b, rounding_mode="trunc"), odd=True),
-        NUMBERS,
-        public="div",
-    ),
-    "floor_divide": Row(
-        _dividing(lambda a, b: torch.div(a, b, rounding_mode="floor"), odd=True), NUMBERS
-    ),
-    "remainder": Row(_modulo(torch.remainder), NUMBERS),
-    "fmod": Row(_modulo(torch.fmod), NUMBERS),
+    "div_trunc": Row(division.div_trunc, NUMBERS, public="div"),
+    "floor_divide": Row(division.floor_divide, NUMBERS),
+    "remainder": Row(division.remainder, NUMBERS),
+    "fmod": Row(division.fmod, NUMBERS),
     "pow": Row(torch.pow, NUMBERS),
     **{name: _power(exponent) for name, exponent in FIXED_POWERS.items()},
     "atan2": Row(torch.atan2, floating=True),

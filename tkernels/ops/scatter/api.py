@@ -174,7 +174,7 @@ def scatter(
     >>> tkernels.scatter(src, index, dim_size=4, reduce="mean")
     tensor([2.5000, 0.0000, 2.0000, 0.0000])
     """
-    src, index, dim = checks.along("scatter", src, index, dim)
+    src, index, dim = checks.along("scatter", src, index, dim, into)
     reduce = checks.reduction("scatter", reduce, checks.REDUCTIONS)
     options = (reduce, out_of_range, checks.is_deterministic(deterministic))
     if into is None:

@@ -105,10 +105,14 @@ def dimension(fn: str, src: Tensor, dim: int) -> int:
     return dim % rank
 
 
-def along(fn: str, src: Tensor, index: Tensor, dim: int) -> tuple[Tensor, Tensor, int]:
+def along(
+    fn: str, src: Tensor, index: Tensor, dim: int, into: Tensor | None = None
+) -> tuple[Tensor, Tensor, int]:
     """The arguments as the operators take them: on one device, with an axis, `dim` from 0 up."""
     checks.tensor(fn, "src", src, DTYPES)
     checks.tensor(fn, "index", index, dtypes.INDICES)
+    if isinstance(into, Tensor) and into.device != src.device and checks.is_host_scalar(src):
+        src = send(src, into.device)
     if src.device != index.device:
         if checks.is_host_scalar(index):
             index = send(index, src.device)

@@ -16,6 +16,7 @@ from tkernels.ops.scatter import axis, checks, offsets, reference
 from tkernels.ops.scatter.formulas import FORMULAS, tied
 from tkernels.runtime import dtypes
 from tkernels.runtime.gradient import Gradient
+from tkernels.runtime.host import beside
 from tkernels.runtime.operator import Operator
 
 _Gradients = tuple[Tensor | None, ...]
@@ -228,7 +229,7 @@ def _nd_backward(ctx: Any, grad: Tensor) -> _Gradients:
     grad = grad.reshape(n_slots, cols)
     grads: Any
     if reduce in _READS_VALUES:
-        updates = saved[0].to(grad.device, non_blocking=True).reshape(n_rows, cols)
+        updates = beside(saved[0], grad).reshape(n_rows, cols)
         *out, data = (x.reshape(n_slots, cols) for x in saved[1:])
         start = data.new_zeros(()).expand_as(data) if zero_init else data
         if reduce == "mul":

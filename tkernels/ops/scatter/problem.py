@@ -12,6 +12,7 @@ from tkernels import tuning
 from tkernels.ops.scatter import axis, spaces
 from tkernels.ops.scatter.slots import Along, Slots, Tiling
 from tkernels.ops.scatter.terms import Operands
+from tkernels.runtime.checks import AXIS_LIMIT
 from tkernels.runtime.layout import Strided, cdiv, divisor, multiple, strided
 from tkernels.runtime.plan import Const, Multiple, Operand, Plan, map_leaves
 
@@ -55,7 +56,10 @@ def _row_axes(index: Operand, dim: int) -> list[int]:
     """
     varies = [i == dim or (index.strides[i] != 0 and n != 1) for i, n in enumerate(index.shape)]
     wide = math.prod(n for i, n in enumerate(index.shape) if i > dim and not varies[i]) >= VECTOR
-    return [i for i, n in enumerate(index.shape) if varies[i] or (wide and i < dim and n > 1)]
+    rows = [i for i, n in enumerate(index.shape) if varies[i] or (wide and i < dim and n > 1)]
+    if math.prod(index.shape[i] for i in rows) > AXIS_LIMIT:  # too many to sort
+        return [i for i in rows if varies[i]]
+    return rows
 
 
 @dataclass(frozen=True)
