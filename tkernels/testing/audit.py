@@ -38,7 +38,9 @@ class MachineCode:
 
     @property
     def spilled_bytes(self) -> int:
-        return self._resources.stack_bytes
+        """The stack frame, if it is used: LLVM may leave a variable there that nothing touches."""
+        stack = self._resources.stack_bytes
+        return stack if stack and any(op.startswith(("STL", "LDL")) for op in self.opcodes) else 0
 
     @functools.cached_property
     def sass(self) -> str:
