@@ -140,6 +140,7 @@ cli.main(sys.argv[3:], SimulatedBench(faults={sys.argv[1]: fault}))
 """
 
 
+@pytest.mark.thorough
 def test_a_killed_sweep_frees_the_device_and_resumes(autotune, tmp_path):
     told = tmp_path / "worker"
     command = ["sweep", *FLAT, "--jobs", "0", "--timeout", "400", "--results", autotune.results]

@@ -9,7 +9,7 @@ from tests.support import assert_equal
 from tkernels.compat import acl, mindspore, mnn, onert, paddle
 
 
-@golden.cases("paddle_bipartite_match")
+@golden.cases("paddle_bipartite_match", slow=lambda inputs: len(inputs["dist"]) > 100)
 def test_paddle_bipartite_match(backend, case):
     indices, dist = backend(paddle.bipartite_match, **case.inputs, **case.attrs)
     assert_equal(indices, case.outputs["indices"])

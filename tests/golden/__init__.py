@@ -23,7 +23,7 @@ def _manifest():
     return json.loads((FOLDER / "manifest.json").read_text())["cases"]
 
 
-def cases(*stems):
+def cases(*stems, slow=lambda inputs: False):
     """Parametrises a test over the cases of these files that no quirk touches."""
     params = []
     for stem in stems:
@@ -37,6 +37,7 @@ def cases(*stems):
                 )
                 empty = any(x.numel() == 0 for x in (*inputs.values(), *outputs.values()))
                 marks = [pytest.mark.may_launch_nothing] if empty else []
+                marks += [pytest.mark.thorough] if slow(inputs) else []
                 params.append(
                     pytest.param(Case(inputs, outputs, entry["attrs"]), id=entry["id"], marks=marks)
                 )

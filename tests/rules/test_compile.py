@@ -84,7 +84,7 @@ WITH_A_NUMBER = {
 
 
 @pytest.mark.parametrize("name", WITH_A_NUMBER)
-@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("dynamic", [None, pytest.param(True, marks=pytest.mark.thorough)])
 def test_numbers_may_change(name, dynamic):
     call = WITH_A_NUMBER[name]
     compiled = torch.compile(call, backend="aot_eager", fullgraph=True, dynamic=dynamic)

@@ -44,6 +44,7 @@ def step(rank, folder, device):
     torch.testing.assert_close(shared, expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("device", DEVICES)
 def test_two_processes_average_their_gradients(tmp_path, monkeypatch, device):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
