@@ -1,6 +1,5 @@
 """The tensors in a nest of arguments or results."""
 
-import functools
 from typing import Any
 
 import torch
@@ -27,17 +26,6 @@ def new_bytes(result: Any, inputs: Any) -> int:
 
 def shapes(nest: Any) -> str:
     return ", ".join("x".join(map(str, x.shape)) or "scalar" for x in within(nest))
-
-
-def copied(nest: Any) -> Any:
-    """In new memory, with the same strides and alignment. Views of one tensor stay so."""
-    cloned = functools.cache(torch.UntypedStorage.clone)
-
-    def copy(x: Tensor) -> Tensor:
-        storage = cloned(x.untyped_storage())
-        return x.new_empty(0).set_(storage, x.storage_offset(), x.shape, x.stride())
-
-    return tree_map_only(Tensor, copy, nest)
 
 
 def widened(nest: Any, dtype: torch.dtype) -> Any:

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from perf import tensors
 from perf.workload import Inputs
+from tkernels.tuning.copies import copy_tensors
 
 Call = Callable[[], Any]
 
@@ -129,7 +129,7 @@ class GpuBench(Bench):
         call = functools.partial(function, *inputs)
         if graph and not self._waits_for_gpu(call):
             count = min(self.calls_in_burst(seconds), self.graph_calls, self.graph_bytes // nbytes)
-            copies = [tensors.copied(inputs) for _ in range(max(count, 1))]
+            copies = [copy_tensors(inputs) for _ in range(max(count, 1))]
             try:
                 return self._graph_timer(function, copies)
             except RuntimeError:  # it does something else that a graph cannot hold

@@ -17,6 +17,7 @@ from perf.timing import agreement
 from perf.timing.benches import Bench
 from perf.timing.stub import Stub
 from perf.workload import Contender, Inputs, Workload
+from tkernels.tuning.copies import copy_tensors
 
 _SLOW_SECONDS = 0.1
 
@@ -57,7 +58,7 @@ class _Entrant:
     def start(self, inputs: Inputs) -> None:
         with self._turn():
             self.function = self.workload.function(self.contender)
-            self.inputs = self.contender.prepare(*tensors.copied(inputs))
+            self.inputs = self.contender.prepare(*copy_tensors(inputs))
             self.bench.synchronize()
             started = time.perf_counter()
             result = self.function(*self.inputs)
@@ -112,7 +113,7 @@ def _expected(workload: Workload, inputs: Inputs, ours: _Entrant, rivals: list[_
     judge = next((rival for rival in rivals if rival.running), None)
     if judge is None:
         ours.timing.note = "no rival ran, so it was checked against its own CPU path"
-        on_host = tree_map_only(torch.Tensor, torch.Tensor.cpu, tensors.copied(inputs))
+        on_host = tree_map_only(torch.Tensor, torch.Tensor.cpu, copy_tensors(inputs))
         return ours.observe(on_host)
     if not workload.sums:
         return judge.observed

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import tkernels
-from perf import tensors
 from perf.results import COMPILED
 from perf.timing import contest
 from perf.workload import Contender
 from tests.perf.samples import BriefBench, workload
 from tkernels.runtime import mode
+from tkernels.tuning.copies import copy_tensors
 
 RIGHT = Contender("torch", torch.neg)
 
@@ -116,7 +116,7 @@ def test_compilation_can_be_left_out():
 
 def test_copies_keep_strides_alignment_and_sharing():
     base = torch.rand(6, 8)
-    a, b = tensors.copied((base[1:, 1::2], base.T))
+    a, b = copy_tensors((base[1:, 1::2], base.T))
     assert (a.stride(), a.storage_offset(), b.stride()) == ((8, 2), 9, (1, 8))
     assert a.untyped_storage().data_ptr() == b.data_ptr() != base.data_ptr()
     assert torch.equal(b, base.T)
