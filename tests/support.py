@@ -28,6 +28,10 @@ def meta(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+def meta_indices(*shape):
+    return meta(*shape, dtype=torch.int64)
+
+
 def far_apart(values, stride=2**30):
     """`values` with its rows so far apart that offsets need 64 bits. The gaps are never touched."""
     strides = (stride, *values[0].contiguous().stride())

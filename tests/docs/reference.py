@@ -26,8 +26,7 @@ operators share, and [compat.md](compat.md) lists the adapters for other framewo
 
 
 def documented():
-    names = [name for name in tkernels.__all__ if not name.startswith("_")]
-    found = {name: getattr(tkernels, name) for name in names}
+    found = {name: getattr(tkernels, name) for name in tkernels.__all__}
     return found | {f"testing.{x}": getattr(tkernels.testing, x) for x in ("interpret", "record")}
 
 

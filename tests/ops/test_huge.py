@@ -5,10 +5,9 @@ The sizes are below 2^32, so an offset that was worked out in 32 bits comes out 
 
 import numpy as np
 import pytest
-import torch
 
 import tkernels
-from tests.support import meta
+from tests.support import meta, meta_indices
 from tkernels.cli.check.verdict import outputs
 from tkernels.runtime.plan import Operand
 
@@ -55,10 +54,6 @@ class LastPrograms:
         pass
 
 
-def indices(*shape):
-    return meta(*shape, dtype=torch.int64)
-
-
 def variable(*shape):
     return meta(*shape).requires_grad_()
 
@@ -80,14 +75,18 @@ CALLS = {
     "bipartite": (tkernels.bipartite_match, meta(LONG // 3000, 3, 1000)),
     "argmax": (lambda x: tkernels.argmax_match(x, force="ties"), meta(LONG // 3000, 3, 1000)),
     "optimal": (tkernels.linear_assignment, meta(LONG // 3000, 3, 1000)),
-    "scatter": (lambda *x: tkernels.scatter(*x, 0, SIDE), variable(SIDE, SIDE), indices(SIDE)),
-    "arg": (lambda *x: tkernels.scatter_max(*x, 1, SIDE), variable(SIDE, SIDE), indices(SIDE)),
-    "softmax": (lambda *x: tkernels.scatter_softmax(*x, 0, 9), variable(SIDE, SIDE), indices(SIDE)),
-    "segments": (tkernels.segment_csr, meta(SIDE, SIDE), indices(SIDE + 1)),
+    "scatter": (lambda *x: tkernels.scatter(*x, 0, SIDE), variable(SIDE, SIDE), meta_indices(SIDE)),
+    "arg": (lambda *x: tkernels.scatter_max(*x, 1, SIDE), variable(SIDE, SIDE), meta_indices(SIDE)),
+    "softmax": (
+        lambda *x: tkernels.scatter_softmax(*x, 0, 9),
+        variable(SIDE, SIDE),
+        meta_indices(SIDE),
+    ),
+    "segments": (tkernels.segment_csr, meta(SIDE, SIDE), meta_indices(SIDE + 1)),
     "nd": (
         lambda *x: tkernels.scatter_nd(*x, "max"),
         meta(SIDE, SIDE),
-        indices(SIDE, 1),
+        meta_indices(SIDE, 1),
         meta(SIDE, SIDE),
     ),
 }
@@ -108,6 +107,6 @@ def test_the_last_programs_stay_in_bounds(name):
 
 def test_a_short_index_is_sorted_however_long_the_batch():
     with tkernels.testing.record(compile=False) as launches:
-        tkernels.scatter(meta(SIDE, SIDE, 4), indices(SIDE), 1, 4, deterministic=True)
+        tkernels.scatter(meta(SIDE, SIDE, 4), meta_indices(SIDE), 1, 4, deterministic=True)
     assert launches[0].name == "slot_kernel"
     assert launches.plans[0].buffers[1].shape == (SIDE,)

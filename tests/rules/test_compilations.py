@@ -7,7 +7,7 @@ import torch
 
 import tkernels
 from tests.rules.cases import CASES, each, is_plain, is_typical, make
-from tests.support import meta
+from tests.support import meta, meta_indices
 from tkernels.cli.check.verdict import outputs
 from tkernels.runtime import mode, wrapper
 
@@ -35,10 +35,6 @@ def test_sizes_1_to_500_compile_each_kernel_at_most_12_times(case):
     assert {name: len(found) for name, found in variants.items() if len(found) > 12} == {}
 
 
-def indices(*shape):
-    return meta(*shape, dtype=torch.int64)
-
-
 OF_THREE_SIZES = {
     "box_iou": lambda b, n, m: tkernels.box_iou(meta(b, n, 4), meta(b, m, 4)),
     "assign_boxes": lambda b, n, m: tkernels.assign_boxes(meta(b, n, 4), meta(m, 4), force="ties"),
@@ -46,11 +42,11 @@ OF_THREE_SIZES = {
     "bipartite_match": lambda b, n, m: tkernels.bipartite_match(meta(b, n, m)),
     "argmax_match": lambda b, n, m: tkernels.argmax_match(meta(b, n, m), force="best"),
     "linear_assignment": lambda b, n, m: tkernels.linear_assignment(meta(b, n, m)),
-    "scatter": lambda b, n, m: tkernels.scatter(meta(n, m), indices(n), 0, b),
-    "scatter_max": lambda b, n, m: tkernels.scatter_max(meta(n, m), indices(n), 0, b),
-    "scatter_softmax": lambda b, n, m: tkernels.scatter_softmax(meta(n, m), indices(n), 0, b),
-    "segment_csr": lambda b, n, m: tkernels.segment_csr(meta(n, m), indices(b + 1)),
-    "scatter_nd": lambda b, n, m: tkernels.scatter_nd(meta(b, m), indices(n, 1), meta(n, m)),
+    "scatter": lambda b, n, m: tkernels.scatter(meta(n, m), meta_indices(n), 0, b),
+    "scatter_max": lambda b, n, m: tkernels.scatter_max(meta(n, m), meta_indices(n), 0, b),
+    "scatter_softmax": lambda b, n, m: tkernels.scatter_softmax(meta(n, m), meta_indices(n), 0, b),
+    "segment_csr": lambda b, n, m: tkernels.segment_csr(meta(n, m), meta_indices(b + 1)),
+    "scatter_nd": lambda b, n, m: tkernels.scatter_nd(meta(b, m), meta_indices(n, 1), meta(n, m)),
     "flat": lambda b, n, m: tkernels.add(meta(b, n, m), meta(b, n, m)),
     "row": lambda b, n, m: tkernels.add(meta(b, n, m), meta(m)),
     "channel": lambda b, n, m: tkernels.add(meta(b, n, m), meta(n, 1)),
@@ -76,7 +72,7 @@ def test_every_size_may_change_at_once(name):
 def test_numbers_are_not_compiled_in():
     with tkernels.testing.record(compile=False) as launches:
         for number in (1, 2, 16, 17, 2**40):
-            tkernels.add(indices(9), number, alpha=number + 1)
+            tkernels.add(meta_indices(9), number, alpha=number + 1)
             tkernels.argmax_match(meta(3, 9), number, 1 / number)
             tkernels.nms(meta(9, 4), meta(9), 1 / number)
             tkernels.box_iou(meta(9, 4), meta(9, 4), mode="ciou", offset=number, eps=1 / number)
@@ -89,7 +85,7 @@ def test_new_sizes_leave_every_cache_bounded(monkeypatch):
     def sizes_of_caches(sizes):
         for n in sizes:
             tkernels.box_iou(meta(7, 4), meta(n, 4))
-            tkernels.scatter(meta(n, 8), meta(n, dtype=torch.int64), 0, n)
+            tkernels.scatter(meta(n, 8), meta_indices(n), 0, n)
             tkernels.add(meta(n, 5), meta(n, 1))
         for plan in launches.plans:
             kernels = [wrapper.Loaded(compiler.specialisation(each)) for each in plan.launches]

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tkernels
-from tests.support import meta
+from tests.support import meta, meta_indices
 
 
 class NoCopyFromTheHost(TorchDispatchMode):
@@ -24,7 +24,7 @@ class NoCopyFromTheHost(TorchDispatchMode):
         tkernels.div,
         tkernels.pow,
         tkernels.maximum,
-        lambda x, y: tkernels.scatter_nd(x, meta(1, dtype=torch.int64), y, "mul"),
+        lambda x, y: tkernels.scatter_nd(x, meta_indices(1), y, "mul"),
     ],
 )
 def test_backward_passes_them_by_value(call):

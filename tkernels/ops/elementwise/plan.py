@@ -104,8 +104,8 @@ def _view(x: Operand | Scalar, groups: Sequence[Sequence[int]], vector: int) -> 
     if isinstance(x, Scalar):
         return Strided(x, (), (), ())
     # To mark only some strides as whole vectors would widen nothing, and compile more variants.
-    strides = [stride for group in groups for _, stride in merge(x, group)]
-    aligned = all(stride == 1 or stride % vector == 0 for stride in strides)
+    strides = (stride for group in groups for _, stride in merge(x, group))
+    aligned = vector > 1 and all(stride == 1 or stride % vector == 0 for stride in strides)
     batch, rows, cols = groups
     return strided(x, batch, rows, cols, vector if aligned else 1)
 
