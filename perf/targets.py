@@ -30,8 +30,11 @@ class Speedup:
     clock: Clock = "device"
 
     def __str__(self) -> str:
-        names = " and ".join(self.rivals)
-        rival = names if len(self.rivals) == 1 else f"the better of {names}"
+        *others, rival = self.rivals
+        if others:
+            rival = (
+                f"the {'best' if len(others) > 1 else 'better'} of {', '.join(others)} and {rival}"
+            )
         if self.factor > 1:
             text = f"{self.factor:g}x {rival}"
         elif self.factor < LEVEL:

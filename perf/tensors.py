@@ -28,6 +28,11 @@ def shapes(nest: Any) -> str:
     return ", ".join("x".join(map(str, x.shape)) or "scalar" for x in within(nest))
 
 
+def on_cpu(nest: Any) -> Any:
+    """A copy, also of what is there already."""
+    return tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), nest)
+
+
 def widened(nest: Any, dtype: torch.dtype) -> Any:
     """A copy with every float tensor in `dtype`."""
     return tree_map_only(

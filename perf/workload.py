@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from perf.excerpts import Excerpt
 from perf.results import COMPILED, OURS, key_of
 from perf.targets import Goal
 from tkernels.runtime import dtypes
@@ -26,6 +27,7 @@ class Contender:
         needs: A module without which it is reported as missing.
         prepare: Turns the workload's inputs into the form that it likes best. Not timed.
         context: Holds while it runs. Entering and leaving are not timed.
+        countable: False if its path on a GPU cannot be followed without one.
     """
 
     name: str
@@ -33,6 +35,7 @@ class Contender:
     needs: str | None = None
     prepare: Callable[..., Inputs] = lambda *inputs: inputs
     context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    countable: bool = True
 
     def lacks(self) -> str | None:
         """Why it cannot run here, if it cannot."""
@@ -57,15 +60,17 @@ class Workload:
         name: "operator/case".
         size: Its place on the curve that all workloads of this name and dtype make.
         inputs: Makes the arguments on torch's default device, which may be "meta".
-        rivals: The first that runs gives the expected result.
+        rivals: The first that runs on the CPU gives the expected result.
+        judged_by_cpu_path: tkernels' CPU path gives it instead, where rivals need too much memory.
+        excerpt: From the inputs, the part for which the CPU gives it. See `perf.excerpts`.
         backward: This many leading inputs are differentiated. The last input is then the
             gradient of the first result, and contenders do not receive it.
         observe: From a result and the inputs, the part on which all contenders must agree.
         sums: Results depend on the order of a sum, so they are checked against float64.
-        rival_slack: The share of a rival's indices that may differ, where rounding moves a score
-            across a threshold.
+        excuse: Why a rival that differs is right as well. See `perf.rivals.excuses`.
         ceiling: The rate that bounds it, if memory does.
         limits: Its static targets, by name of figure.
+        form: How its inputs are passed, where the limits depend on that.
         index: For a scatter whose atomics are to be counted, makes its index.
         capturable: False if it cannot go into a CUDA graph, though it never waits for the GPU.
         quick: The devices on which `--quick` includes it.
@@ -79,13 +84,16 @@ class Workload:
     inputs: Callable[[], Inputs]
     run: Callable[..., Any]
     rivals: tuple[Contender, ...]
+    judged_by_cpu_path: bool = False
+    excerpt: Callable[..., Excerpt | None] = lambda *inputs: None
     backward: int = 0
     observe: Callable[..., Any] = lambda result, *inputs: result
     sums: bool = False
-    rival_slack: float = 0.0
+    excuse: Callable[..., str | None] = lambda actual, expected, *inputs: None
     ceiling: Literal["copy", "fill"] | None = None
     goal: Goal | None = None
     limits: Mapping[str, float] = field(default_factory=dict)
+    form: str | None = None
     index: Callable[[], Tensor] | None = None
     capturable: bool = True
     quick: tuple[str, ...] = ()

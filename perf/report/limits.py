@@ -34,7 +34,9 @@ class _Case(NamedTuple):
 def _subject(workload: Workload, figure: str) -> str:
     if figure in budgets.UNIVERSAL:
         return "All"
-    return "Elementwise" if workload.family == "elementwise" else f"`{workload.operator}`"
+    if workload.family == "elementwise":
+        return "Elementwise"
+    return f"`{workload.operator}`" + (f", {workload.form}" if workload.form else "")
 
 
 def rows(workloads: Iterable[Workload], known: Sequence[Budgets]) -> Iterator[Row]:

@@ -1,6 +1,7 @@
 """torchvision's box operators, and assignment as one batched expression for `torch.compile`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -42,27 +43,38 @@ def iou(a: Tensor, b: Tensor) -> Tensor:
 IOF = Contender("torch", lambda a, b: _shared(a, b) / _area(a).unsqueeze(-1))
 
 
-def assignment(high: float, low: float, force: str) -> tuple[Contender, ...]:
-    """The loop's matcher breaks the graph at every image, so the batched form is compiled."""
+def assignment_from_lists(high: float, low: float, force: str) -> Contender:
+    """The loop in torchvision's models. The anchors are one tensor, or one for each image."""
 
-    def unpad(gt: Tensor, anchors: Tensor, mask: Tensor, counts: Sequence[int]) -> Inputs:
-        return [boxes[:count] for boxes, count in zip(gt, counts, strict=True)], anchors
-
-    def loop(images: list[Tensor], anchors: Tensor) -> list[Tensor]:
+    def loop(images: list[Tensor], anchors: Tensor | list[Tensor]) -> list[Tensor]:
         from torchvision.ops import box_iou
 
         matcher = matching.matcher(high, low, force)
-        return [matcher(box_iou(boxes, anchors)) for boxes in images]
+        each = [anchors] * len(images) if isinstance(anchors, Tensor) else anchors
+        return [matcher(box_iou(*pair)) for pair in zip(images, each, strict=True)]
+
+    return Contender("torchvision", loop, needs="torchvision")
+
+
+def unpad(gt: Tensor, anchors: Tensor, mask: Tensor, counts: Sequence[int]) -> Inputs:
+    return [boxes[:count] for boxes, count in zip(gt, counts, strict=True)], anchors
+
+
+def assignment(high: float, low: float, force: str) -> tuple[Contender, ...]:
+    """The loop's matcher breaks the graph at every image, so the batched form is compiled."""
 
     def batched(gt: Tensor, anchors: Tensor, mask: Tensor, counts: Sequence[int]) -> Tensor:
         return matching.argmax(iou(gt, anchors), mask, high, low, force)
 
     if force == "bipartite":  # torchvision has no such matcher
         return (Contender("torch", batched),)
-    return Contender("torchvision", loop, "torchvision", unpad), Contender(COMPILED, batched)
+    loop = replace(assignment_from_lists(high, low, force), prepare=unpad)
+    return loop, Contender(COMPILED, batched)
 
 
 def nms(threshold: float) -> Contender:
+    """`batched_nms` loops over the classes above 1,000 boxes on a CPU, and 25,000 on a GPU."""
+
     def loop(boxes: Tensor, scores: Tensor, labels: Tensor) -> list[Tensor]:
         from torchvision.ops import batched_nms
 

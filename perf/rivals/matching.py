@@ -1,4 +1,4 @@
-"""Matching in torchvision, in batched torch and in SciPy. Scores are `[B, R, C]`."""
+"""Matching in torchvision, batched torch, SciPy and torch-linear-assignment, on `[B, R, C]`."""
 
 from collections.abc import Callable, Sequence
 from math import inf
@@ -6,6 +6,8 @@ from math import inf
 import numpy as np
 import torch
 from torch import Tensor
+
+from perf.workload import Contender, Inputs
 
 
 def matcher(high: float, low: float, force: str) -> Callable[[Tensor], Tensor]:
@@ -63,7 +65,7 @@ def greedy_in_rounds(score: Tensor, mask: Tensor) -> Tensor:
         score.masked_fill_(won[..., None] | taken[:, None], -inf)
 
 
-def optimal_on_host(cost: Tensor, mask: Tensor, counts: Sequence[int]) -> Tensor:
+def _optimal_on_host(cost: Tensor, mask: Tensor, counts: Sequence[int]) -> Tensor:
     """DETR's matcher, with one transfer each way for the whole batch."""
     from scipy.optimize import linear_sum_assignment
 
@@ -72,3 +74,29 @@ def optimal_on_host(cost: Tensor, mask: Tensor, counts: Sequence[int]) -> Tensor
         rows, cols = linear_sum_assignment(problem[:, :count])
         result[cols] = rows
     return torch.from_numpy(col_to_row).to(cost.device)
+
+
+def _by_columns(cost: Tensor, mask: Tensor, counts: Sequence[int]) -> Inputs:
+    """The solver takes no mask, and would copy a tall matrix in order to transpose it.
+
+    Padding costs the same in every row, so it takes rows that are left over and moves no optimum.
+    """
+    return cost.masked_fill(~mask[:, None], 0).mT.contiguous(), mask
+
+
+def _optimal_on_device(cost: Tensor, mask: Tensor) -> Tensor:
+    from torch_linear_assignment import batch_linear_assignment  # type: ignore[import-not-found]
+
+    return batch_linear_assignment(cost).where(mask, -1)
+
+
+OPTIMAL = (
+    Contender("SciPy", _optimal_on_host, needs="scipy"),
+    Contender(
+        "torch-linear-assignment",
+        _optimal_on_device,
+        needs="torch_linear_assignment",
+        prepare=_by_columns,
+        countable=False,  # where there is no GPU it calls SciPy
+    ),
+)

@@ -1,7 +1,8 @@
-"""Scatter in torch, PyG and torch_scatter. All take `(src, index, slots)`, along axis 0."""
+"""Scatter in torch, PyG and torch_scatter. Reductions take `(src, index, slots)`, along axis 0."""
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -13,6 +14,11 @@ from perf.workload import Contender, Inputs
 
 def _index_add(src: Tensor, index: Tensor, slots: int) -> Tensor:
     return src.new_zeros(slots, *src.shape[1:]).index_add_(0, index, src)
+
+
+def _scatter_add(src: Tensor, index: Tensor, slots: int) -> Tensor:
+    out = src.new_zeros(slots, *src.shape[1:])
+    return out.scatter_add_(0, index[:, None].expand_as(src), src)
 
 
 def _amax(src: Tensor, index: Tensor, slots: int) -> Tensor:
@@ -27,19 +33,25 @@ def _softmax(src: Tensor, index: Tensor, slots: int) -> Tensor:
 
 @contextlib.contextmanager
 def _deterministic() -> Iterator[None]:
-    before = torch.are_deterministic_algorithms_enabled()
+    """Without the filling of every new tensor, which the mode turns on as an aid to debugging."""
+    enabled = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    settings: Any = torch.utils.deterministic
+    fills, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, False
     torch.use_deterministic_algorithms(True)
     try:
         yield
     finally:
-        torch.use_deterministic_algorithms(before)
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+        settings.fill_uninitialized_memory = fills
 
 
-TORCH = {
-    "sum": Contender("torch", _index_add),
-    "max": Contender("torch", _amax),
-    "softmax": Contender("torch", _softmax),
-}
+# Two kernels on a GPU, and which is the faster depends on the width, the dtype and the release.
+INDEX_ADD, SCATTER_ADD = (
+    Contender("index_add_", _index_add),
+    Contender("scatter_add_", _scatter_add),
+)
+TORCH = {"max": Contender("torch", _amax), "softmax": Contender("torch", _softmax)}
 DETERMINISTIC = Contender("deterministic torch", _index_add, context=_deterministic)
 
 
@@ -83,13 +95,25 @@ def _as_index(src: Tensor, indptr: Tensor) -> Inputs:
 
 
 SEGMENTS = (
-    Contender("torch", _index_add, prepare=_as_index),
+    replace(INDEX_ADD, prepare=_as_index),
+    replace(SCATTER_ADD, prepare=_as_index),
     Contender("segment_reduce", _segment_reduce),
     Contender("torch_scatter", _segment_csr, needs="torch_scatter"),
 )
 
 
+def _with_flat_index(data: Tensor, indices: Tensor, updates: Tensor) -> Inputs:
+    return data, 0, indices.squeeze(1), updates
+
+
+# These take the arguments of `scatter_nd_`, where the indices are `[rows, 1]`.
+INDEX_ADD_ROWS = Contender("index_add_", Tensor.index_add_, prepare=_with_flat_index)
+INDEX_COPY_ROWS = Contender("index_copy_", Tensor.index_copy_, prepare=_with_flat_index)
+
+
 def index_put(accumulate: bool) -> Contender:
+    """To accumulate on a GPU it sorts the indices. `torch.compile` turns it into atomics."""
+
     def run(data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
         return data.index_put_(indices.unbind(-1), updates, accumulate)
 

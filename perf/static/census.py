@@ -1,12 +1,15 @@
 """Counts the torch operators, syncs and allocations of eager code."""
 
+import contextlib
+import warnings
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from perf import tensors
-from perf.results import COMPILED
+from perf.results import COMPILED, OURS
+from perf.static.disguise import AsOnGpu
 from perf.static.figures import RivalFigures
 from perf.workload import Contender, Inputs, Workload
 
@@ -34,7 +37,9 @@ class Census(TorchDispatchMode):
     def take(self, workload: Workload, contender: Contender, device: str) -> tuple[Inputs, Any]:
         """Count one call, and return its inputs and result."""
         inputs, function = contender.prepare(*workload.build(device)), workload.function(contender)
-        with contender.context(), self:
+        # tkernels' branch is chosen by `record`, and a rival's by what it takes the device to be.
+        disguise = contextlib.nullcontext() if contender.name == OURS else AsOnGpu(device)
+        with contender.context(), warnings.catch_warnings(action="ignore"), disguise, self:
             return inputs, function(*inputs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -52,10 +57,13 @@ class Census(TorchDispatchMode):
 
 
 def of_rivals(workload: Workload) -> dict[str, RivalFigures]:
-    """The eager rivals that are installed. One that reads values is run, unless it is too large."""
+    """The eager rivals that are installed, on the path that they take on a GPU.
+
+    One that reads values is run on the CPU, unless it is too large.
+    """
     found = {}
     for rival in workload.rivals:
-        if rival.name == COMPILED or rival.lacks():
+        if rival.name == COMPILED or not rival.countable or rival.lacks():
             continue
         census, syncs = Census(), 0
         try:

@@ -11,14 +11,13 @@ from perf.workload import Workload
 _SUM_TOLERANCE = 1e-4  # of the largest value
 
 
-def difference(workload: Workload, actual: Any, expected: Any, slack: float = 0) -> str | None:
-    """How two observed results differ, if they do. `slack` is a share of the indices."""
+def difference(workload: Workload, actual: Any, expected: Any) -> str | None:
+    """How two observed results differ, if they do."""
     ours, theirs = tensors.within(actual), tensors.within(expected)
     if [x.shape for x in ours] != [x.shape for x in theirs]:
         return f"has shape {tensors.shapes(ours)}, not {tensors.shapes(theirs)}"
     for x, y in zip(ours, theirs, strict=True):
-        wrong = int(_differs(x, y.to(x.device), workload).count_nonzero())
-        if wrong > (0 if x.is_floating_point() else slack * x.numel()):
+        if wrong := int(_differs(x, y.to(x.device), workload).count_nonzero()):
             return f"differs in {wrong:,} of {x.numel():,} values"
     return None
 

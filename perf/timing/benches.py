@@ -59,6 +59,11 @@ class Bench:
         finally:
             resource.setrlimit(resource.RLIMIT_DATA, before)
 
+    @contextlib.contextmanager
+    def on_cpu(self) -> Iterator[None]:
+        """Holds while the CPU computes an expected result."""
+        yield
+
     def burst(self, call: Call, count: int) -> tuple[float, float]:
         """Host and wall time for each of `count` calls made back to back."""
         self.synchronize()
@@ -96,6 +101,7 @@ class GpuBench(Bench):
     ceiling_bytes = 2**30
     burst_seconds, burst_calls = 0.005, 200  # the host would wait on a full launch queue
     graph_calls, graph_bytes = 32, 2**32
+    cpu_threads = 16  # at most: a container may see many more cores than it may use
 
     def __init__(self, device: torch.device, cuda: Any = torch.cuda) -> None:
         self.device, self._cuda = device, cuda
@@ -116,6 +122,17 @@ class GpuBench(Bench):
     @contextlib.contextmanager
     def memory_capped(self) -> Iterator[None]:
         yield  # running out of a GPU's memory is an ordinary error
+
+    @contextlib.contextmanager
+    def on_cpu(self) -> Iterator[None]:
+        """The GPU is idle meanwhile, so the CPU gets more threads than contenders are given."""
+        before = torch.get_num_threads()
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        torch.set_num_threads(min(cores, self.cpu_threads))
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
 
     def peak_bytes(self, call: Call) -> int:
         self._cuda.reset_peak_memory_stats()

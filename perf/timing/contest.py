@@ -4,19 +4,19 @@ import contextlib
 import functools
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from perf import tensors
-from perf.results import COMPILED, OURS, Measurement, Status, Timing
-from perf.timing import agreement
+from perf.results import COMPILED, Measurement, Status, Timing
 from perf.timing.benches import Bench
+from perf.timing.judge import Judge
 from perf.timing.stub import Stub
 from perf.workload import Contender, Inputs, Workload
+from tkernels.runtime import dtypes
 from tkernels.tuning.copies import copy_tensors
 
 _SLOW_SECONDS = 0.1
@@ -67,17 +67,33 @@ class _Entrant:
             self.nbytes = tensors.nbytes((self.inputs, result))
             self.observed = self.workload.observe(result, *inputs)
 
-    def check(self, inputs: Inputs, expected: Any) -> None:
-        is_rival = self.contender.name != OURS
-        slack = self.workload.rival_slack if is_rival else 0
+    def best_result(self, inputs: Inputs) -> Any:
+        """The most exact that it can give."""
+        if not self.workload.sums:
+            return self.observed
+        with self.contender.context():
+            return self.observe(tensors.widened(inputs, torch.float64))
+
+    def check_strictly(self, judge: Judge, rivals_result: Callable[[], Any]) -> None:
         with self._turn():
-            difference = agreement.difference(self.workload, self.observed, expected, slack)
-            if difference and is_rival and self.workload.sums and tensors.has_halves(inputs):
-                # Rivals that add in half precision are what users have, so they are timed.
-                precise = self.observe(tensors.widened(inputs, torch.float32))
-                self.timing.note = f"right in float32, but here it {difference}"
-                difference = agreement.difference(self.workload, precise, expected)
+            difference = judge.difference_anywhere(self.observed, rivals_result)
+            self.timing.note = judge.note
             if difference:
+                self.retire("wrong", difference)
+
+    def check_leniently(self, judge: Judge, inputs: Inputs) -> None:
+        """A rival whose difference is legitimate is what users have, so it is timed."""
+        with self._turn():
+            if not (difference := judge.difference(self.observed)):
+                return
+            wider = torch.float32 if tensors.has_halves(inputs) else torch.float64
+            if excuse := judge.excuse(self.observed):
+                self.timing.note = f"{difference}, {excuse}"
+            elif self.workload.sums and not judge.difference(
+                self.observe(tensors.widened(inputs, wider))
+            ):
+                self.timing.note = f"right in {dtypes.name(wider)}, but here it {difference}"
+            else:
                 self.retire("wrong", difference)
 
     def warm_up(self) -> None:
@@ -109,16 +125,12 @@ def _rounded(seconds: float) -> float:
     return float(f"{seconds:.4g}")
 
 
-def _expected(workload: Workload, inputs: Inputs, ours: _Entrant, rivals: list[_Entrant]) -> Any:
-    judge = next((rival for rival in rivals if rival.running), None)
-    if judge is None:
-        ours.timing.note = "no rival ran, so it was checked against its own CPU path"
-        on_host = tree_map_only(torch.Tensor, torch.Tensor.cpu, copy_tensors(inputs))
-        return ours.observe(on_host)
-    if not workload.sums:
-        return judge.observed
-    with judge.contender.context():
-        return judge.observe(tensors.widened(inputs, torch.float64))
+def _check(judge: Judge, inputs: Inputs, ours: _Entrant, rivals: list[_Entrant]) -> None:
+    for rival in rivals:
+        if rival.running:
+            rival.check_leniently(judge, inputs)
+    if ours.running:
+        ours.check_strictly(judge, lambda: next(x for x in rivals if x.running).best_result(inputs))
 
 
 def measure(workload: Workload, bench: Bench, rounds: int, compiled: bool = True) -> Measurement:
@@ -142,9 +154,7 @@ def measure(workload: Workload, bench: Bench, rounds: int, compiled: bool = True
         if ours.running and not stub.loaded:
             ours.retire("wrong", "it never reached the launcher")
     elif running():
-        expected = _expected(workload, inputs, ours, rivals)
-        for entrant in running():
-            entrant.check(inputs, expected)
+        _check(Judge(workload, inputs, bench), inputs, ours, rivals)
     for entrant in running():
         entrant.warm_up()
     order = random.Random(0)

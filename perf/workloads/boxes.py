@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 import tkernels
+from perf import excerpts
 from perf.results import COMPILED
 from perf.rivals import boxes as rivals
+from perf.rivals import excuses
 from perf.targets import Goal, Share, Speedup
-from perf.workload import BOTH, GPU, Contender, Inputs, Workload, and_compiled
+from perf.workload import BOTH, GPU, Inputs, Workload, and_compiled
 from perf.workloads import scenes
 from perf.workloads.scenes import RETINANET, ROI_HEADS, RPN, SSD300, Detector
 
@@ -25,9 +27,13 @@ MATRIX = Goal(
     (Share(0.9), Speedup(10, _TORCHVISION), Speedup(1.2, (COMPILED,))),
 )
 RETINANET_ASSIGNMENT = Goal(
-    "`assign_boxes`, RetinaNet, batch 8", (Speedup(20, _TORCHVISION), Speedup(3, (COMPILED,)))
+    "`assign_boxes`, RetinaNet, batch 8, padded",
+    (Speedup(20, _TORCHVISION), Speedup(3, (COMPILED,))),
 )
-SSD_ASSIGNMENT = Goal("`assign_boxes`, SSD300, batch 32", (Speedup(50, _TORCHVISION),))
+LISTS_ASSIGNMENT = Goal(
+    "`assign_boxes`, RetinaNet, batch 8, from lists", (Speedup(20, _TORCHVISION, "wall"),)
+)
+SSD_ASSIGNMENT = Goal("`assign_boxes`, SSD300, batch 32, padded", (Speedup(50, _TORCHVISION),))
 LOSS = Goal("GIoU loss with backward, 2,000 pairs", (Speedup(8, _TORCHVISION, "wall"),))
 NMS = Goal("`nms`, 16 x 5,000 boxes, 80 classes", (Speedup(5, _TORCHVISION, "wall"),))
 
@@ -58,7 +64,7 @@ def matrix(case: str, inputs: Callable[[], Inputs], mode: str = "iou", **rest: A
         inputs=inputs,
         run=functools.partial(tkernels.box_iou, mode=mode),
         rivals=and_compiled(rival),
-        **{"ceiling": "fill", "limits": _ONE_LAUNCH, **rest},
+        **{"ceiling": "fill", "limits": _ONE_LAUNCH, "excerpt": excerpts.of_rows, **rest},
     )
 
 
@@ -111,9 +117,17 @@ def _gradients() -> Iterator[Workload]:
             mode,
             backward=2,
             sums=True,
+            excerpt=lambda *_: None,  # each gradient of `b` is a sum over all the rows
             ceiling="copy",
             limits={"scratch_bytes": rows * cols - 1},  # no matrix, even of bytes
         )
+
+
+def _excuse(
+    detector: Detector, actual: Tensor, expected: Tensor, gt: list[Tensor], anchors: Tensor
+) -> str | None:
+    scores = (rivals.iou(boxes, anchors) for boxes in gt)
+    return excuses.of_matcher(actual, expected, scores, detector.rule, excuses.ROUNDING)
 
 
 def assignment(
@@ -136,28 +150,44 @@ def assignment(
         run=run,
         rivals=rivals.assignment(*detector.rule),
         observe=lambda rows, gt, anchors, *_: rivals.stacked(rows, len(anchors)),
-        rival_slack=1e-4,
+        excuse=lambda actual, expected, *padded: _excuse(
+            detector, actual, expected, *rivals.unpad(*padded)
+        ),
         limits={"launches": 5 if force == "bipartite" else 3},
+        form="padded",
     )
 
 
-def _from_lists(images: int) -> Workload:
-    """As torchvision's models hold their targets. The launches must not grow with the batch."""
-    padded = assignment("ssd300-lists", SSD300, scenes.counts(images))
-    loop = padded.rivals[0]
-    high, low, force = SSD300.rule
+def _from_lists(case: str, detector: Detector, images: int, own_anchors: bool) -> Workload:
+    """A tensor of boxes for each image, and of anchors too if `own_anchors`, as in torchvision.
 
-    def run(gt: list[Tensor], anchors: Tensor) -> Tensor:
+    Padding the boxes takes a copy from the host and six torch operators, and stacking the anchors
+    one more, however many images there are.
+    """
+    lengths = scenes.counts(images)
+    high, low, force = detector.rule
+
+    def inputs() -> Inputs:
+        padded, anchors = detector.ground_truth(lengths), detector.anchors()
+        gt = [boxes[:length].clone() for boxes, length in zip(padded, lengths, strict=True)]
+        return gt, [anchors.clone() for _ in gt] if own_anchors else anchors
+
+    def run(gt: list[Tensor], anchors: Tensor | list[Tensor]) -> Tensor:
         rule: dict[str, Any] = {"force": force, "force_above": -math.inf}
         return tkernels.assign_boxes(gt, anchors, high, low, **rule).indices
 
-    return replace(
-        padded,
-        size=images,
-        inputs=lambda: loop.prepare(*padded.inputs()),
+    def excuse(actual: Tensor, expected: Tensor, gt: list[Tensor], anchors: Any) -> str | None:
+        return _excuse(detector, actual, expected, gt, anchors[0] if own_anchors else anchors)
+
+    return _workload(
+        name=f"assign_boxes/{case}-lists",
+        inputs=inputs,
         run=run,
-        rivals=(Contender(loop.name, loop.run, loop.needs),),
-        limits={},
+        rivals=(rivals.assignment_from_lists(*detector.rule),),
+        observe=lambda rows, *_: torch.stack(list(rows)),
+        excuse=excuse,
+        limits={"launches": 11 if own_anchors else 10},
+        form="lists of boxes and anchors" if own_anchors else "a list of boxes",
         capturable=False,
     )
 
@@ -165,17 +195,21 @@ def _from_lists(images: int) -> Workload:
 def _assignments() -> Iterator[Workload]:
     retinanet = assignment("retinanet", RETINANET, scenes.counts(8))
     yield replace(retinanet, goal=RETINANET_ASSIGNMENT, quick=GPU)
+    lists = _from_lists("retinanet", RETINANET, 8, own_anchors=True)
+    yield replace(lists, goal=LISTS_ASSIGNMENT, quick=GPU)
     yield replace(assignment("ssd300", SSD300, scenes.counts(32)), goal=SSD_ASSIGNMENT, quick=BOTH)
     yield assignment("rpn", RPN, scenes.counts(8))
     yield assignment("roi-heads", ROI_HEADS, scenes.counts(8))
     paddle = SSD300._replace(rule=(0.5, 0.5, "bipartite"))
     yield assignment("ssd300-bipartite", paddle, scenes.counts(32))
-    yield from map(_from_lists, (8, 64))
+    for images in (8, 64):
+        yield replace(_from_lists("ssd300", SSD300, images, own_anchors=False), size=images)
     dense = RETINANET._replace(anchors=lambda: RETINANET.pixels(scenes.boxes(500_000)))
     crowd = assignment("crowd", dense, (2000,))
-    yield replace(crowd, limits={**crowd.limits, "scratch_bytes": 32e6})
+    yield replace(crowd, limits={**crowd.limits, "scratch_bytes": 32e6}, judged_by_cpu_path=True)
     for count in (1, 8, 64, 512):
-        yield replace(assignment("retinanet-boxes", RETINANET, (count,)), size=count, quick=GPU)
+        one_image = assignment("retinanet-boxes", RETINANET, (count,))
+        yield replace(one_image, size=count, quick=GPU, judged_by_cpu_path=count > 64)
 
 
 def _detections(images: int, count: int) -> Inputs:

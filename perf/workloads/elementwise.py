@@ -10,13 +10,15 @@ import torch
 from torch import Tensor, bfloat16, float16, float32, float64, int8, int16, int32, int64, uint8
 
 import tkernels
+from perf import excerpts
 from perf.results import COMPILED
+from perf.rivals import excuses
 from perf.static.model import INSTRUCTIONS_PER_BYTE
 from perf.targets import LEVEL, Goal, Share, Speedup
 from perf.workload import BOTH, GPU, Contender, Inputs, Workload, and_compiled
 from tkernels.ops.elementwise.table import PREDICATES
 
-_workload = functools.partial(Workload, family="elementwise")
+_workload = functools.partial(Workload, family="elementwise", excerpt=excerpts.of_elements)
 _TORCH = ("torch",)
 
 OPERAND_BYTES = 2**28
@@ -94,6 +96,8 @@ def _binary(
             streamed = 1 if layout in ("row", "column", "channel") else 2
             nbytes = streamed * dtype.itemsize + result_bytes
             limits["instructions"] = math.floor(10 * INSTRUCTIONS_PER_BYTE * nbytes) / 10
+    if op in ("floor_divide", "remainder", "fmod") and dtype.is_floating_point:
+        rest["excuse"] = excuses.of_whole_quotients
     return _workload(
         name=f"{op}/{layout}",
         dtype=dtype,

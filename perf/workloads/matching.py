@@ -10,6 +10,7 @@ from torch import Tensor
 
 import tkernels
 from perf.results import COMPILED
+from perf.rivals import excuses
 from perf.rivals import matching as rivals
 from perf.rivals.boxes import iou, stacked
 from perf.targets import Goal, Speedup
@@ -84,6 +85,9 @@ def _argmax(case: str, detector: Detector, lengths: tuple[int, ...], **rest: Any
     def loop(*images: Tensor) -> list[Tensor]:
         return list(map(rivals.matcher(high, low, force), images))
 
+    def excuse(actual: Tensor, expected: Tensor, score: Tensor, mask: Tensor) -> str | None:
+        return excuses.of_matcher(actual, expected, unpad(score, mask), detector.rule, error=0)
+
     return _workload(
         name=f"argmax_match/{case}",
         inputs=functools.partial(_overlaps, detector, lengths),
@@ -93,10 +97,18 @@ def _argmax(case: str, detector: Detector, lengths: tuple[int, ...], **rest: Any
             Contender(COMPILED, lambda score, mask: rivals.argmax(score, mask, high, low, force)),
         ),
         observe=lambda rows, score, mask: stacked(rows, score.shape[-1]),
-        rival_slack=1e-4,  # on a GPU, SSDMatcher's collisions are a race
+        excuse=excuse,
         ceiling="copy" if len(set(lengths)) == 1 else None,  # padding need not be read
         **rest,
     )
+
+
+def _matching_and_total(col_to_row: Tensor, cost: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    """What equal optima share: the columns matched, the number of rows used and the total cost."""
+    matched, rows = col_to_row >= 0, col_to_row.clamp(min=0)
+    uses = rows.new_zeros(cost.shape[:2]).scatter_add_(1, rows, matched.long())
+    total = (cost.gather(1, rows[:, None])[:, 0].double() * matched).sum(1)
+    return col_to_row.clamp(max=0), uses.count_nonzero(1), total
 
 
 def _optimal(case: str, rows: int, lengths: tuple[int, ...], **rest: Any) -> Workload:
@@ -107,7 +119,8 @@ def _optimal(case: str, rows: int, lengths: tuple[int, ...], **rest: Any) -> Wor
         name=f"linear_assignment/{case}",
         inputs=inputs,
         run=lambda cost, mask, _: tkernels.linear_assignment(cost, col_mask=mask).col_to_row,
-        rivals=(Contender("SciPy", rivals.optimal_on_host, needs="scipy"),),
+        rivals=rivals.OPTIMAL,
+        observe=_matching_and_total,
         limits={"launches": 2},
         **rest,
     )

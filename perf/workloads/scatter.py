@@ -10,19 +10,22 @@ import torch
 from torch import Tensor
 
 import tkernels
-from perf import tensors
+from perf import excerpts, tensors
 from perf.results import COMPILED
 from perf.rivals import scatter as rivals
 from perf.targets import LEVEL, Goal, Leaner, Share, Speedup
 from perf.workload import BOTH, GPU, Inputs, Workload, and_compiled
 
-_workload = functools.partial(Workload, family="scatter", sums=True, ceiling="copy")
+_workload = functools.partial(
+    Workload, family="scatter", sums=True, ceiling="copy", excerpt=excerpts.of_features
+)
 
 ROWS, SLOTS = 2_000_000, 100_000
 _GRID = list(itertools.product((1, 16, 128), (torch.float32, torch.bfloat16)))
 
-UNIFORM = Goal("`scatter` sum, uniform indices", (Speedup(1, ("torch",)),))
-COLLIDING = Goal("`scatter` sum, sorted or half to one slot", (Speedup(3, ("torch", COMPILED)),))
+_SUMS = (rivals.INDEX_ADD.name, rivals.SCATTER_ADD.name)
+UNIFORM = Goal("`scatter` sum, uniform indices", (Speedup(1, _SUMS),))
+COLLIDING = Goal("`scatter` sum, sorted or half to one slot", (Speedup(3, (*_SUMS, COMPILED)),))
 SEGMENTS = Goal("`segment_csr`, width 128", (Share(0.85),))
 TRAINING = Goal(
     "`scatter_max` and `scatter_softmax` with backward", (Speedup(3, ("PyG",)), Leaner(3, "PyG"))
@@ -30,10 +33,18 @@ TRAINING = Goal(
 DETERMINISTIC = Goal("`scatter` sum, deterministic", (Speedup(3, (rivals.DETERMINISTIC.name,)),))
 SLICES = {
     "update": Goal(
-        "`scatter_nd_` update, slices of 16 and more", (Speedup(LEVEL, ("index_put_",)),)
+        "`scatter_nd_` update, slices of 16 and more",
+        (Speedup(LEVEL, ("index_copy_", "index_put_")),),
     ),
-    "add": Goal("`scatter_nd_` add, slices of 16 and more", (Speedup(3, ("index_put_",)),)),
+    "add": Goal(
+        "`scatter_nd_` add, slices of 16 and more, uniform indices",
+        (Speedup(LEVEL, ("index_add_",)),),
+    ),
 }
+COLLIDING_SLICES = Goal(
+    "`scatter_nd_` add, slices of 16 and more, sorted or half to one slot",
+    (Speedup(3, ("index_add_",)),),
+)
 
 
 def workloads() -> Iterator[Workload]:
@@ -63,10 +74,14 @@ def _rows(index: Callable[[], Tensor], slots: int, width: int, dtype: torch.dtyp
     return torch.randn(len(values), width, dtype=dtype), values, slots
 
 
-def _addends(index: Callable[[], Tensor], slots: int, width: int, dtype: torch.dtype) -> Inputs:
+def _sixty_fourths(x: Tensor) -> Tensor:
     """Multiples of 1/64, of which float32 adds a million exactly in any order."""
+    return x.mul_(64).round_().div_(64)
+
+
+def _addends(index: Callable[[], Tensor], slots: int, width: int, dtype: torch.dtype) -> Inputs:
     src, *others = _rows(index, slots, width, dtype)
-    return src.mul_(64).round_().div_(64), *others
+    return _sixty_fourths(src), *others
 
 
 def summed(
@@ -80,7 +95,7 @@ def summed(
         dtype=dtype,
         inputs=functools.partial(_addends, index, slots, width, dtype),
         run=lambda src, index, slots: tkernels.scatter(src, index, 0, slots),
-        rivals=(*and_compiled(rivals.TORCH["sum"]), rivals.torch_scatter("sum")),
+        rivals=(*and_compiled(rivals.INDEX_ADD), rivals.SCATTER_ADD, rivals.torch_scatter("sum")),
         limits=limits,
         **rest,
     )
@@ -186,25 +201,30 @@ def _training() -> Iterator[Workload]:
         yield reduced(reduce, "gnn", graph, 20_000, features, quick=BOTH)
 
 
-def _slices_of(reduce: str, rows: int, slots: int, width: int, dtype: torch.dtype) -> Inputs:
-    """`index_put_` lets any duplicate win an update, so duplicates carry the same values."""
-    updates, index, _ = _rows(functools.partial(_uniform, rows, slots), slots, width, dtype)
+def _slices_of(
+    reduce: str, index: Callable[[], Tensor], slots: int, width: int, dtype: torch.dtype
+) -> Inputs:
+    """On a GPU torch lets any duplicate win an update, so duplicates carry the same values."""
+    updates, values, _ = _addends(index, slots, width, dtype)
     if reduce == "update":
-        updates = updates[index]
-    return torch.randn(slots, width, dtype=dtype), index[:, None], updates
+        updates = updates[values]
+    return _sixty_fourths(torch.randn(slots, width, dtype=dtype)), values[:, None], updates
 
 
 def sliced(
-    reduce: str, case: str, rows: int, slots: int, width: int, dtype: torch.dtype, **rest: Any
-) -> Workload:
+    reduce: str, case: str, index: Callable[[], Tensor], slots: int, width: int,
+    dtype: torch.dtype, **rest: Any,
+) -> Workload:  # fmt: skip
+    adds = reduce == "add"
+    by_rows = rivals.INDEX_ADD_ROWS if adds else rivals.INDEX_COPY_ROWS
     return _workload(
         name=f"scatter_nd_/{reduce}-{case}",
         dtype=dtype,
-        inputs=functools.partial(_slices_of, reduce, rows, slots, width, dtype),
+        inputs=functools.partial(_slices_of, reduce, index, slots, width, dtype),
         run=functools.partial(tkernels.scatter_nd_, reduce=reduce),
-        rivals=and_compiled(rivals.index_put(accumulate=reduce == "add")),
-        sums=reduce == "add",
-        ceiling="copy" if reduce == "add" else None,  # an update that loses need not be read
+        rivals=(by_rows, *and_compiled(rivals.index_put(accumulate=adds))),
+        sums=adds,
+        ceiling="copy" if adds else None,  # an update that loses need not be read
         **rest,
     )
 
@@ -212,7 +232,14 @@ def sliced(
 def _slices() -> Iterator[Workload]:
     for (reduce, goal), (width, dtype) in itertools.product(SLICES.items(), _GRID):
         options = {"goal": goal if width >= 16 else None, "quick": _quick(width, dtype)}
-        yield sliced(reduce, str(width), ROWS, SLOTS, width, dtype, **options)
+        yield sliced(reduce, str(width), _uniform, SLOTS, width, dtype, **options)
+    for pattern, (width, dtype) in itertools.product(("sorted", "hot"), _GRID):
+        if width >= 16:
+            each = sliced("add", f"{pattern}-{width}", _INDICES[pattern], SLOTS, width, dtype)
+            # Eager `index_put_` adds a slot's rows one after another, and here one has a million.
+            kept = tuple(x for x in each.rivals if pattern != "hot" or x.name != "index_put_")
+            quick = _quick(width, dtype) if pattern == "hot" else ()
+            yield replace(each, rivals=kept, goal=COLLIDING_SLICES, quick=quick)
     for rows in (200, 2000, 20_000, 200_000, 2_000_000):
-        quick = BOTH if rows < ROWS else GPU
-        yield sliced("add", "rows", rows, rows // 10, 64, torch.float32, size=rows, quick=quick)
+        index, quick = functools.partial(_uniform, rows, rows // 10), BOTH if rows < ROWS else GPU
+        yield sliced("add", "rows", index, rows // 10, 64, torch.float32, size=rows, quick=quick)

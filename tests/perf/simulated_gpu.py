@@ -96,7 +96,18 @@ class _AsInTorch:
 
 class SimulatedBench(GpuBench):
     ceiling_bytes, burst_seconds, burst_calls = 2**16, 60, 4
+    cpu_threads = 2
 
     def __init__(self):
         self.cuda = Cuda()
+        self.on_gpu = True  # False while the CPU computes an expected result
         super().__init__(torch.device("cpu"), _AsInTorch(self.cuda))
+
+    @contextlib.contextmanager
+    def on_cpu(self):
+        self.on_gpu = False
+        try:
+            with super().on_cpu():
+                yield
+        finally:
+            self.on_gpu = True

@@ -70,16 +70,15 @@ def test_a_wrong_result_of_ours_is_not_timed(run):
     assert found.ours.median() is None
 
 
-def test_only_rivals_get_slack_on_indices():
+def test_only_rivals_are_excused():
     def nearly(x):
         return torch.arange(64).clamp(max=62)
 
     exact, rough = Contender("exact", lambda x: torch.arange(64)), Contender("rough", nearly)
-    assert statuses(measure(workload(nearly, exact, rough, rival_slack=0.1))) == [
-        "wrong",
-        "ok",
-        "ok",
-    ]
+    short = Contender("short", lambda x: torch.arange(63))
+    found = measure(workload(nearly, exact, rough, short, excuse=lambda *_: "as it may"))
+    assert statuses(found) == ["wrong", "ok", "ok", "wrong"]
+    assert found.timing("rough").note == "differs in 1 of 64 values, as it may"
 
 
 def test_gradients_are_checked():
@@ -103,6 +102,19 @@ def test_a_rival_that_adds_in_half_precision_is_timed_with_a_note_but_we_are_ref
     assert statuses(found) == ["ok", "ok"]
     assert "right in float32" in found.rivals[0].note
     assert measure(workload(stalls, rival, inputs=ones, sums=True)).is_broken
+
+
+def test_a_rival_that_loses_a_float32_sum_by_its_order_is_timed_with_a_note():
+    def cancelling():
+        return (torch.tensor([2.0**25, 1, -(2.0**25)]),)
+
+    serial = Contender("serial", lambda x: x[0] + x[1] + x[2])
+    drops = Contender("drops", lambda x: x[0] + x[2])
+    found = measure(
+        workload(lambda x: x[0] + x[2] + x[1], serial, drops, inputs=cancelling, sums=True)
+    )
+    assert statuses(found) == ["ok", "ok", "wrong"]
+    assert "right in float64" in found.rivals[0].note
 
 
 def test_a_contender_that_works_in_place_disturbs_no_other():

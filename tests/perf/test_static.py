@@ -77,9 +77,13 @@ def test_machine_code(key, recorded, request):
     assert list(budgets.beyond_budget(figures, recorded[key])) == []
 
 
-def test_a_list_of_images_adds_a_fixed_number_of_operators():
-    few, many = (recording(f"assign_boxes/ssd300-lists@{n}:float32").counts for n in (8, 64))
-    assert few.launches == many.launches
+@pytest.mark.parametrize(
+    ("case", "launches"),
+    [("retinanet", 3), ("ssd300-lists@8", 10), ("ssd300-lists@64", 10), ("retinanet-lists", 11)],
+)
+def test_lists_are_counted_with_the_operators_that_pad_them(case, launches):
+    counts = recording(f"assign_boxes/{case}:float32").counts
+    assert (counts.launches, counts.syncs) == (launches, 0)
 
 
 def test_a_kernel_that_loses_its_vectors_fails(recorded, monkeypatch, capsys):
@@ -146,6 +150,43 @@ def test_the_census_of_a_rival():
 
     (found,) = census.of_rivals(workload(torch.neg, Contender("torch", rival))).values()
     assert dataclasses.astuple(found) == (4, 1, 256 + 64 + 256)
+
+
+@pytest.mark.parametrize("reads_values", [False, True])
+def test_a_rival_is_counted_on_the_branch_that_it_takes_on_a_gpu(reads_values):
+    def rival(x):
+        if reads_values:
+            x[0].item()
+        if x.is_cpu or not x.is_cuda or x.device.type != "cuda":
+            return torch.stack([-each for each in x])
+        result = torch.zeros(64, device=x.device).sub_(x)
+        result[torch.zeros(64, dtype=torch.bool, device=x.device)] = 1
+        return result
+
+    (found,) = census.of_rivals(workload(torch.neg, Contender("torch", rival))).values()
+    assert (found.operators, found.syncs) == (4, reads_values)
+
+
+@pytest.mark.parametrize(
+    ("name", "operators", "syncs"),
+    [
+        ("nms/retinanet", 112, 16),
+        ("nms/one-image@20000", 7, 1),
+        ("assign_boxes/ssd300", 768, 0),
+        ("assign_boxes/retinanet-lists", 216, 8),
+    ],
+)
+def test_torchvision_is_published_as_it_runs_on_a_gpu(name, operators, syncs):
+    pytest.importorskip("torchvision")
+    key = f"{name}:float32"
+    for figures in (census.of_rivals(DECLARED[key]), budgets.Rivals.load().workloads[key]):
+        found = figures["torchvision"]
+        assert (found.operators, found.syncs) == (operators, syncs)
+
+
+def test_every_rival_that_was_counted_is_still_declared():
+    for key, counted in budgets.Rivals.load().workloads.items():
+        assert set(counted) <= {rival.name for rival in DECLARED[key].rivals}, "use --recount"
 
 
 def test_the_model_names_the_largest_cost():

@@ -1,4 +1,6 @@
 import dataclasses
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -27,6 +29,7 @@ SMALL = [
             "box_iou_loss/giou-backward@82",
             "box_iou_loss/ciou-backward@1600",
             "assign_boxes/ssd300-lists@8",
+            "linear_assignment/detr-batch@8",
             "nms/one-image@100",
             "bipartite_match/uniform@16",
             "linear_assignment/one-square@16",
@@ -43,6 +46,7 @@ SMALL = [
         boxes.assignment(force, FEW_ANCHORS._replace(rule=(0.5, low, force)), (1, 9, 3))
         for force, low in (("none", 0.4), ("ties", 0.4), ("best", 0.5), ("bipartite", 0.5))
     ),
+    boxes._from_lists("small", FEW_ANCHORS, 3, own_anchors=True),
     *(
         each
         for dtype in (torch.float32, torch.bfloat16)
@@ -51,7 +55,8 @@ SMALL = [
             scatter.reduced("max", "small", small_index, 10, 4, dtype),
             scatter.reduced("softmax", "small", small_index, 10, 4, dtype),
             scatter.segmented("small", small_index, 10, 4, dtype),
-            scatter.sliced("update", "small", 200, 10, 4, dtype),
+            scatter.sliced("update", "small", small_index, 10, 4, dtype),
+            scatter.sliced("add", "small", small_index, 10, 4, dtype),
         )
     ),
 ]
@@ -66,6 +71,65 @@ def test_rivals_compute_what_we_do(workload):
     )
     found = contest.measure(dataclasses.replace(workload, rivals=rivals), BriefBench(), rounds=1)
     assert [each for each in found.timings if each.status not in ("ok", "missing")] == []
+    if workload.dtype == torch.float32:  # on the CPU nothing is undefined, so none needs an excuse
+        assert [each.note for each in found.timings if each.status == "ok" and each.note] == []
+
+
+@pytest.mark.parametrize(
+    ("key", "rivals", "target"),
+    [
+        ("scatter/uniform-16", {}, "no slower than the better of index_add_ and scatter_add_"),
+        ("scatter/hot-16", {}, "3x the best of index_add_, scatter_add_ and torch.compile"),
+        ("segment_csr/uniform-128", {"index_add_", "scatter_add_"}, "85% of the ceiling"),
+        ("scatter_nd_/update-16", {}, "level with the better of index_copy_ and index_put_"),
+        ("scatter_nd_/add-16", {"index_put_"}, "level with index_add_"),
+        ("scatter_nd_/add-sorted-16", {COMPILED}, "3x index_add_"),
+        ("scatter_nd_/add-hot-16", {COMPILED}, "3x index_add_"),
+        ("linear_assignment/detr-batch@48", {"torch-linear-assignment"}, "5x SciPy, wall time"),
+    ],
+)
+def test_the_fast_rivals_take_part(key, rivals, target):
+    each = DECLARED[f"{key}:float32"]
+    assert set(rivals) <= {rival.name for rival in each.rivals}
+    assert list(map(str, each.goal.targets)) == [target]
+
+
+def test_deterministic_torch_is_not_charged_for_filling_empty_memory():
+    def settings():
+        fills = torch.utils.deterministic.fill_uninitialized_memory
+        return torch.are_deterministic_algorithms_enabled(), fills
+
+    (rival,) = DECLARED["scatter/deterministic-16:float32"].rivals
+    with rival.context():
+        assert settings() == (True, False)
+    assert settings() == (False, True)
+
+
+def test_torch_linear_assignment_solves_ragged_problems_by_padding_them(monkeypatch):
+    """Where the library is missing, SciPy stands in for it, behind the same interface."""
+    solve = pytest.importorskip("scipy.optimize").linear_sum_assignment
+
+    def solve_all(cost):
+        return torch.stack([torch.from_numpy(solve(problem)[1]) for problem in cost.numpy()])
+
+    each = DECLARED["linear_assignment/detr-batch@8:float32"]
+    rival = each.rivals[1]
+    if rival.lacks():
+        stand_in = SimpleNamespace(batch_linear_assignment=solve_all)
+        monkeypatch.setitem(sys.modules, rival.needs, stand_in)
+    inputs = each.build("cpu")
+    assert torch.equal(rival.run(*rival.prepare(*inputs)), each.run(*inputs))
+
+
+def test_no_rival_meets_a_choice_that_a_gpu_makes_differently():
+    boxes, scores, _ = DECLARED["nms/one-image@100000:float32"].build("cpu")
+    assert len(scores.unique()) == scores.numel()
+    assert torch.equal(boxes, boxes.round())
+
+    update = scatter.sliced("update", "small", small_index, 10, 4, torch.float32)
+    data, indices, updates = update.build("cpu")
+    backwards = update.run(data.clone(), indices.flip(0), updates.flip(0))
+    assert torch.equal(update.run(data, indices, updates), backwards)
 
 
 def test_keys_are_unique():

@@ -1,0 +1,72 @@
+"""The expected result. It comes from the CPU, since some rivals' results are undefined on a GPU."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from perf import tensors
+from perf.timing import agreement
+from perf.timing.benches import Bench
+from perf.workload import Contender, Inputs, Workload
+
+
+def _eagerly(workload: Workload, contender: Contender, inputs: Inputs) -> Any:
+    """The observed result, uncompiled, and in float64 where the order of a sum matters."""
+    if workload.sums:
+        inputs = tensors.widened(inputs, torch.float64)
+    function = workload.function(replace(contender, name="eager"))
+    with contender.context():
+        return workload.observe(function(*contender.prepare(*inputs)), *inputs)
+
+
+class Judge:
+    """Holds what the CPU makes of one set of inputs, or of an excerpt where they are large."""
+
+    def __init__(self, workload: Workload, inputs: Inputs, bench: Bench) -> None:
+        self._workload, self._inputs, self._bench = workload, inputs, bench
+        self._rivals = [rival for rival in workload.rivals if not rival.lacks()]
+        self._excerpt = workload.excerpt(*inputs)
+        self._judged = self._excerpt.inputs if self._excerpt else inputs
+        self.note = ""
+        self._expected = self._on_cpu(self._judged)
+
+    def _on_cpu(self, inputs: Inputs) -> Any:
+        """By the first rival that runs there."""
+        workload = self._workload
+        with self._bench.on_cpu():
+            for rival in () if workload.judged_by_cpu_path else self._rivals:
+                with contextlib.suppress(Exception):
+                    return _eagerly(workload, rival, tensors.on_cpu(inputs))
+            self.note = "checked against its own CPU path, not a rival's"
+            return _eagerly(workload, workload.ours, tensors.on_cpu(inputs))
+
+    def _part(self, observed: Any) -> Any:
+        return tree_map_only(Tensor, self._excerpt.cut, observed) if self._excerpt else observed
+
+    def difference(self, observed: Any) -> str | None:
+        """How a result differs from the CPU's, in the part that the CPU has computed."""
+        return agreement.difference(self._workload, self._part(observed), self._expected)
+
+    def difference_anywhere(self, observed: Any, rivals_result: Callable[[], Any]) -> str | None:
+        """`difference`, and then the values outside the excerpt.
+
+        Those pass if a rival on the same device has them too. If not, the CPU computes them all.
+        """
+        if (found := self.difference(observed)) or not self._excerpt:
+            return found
+        with contextlib.suppress(Exception):  # no rival ran, or it has no memory for float64
+            if not agreement.difference(self._workload, observed, rivals_result()):
+                return None
+        return agreement.difference(self._workload, observed, self._on_cpu(self._inputs))
+
+    def excuse(self, observed: Any) -> str | None:
+        """Why a rival's result is right although it differs, if it is."""
+        observed = self._part(observed)
+        if tensors.shapes(observed) != tensors.shapes(self._expected):
+            return None
+        return self._workload.excuse(*tensors.on_cpu((observed, self._expected, *self._judged)))
