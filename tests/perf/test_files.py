@@ -3,11 +3,13 @@
 import json
 
 import pytest
+import torch
 
 from perf import PerfError, documents
 from perf.results import Run
+from perf.timing import contest
 from perf.workloads import files
-from tests.perf.samples import measurement, run
+from tests.perf.samples import BriefBench, measurement, run
 from tests.support import shared_data
 
 
@@ -100,6 +102,28 @@ def test_graphs(tmp_path, text):
 def test_bad_graphs(tmp_path, text):
     with pytest.raises(PerfError, match="line 2: expected two integer node ids"):
         files.read_graph(written(tmp_path, "edges", text))
+
+
+def test_generated_files_in_the_layouts_of_the_real_ones(tmp_path):
+    images = torch.arange(300) // 10
+    xywh = torch.randint(1, 2000, (300, 4)) / 4
+    rows = list(zip(images.tolist(), xywh.tolist(), strict=True))
+    annotations = [{"image_id": image, "bbox": box, "iscrowd": 0} for image, box in rows]
+    coco = json.dumps({"images": [{"id": n} for n in range(31)], "annotations": annotations})
+    mot = "".join(f"{n + 1},-1,{','.join(map(str, box))},0.9,-1,-1,-1\n" for n, box in rows)
+    expected = torch.cat([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]], 1).view(30, 10, 4)
+    for name, text in (("coco.json", coco), ("det.txt", mot)):
+        assert torch.equal(torch.stack(files.read_boxes(written(tmp_path, name, text))), expected)
+
+    edges = torch.stack([torch.randint(50, (400,)), torch.arange(400) % 50], 1)
+    cites = "".join(f"{a}\t{b}\n" for a, b in (edges * 1000 + 35).tolist())
+    index, nodes = files.read_graph(written(tmp_path, "graph.cites", cites))
+    assert (index.tolist(), nodes) == (edges[:, 0].tolist(), 50)
+
+    matrix, ssd300, _ = files.on_boxes(tmp_path / "coco.json")
+    for each in (matrix, ssd300, *files.on_graph(tmp_path / "graph.cites")):
+        found = contest.measure(each, BriefBench(), rounds=1, compiled=False)
+        assert {timing.status for timing in found.timings} <= {"ok", "missing", "skipped"}
 
 
 def test_real_files():
