@@ -184,7 +184,13 @@ def _shift_count(b: tl.tensor) -> tl.tuple:
 @triton.jit
 def bitwise_left_shift(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     count, fits = _shift_count(b)
-    return tl.where(fits, a << count, 0)
+    if a.dtype == tl.int64:
+        # LLVM turns the shorter form below into PTX's clamping shift, whose count is 32 bits
+        # wide, so that a count of 2^32 would shift by 0.
+        shifted = tl.where(fits, a, 0) << count
+    else:
+        shifted = tl.where(fits, a << count, 0)
+    return shifted
 
 
 @triton.jit
