@@ -279,7 +279,7 @@ def _as_index(src: Tensor, indptr: Tensor) -> tuple[Tensor, int, int]:
     dim = _last_axis("indptr", indptr, src)
     offsets.require_ascending("torch_scatter", indptr, src.shape[dim])
     index = _aligned(offsets.segment_of(indptr, src.shape[dim]), src, dim)
-    return index, dim, torch.sym_max(indptr.shape[dim] - 1, 0)  # type: ignore[return-value]
+    return index, dim, checks.at_least(indptr.shape[dim] - 1, 0)
 
 
 def _segment(reduce: str, src: Tensor, indptr: Tensor, out: Tensor | None) -> Tensor:
@@ -329,7 +329,7 @@ def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor
     """Each slot of `src`, repeated over its segment. Without `out` this waits for the GPU."""
     dim = _last_axis("indptr", indptr, src)
     size = src.shape[dim]
-    if size != torch.sym_max(indptr.shape[dim] - 1, 0):
+    if size != checks.at_least(indptr.shape[dim] - 1, 0):
         raise ValueError(
             f"torch_scatter.gather_csr: indptr must have {size + 1} offsets along its last axis, "
             f"got {indptr.shape[dim]}"

@@ -66,6 +66,14 @@ def axis_limit(fn: str, name: str, size: int) -> None:
         raise ValueError(f"{fn}: {name} must be fewer than 2^31, got {size}")
 
 
+def at_least(size: Any, lowest: int) -> Any:
+    """`max` with no guard on a symbolic size.
+
+    `torch.compile` in torch 2.11 cannot trace `sym_max` of two plain integers.
+    """
+    return max(size, lowest) if type(size) is int else torch.sym_max(size, lowest)
+
+
 def is_host_scalar(value: Tensor) -> bool:
     """A 0-d CPU tensor, which goes with tensors on any device."""
     return value.dim() == 0 and value.device.type == "cpu"

@@ -8,7 +8,7 @@ from torch import Tensor
 from tkernels.ops.boxes import checks, gradients, lists, reference
 from tkernels.ops.matching.api import Assignment
 from tkernels.ops.matching.checks import thresholds
-from tkernels.runtime.checks import option, real
+from tkernels.runtime.checks import at_least, option, real
 from tkernels.runtime.gradient import refused
 from tkernels.runtime.operator import Operator
 
@@ -97,7 +97,7 @@ def box_iou_loss(
     loss = _BOX_IOU(pred, target, None, real("box_iou_loss", "eps", eps), fmt, mode, "loss", None)
     if reduction == "none":
         return loss
-    return loss.sum() if reduction == "sum" else loss.sum() / torch.sym_max(loss.numel(), 1)
+    return loss.sum() if reduction == "sum" else loss.sum() / at_least(loss.numel(), 1)
 
 
 def assign_boxes(

@@ -129,7 +129,7 @@ def size(fn: str, index: Tensor, dim_size: int | None) -> int:
         return 0
     if index.is_meta:
         raise ValueError(f"{fn}: dim_size must be given with meta tensors, got None")
-    return torch.sym_max(index.max().item() + 1, 0)  # type: ignore[return-value]
+    return checks.at_least(index.max().item() + 1, 0)
 
 
 def _scattered(fn: str, src: Tensor, index: Tensor, dim: int, dim_size: int) -> Result:
