@@ -7,27 +7,56 @@ import io
 import pkgutil
 import sys
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 import tkernels
 from tkernels.runtime.mode import has_triton
 
+if TYPE_CHECKING:
+    from tkernels.testing import Run
+
 
 class CommandError(Exception):
     """Ends a command with one line and a non-zero exit."""
 
 
+class Backend(NamedTuple):
+    """How tensors reach the kernels on this machine."""
+
+    device: torch.device
+    description: str | None  # None if they cannot
+    is_fast: bool = False  # enough for large inputs
+    runs: Sequence["Run"] = ()  # the emulator's launches so far
+
+
+def add_compiled_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--compiled",
+        action="store_true",
+        help="run the PTX compiled for an H100 on the CPU; needs a C compiler, and no GPU",
+    )
+
+
 @contextlib.contextmanager
-def kernel_backend() -> Iterator[tuple[torch.device, str | None]]:
-    """The device on which tensors reach the kernels here, and its name; None if there is no way."""
+def kernel_backend(compiled: bool = False) -> Iterator[Backend]:
+    cpu = torch.device("cpu")
     if not has_triton():
-        yield torch.device("cpu"), None
+        if compiled:
+            raise CommandError("--compiled needs Triton, which is not installed")
+        yield Backend(cpu, None)
+    elif compiled:
+        try:
+            with tkernels.testing.execute(90, seed=0) as runs:
+                yield Backend(cpu, "the PTX for an H100, emulated on the CPU", True, runs)
+        except tkernels.testing.NoCompiler as error:
+            raise CommandError(error) from error
     elif torch.cuda.is_available():
-        yield torch.device("cuda"), torch.cuda.get_device_name()
+        yield Backend(torch.device("cuda"), torch.cuda.get_device_name(), True)
     else:
         with tkernels.testing.interpret():
-            yield torch.device("cpu"), "Triton's interpreter, since there is no GPU"
+            yield Backend(cpu, "Triton's interpreter, since there is no GPU")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

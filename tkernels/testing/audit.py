@@ -1,4 +1,4 @@
-"""Reads compiled code for what the interpreter cannot show."""
+"""Reads compiled code for what running it cannot show."""
 
 import collections
 import functools
@@ -9,11 +9,12 @@ from typing import NamedTuple
 from triton.compiler import CompiledKernel
 
 from tkernels.runtime import cubin
-from tkernels.testing.memory import KernelFault
+from tkernels.testing.faults import KernelFault
 
 _INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)(.*?);")
 _LABEL = re.compile(r"\.L_x_\d+")
 _ASSERTION = re.compile(r"tt\.assert %(?!true\b)")  # Triton's library leaves some that always hold
+_FENCED_ATOMIC = re.compile(r"tt\.atomic_\w+ .*\b(acq_rel|acquire|release)\b")
 _VOLATILE_LOAD = re.compile(r"tt\.load .*isVolatile = true.*: (?:tensor<((?:\d+x)+))?")
 
 
@@ -26,6 +27,9 @@ class MachineCode:
     """A kernel as an NVIDIA GPU would get it."""
 
     def __init__(self, compiled: CompiledKernel) -> None:
+        if "cubin" not in compiled.asm:
+            arch = compiled.metadata.target.arch
+            raise ValueError(f"MachineCode: the kernel must be for an NVIDIA GPU, got {arch}")
         self._cubin = compiled.asm["cubin"]
 
     @functools.cached_property
@@ -76,29 +80,33 @@ def access_bits(opcode: str) -> int:
 
 
 def audit(compiled: CompiledKernel) -> None:
-    """Raise `KernelFault` if a kernel compiled for an NVIDIA GPU breaks a house rule."""
-    ttir, ptx = compiled.asm["ttir"], compiled.asm["ptx"]
-    threads = 32 * compiled.metadata.num_warps
+    """Raise `KernelFault` if a kernel, compiled for an NVIDIA or AMD GPU, breaks a house rule."""
+    ttir, warps = compiled.asm["ttir"], compiled.metadata.num_warps
+    if "ptx" in compiled.asm:
+        spills = MachineCode(compiled).spilled_bytes > 0
+        asserts = "__assertfail" in compiled.asm["ptx"]
+    else:
+        spills = re.search(r"\.vgpr_spill_count:\s+[1-9]", compiled.asm["amdgcn"]) is not None
+        asserts = "s_trap" in compiled.asm["amdgcn"]
+    threads = compiled.metadata.target.warp_size * warps
     volatile_blocks = [
         math.prod(int(size) for size in re.findall(r"\d+", shape))
         for shape in _VOLATILE_LOAD.findall(ttir)
     ]
     rules = {
-        "spills registers": MachineCode(compiled).spilled_bytes > 0,
-        "fences an atomic: pass sem='relaxed'": re.search(
-            r"\b(atom|red|fence|membar)\S*\.(acq_rel|acquire|release|sc|gl)\b", ptx
-        ),
+        "spills registers": spills,
+        "fences an atomic: pass sem='relaxed'": _FENCED_ATOMIC.search(ttir),
         "divides approximately: use tl.div_rn": re.search(r"arith\.divf .*f32\b", ttir),
         "may fuse a multiply and an add": compiled.metadata.enable_fp_fusion,
         "has its device assertions turned off": not compiled.metadata.debug,
-        "lost its device assertion": _ASSERTION.search(ttir) and "__assertfail" not in ptx,
+        "lost its device assertion": _ASSERTION.search(ttir) and not asserts,
         "traps integer overflow": "overflow detected" in ttir,
         "reads changing memory twice, once for each of two layouts": (
             compiled.asm["ttgir"].count("isVolatile = true") != len(volatile_blocks)
         ),
         # Each warp would load its own copy, and they could disagree and branch around a barrier.
         "reads changing memory in a block smaller than the program": any(
-            size < threads for size in volatile_blocks
+            warps > 1 and size < threads for size in volatile_blocks
         ),
     }
     if broken := [rule for rule, applies in rules.items() if applies]:

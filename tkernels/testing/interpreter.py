@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 import triton.language as tl
 from triton.runtime import interpreter as stock
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
@@ -22,7 +21,9 @@ from triton.runtime.jit import JITFunction
 from tkernels.runtime import compiler
 from tkernels.runtime.plan import Const, Launch, Multiple, Number, Operand, Plan, Scalar, map_leaves
 from tkernels.testing import repairs, schedule
-from tkernels.testing.memory import DeviceAssertion, KernelFault, Memory, poison
+from tkernels.testing.faults import DeviceAssertion, KernelFault
+from tkernels.testing.memory import Memory
+from tkernels.testing.regions import Region, run_checked
 
 _BUILDER = stock.interpreter_builder
 _MISSING = object()
@@ -31,38 +32,11 @@ _NO_HINTS = [None] * (InterpreterBuilder.create_masked_load.__code__.co_argcount
 
 
 def run_plan(plan: Plan, args: Sequence[Any], rng: random.Random | None) -> Any:
-    buffers = plan.allocate()
-    for buffer in buffers:
-        poison(buffer)
-    slots = [*args, *buffers]
-    memory = Memory(plan, slots)
-    with _restored_on_bad_index([args[slot] for slot in plan.mutated]):
-        for step in plan.steps:
-            if isinstance(step, Launch):
-                order = schedule.InOrder() if rng is None else schedule.Interleaved(rng)
-                _Run(step, slots, memory, order).start()
-                continue
-            for operand in step.reads:
-                memory.require_written(operand)
-            with torch.no_grad():
-                step(slots)
-            for operand in step.writes:
-                memory.mark_written(operand)
-    for result in plan.results:
-        memory.require_written(result)
-    return plan.collect(slots)
+    def run(launch: Launch, slots: Sequence[Any], regions: dict[int, Region]) -> None:
+        order = schedule.InOrder() if rng is None else schedule.Interleaved(rng)
+        _Run(launch, slots, Memory(regions, launch.num_warps), order).start()
 
-
-@contextlib.contextmanager
-def _restored_on_bad_index(targets: list[torch.Tensor]) -> Iterator[None]:
-    """These are CPU tensors, and on the CPU a refused call leaves its target as it was."""
-    before = [target.detach().clone() for target in targets]
-    try:
-        yield
-    except DeviceAssertion:
-        for target, saved in zip(targets, before, strict=True):
-            target.detach().copy_(saved)
-        raise
+    return run_checked(plan, args, run)
 
 
 class _Run:
@@ -86,7 +60,6 @@ class _Run:
         ]
         with compiler.LANGUAGE_LOCK, _patched([*_language(), *hooks]), np.errstate(all="ignore"):
             args = map_leaves(self._argument, self._launch.args)
-            self._memory.begin_launch(self._launch.num_warps)
             _BUILDER.set_grid_dim(self._launch.programs, 1, 1)
             self._order.run(self._launch.programs, functools.partial(self._run_program, args))
 
@@ -105,7 +78,7 @@ class _Run:
             return compiler.constant(leaf)
         if isinstance(leaf, Operand):
             pointer = tl.pointer_type(compiler.language_type(leaf.dtype))
-            address = np.array([self._memory.pointer(leaf)], np.uint64)
+            address = np.array([self._memory.pointer(leaf.slot)], np.uint64)
             return tl.tensor(TensorHandle(address, pointer), pointer)
         if isinstance(leaf, Scalar):
             leaf = Number(self._slots[leaf.slot], leaf.dtype)

@@ -1,72 +1,36 @@
-"""Checked memory for the interpreter.
+"""Checks each access that the interpreter makes: bounds, initialisation and races."""
 
-A pointer carries its tensor's slot in its top bits, so an access is checked against the tensor
-that it was derived from: landing in a gap between strides, or inside a neighbour, is a fault too.
-"""
-
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
-from tkernels.runtime.layout import is_dense
-from tkernels.runtime.plan import Operand, Plan
+from tkernels.testing.faults import KernelFault, OutOfBounds
+from tkernels.testing.regions import TAG_SHIFT, Region
 
-_TAG_SHIFT = 48
-_ADDRESS = np.uint64(2**_TAG_SHIFT - 1)
+_ADDRESS = np.uint64(2**TAG_SHIFT - 1)
 
 # Who last wrote an element in this launch: one of these, or program << 32 | barriers passed.
 _NOBODY, _ATOMIC = -1, -2
 
 
-class KernelFault(RuntimeError):
-    """A kernel did something that is undefined on a GPU."""
+class _Tracked:
+    """One tensor, and what this launch has done to each of its elements."""
 
-
-class OutOfBounds(KernelFault, IndexError):
-    """A kernel reached outside a tensor."""
-
-
-class DeviceAssertion(IndexError, RuntimeError):
-    """A `tl.device_assert` failed: an IndexError as on the CPU, a RuntimeError as on a GPU."""
-
-
-def poison(tensor: torch.Tensor) -> None:
-    """Fill a new buffer with NaN, or with a bit pattern that no right answer is likely to have."""
-    if tensor.is_floating_point():
-        tensor.fill_(float("nan"))
-    else:
-        torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).fill_(0x5A)
-
-
-class _Region:
-    """One tensor, and what has happened to each of its elements."""
-
-    def __init__(self, name: str, operand: Operand, base: int, writable: bool, fresh: bool) -> None:
-        self.name, self.base, self.writable = name, base, writable
-        self._itemsize = operand.dtype.itemsize
-        self._offsets = None
-        self.size = operand.numel
-        if self.size and not is_dense(operand.shape, operand.strides):
-            offsets = np.zeros(1, np.int64)
-            for size, stride in zip(operand.shape, operand.strides, strict=True):
-                if stride:
-                    offsets = np.add.outer(offsets, np.arange(size) * stride).ravel()
-            self._offsets = np.unique(offsets)
-            self.size = len(self._offsets)
-        self.unwritten = np.full(self.size if writable else 0, fresh)
-        self.writer = np.full(self.size if writable else 0, _NOBODY)
+    def __init__(self, region: Region) -> None:
+        self._region, self.name, self.writable = region, region.name, region.writable
+        self.unwritten: Any = region.unwritten
+        self.writer = np.full(region.size if region.writable else 0, _NOBODY)
         self.shared_reader = self.writer.copy()  # likewise, of loads that every warp repeats
 
     def locate(self, addresses: np.ndarray, action: str) -> np.ndarray:
         """The element numbers at `addresses`."""
-        offsets = (addresses.astype(np.int64) - self.base) // self._itemsize
-        if self._offsets is None:
-            elements, inside = offsets, (offsets >= 0) & (offsets < self.size)
+        region = self._region
+        offsets = (addresses.astype(np.int64) - region.base) // region.itemsize
+        if region.offsets is None:
+            elements, inside = offsets, (offsets >= 0) & (offsets < region.size)
         else:
-            elements = np.minimum(np.searchsorted(self._offsets, offsets), self.size - 1)
-            inside = self._offsets[elements] == offsets
+            elements = np.minimum(np.searchsorted(region.offsets, offsets), region.size - 1)
+            inside = region.offsets[elements] == offsets
         if not inside.all():
             raise OutOfBounds(
                 f"{action} out of bounds, at offset {offsets[~inside][0]} of {self.name}"
@@ -75,48 +39,19 @@ class _Region:
 
 
 class Memory:
-    """The tensors of one call. Each access method checks its lanes and returns true addresses."""
+    """The tensors of one launch. Each access method checks its lanes and returns true addresses."""
 
-    def __init__(self, plan: Plan, slots: Sequence[Any]) -> None:
-        self._regions: dict[int, _Region] = {}
-        for operand in (*plan.arguments, *plan.buffers):
-            if isinstance(operand, Operand):
-                fresh = operand.slot >= len(plan.arguments)
-                kind = "result" if operand in plan.results else "scratch" if fresh else "argument"
-                self._regions[operand.slot] = _Region(
-                    f"{kind} {operand.slot} (shape {list(operand.shape)})",
-                    operand,
-                    slots[operand.slot].data_ptr(),
-                    writable=fresh or operand.slot in plan.mutated,
-                    fresh=fresh,
-                )
+    def __init__(self, regions: dict[int, Region], num_warps: int) -> None:
+        self._pointers = {slot: region.pointer for slot, region in regions.items()}
+        self._regions = {slot: _Tracked(region) for slot, region in regions.items()}
         self._barriers: dict[int, int] = {}
-        self._num_warps = 1
-
-    def pointer(self, operand: Operand) -> int:
-        return (operand.slot + 1) << _TAG_SHIFT | self._regions[operand.slot].base
-
-    def begin_launch(self, num_warps: int) -> None:
         self._num_warps = num_warps
-        self._barriers.clear()
-        for region in self._regions.values():
-            region.writer.fill(_NOBODY)
-            region.shared_reader.fill(_NOBODY)
+
+    def pointer(self, slot: int) -> int:
+        return self._pointers[slot]
 
     def barrier(self, program: int) -> None:
         self._barriers[program] = self._barriers.get(program, 0) + 1
-
-    def mark_written(self, operand: Operand) -> None:
-        self._regions[operand.slot].unwritten.fill(False)
-
-    def require_written(self, operand: Operand) -> None:
-        region = self._regions[operand.slot]
-        if region.unwritten.any():
-            missing = np.flatnonzero(region.unwritten)
-            raise KernelFault(
-                f"{len(missing)} elements of {region.name} were never written, "
-                f"the first at offset {missing[0]}"
-            )
 
     def load(self, program: int, pointers: np.ndarray, mask: Any, volatile: bool) -> np.ndarray:
         for region, elements in self._resolve(pointers, mask, "load"):
@@ -158,12 +93,12 @@ class Memory:
 
     def _resolve(
         self, pointers: np.ndarray, mask: Any, action: str, writes: bool = False
-    ) -> list[tuple[_Region, np.ndarray]]:
+    ) -> list[tuple[_Tracked, np.ndarray]]:
         """The tensor and the elements that the active lanes reach; nothing if there are none."""
         active = pointers[mask]
         if active.size == 0:
             return []
-        tags = active >> np.uint64(_TAG_SHIFT)
+        tags = active >> np.uint64(TAG_SHIFT)
         region = self._regions.get(int(tags[0]) - 1)
         if region is None or (tags != tags[0]).any():
             raise OutOfBounds(f"{action} out of bounds, far from any tensor")
@@ -173,6 +108,6 @@ class Memory:
         return [(region, elements)]
 
 
-def _require_initialised(region: _Region, elements: np.ndarray, action: str) -> None:
+def _require_initialised(region: _Tracked, elements: np.ndarray, action: str) -> None:
     if region.unwritten[elements].any():
         raise KernelFault(f"{action} reads an element of {region.name} that was never written")

@@ -1,18 +1,21 @@
-"""`interpret()` and `record()`: two modes that stand in for a GPU."""
+"""`interpret()`, `execute()` and `record()`: three modes that stand in for a GPU."""
 
+import collections
 import contextlib
 import functools
 import random
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 from triton.compiler import CompiledKernel
 
 from tkernels.runtime import compiler, mode
 from tkernels.runtime.plan import Gpu, Launch, Plan
-from tkernels.testing import interpreter
+from tkernels.testing import executor, interpreter
+from tkernels.testing.ptx import native
+from tkernels.testing.ptx.kernel import Work
 from tkernels.tuning import Config
 from tkernels.tuning.gpus import INTERPRETER, stand_in
 
@@ -38,7 +41,40 @@ class RecordedLaunch:
         return f"{self.name}[{self.launch.programs}]"
 
 
-class Launches(list[RecordedLaunch]):
+@dataclass(frozen=True)
+class Run(RecordedLaunch):
+    """A launch that `execute` ran, and the work that it did. None of these is a time.
+
+    Args:
+        instructions: PTX instructions issued by warps, moves left out.
+        by_line: The same, by line of source, such as "kernels.py:41".
+        longest: Those along the longest program's slowest warps, from barrier to barrier.
+        sectors_read, sectors_written: 32-byte sectors of global memory, counted for each warp's
+            access, before any cache. Atomics are not among them.
+        atomics: One for each thread's instruction, so a vector counts once.
+        hottest: The most atomics on one address.
+    """
+
+    by_line: collections.Counter[str] = field(compare=False)
+    longest: int
+    sectors_read: int
+    sectors_written: int
+    atomics: int
+    hottest: int
+
+    @property
+    def instructions(self) -> int:
+        return self.by_line.total()
+
+    def __repr__(self) -> str:
+        counts = ("instructions", "longest", "sectors_read", "sectors_written", "atomics")
+        return " ".join([super().__repr__(), *(f"{x}={getattr(self, x)}" for x in counts)])
+
+
+_L = TypeVar("_L", bound=RecordedLaunch)
+
+
+class Launches(list[_L]):
     """The launches so far. `plans` holds the plan of each call, with its scratch and choices."""
 
     def __init__(self) -> None:
@@ -47,19 +83,19 @@ class Launches(list[RecordedLaunch]):
 
 
 class _StandIn(mode.Mode):
-    """Takes tensors on `devices` through `execute`. GPU tensors run as they always do."""
+    """Takes tensors on `devices` through `run_plan`. GPU tensors run as they always do."""
 
     def __init__(
         self,
         devices: tuple[str, ...],
         gpu: Gpu,
         configs: Mapping[str, Config] | None,
-        execute: Callable[[Plan, tuple[Any, ...]], Any],
+        run_plan: Callable[[Plan, tuple[Any, ...]], Any],
     ) -> None:
         super().__init__()
-        self.launches = Launches()
+        self.launches = Launches[RecordedLaunch]()
         self._gpu = gpu
-        self._devices, self._configs, self._execute = devices, configs or {}, execute
+        self._devices, self._configs, self._run_plan = devices, configs or {}, run_plan
 
     def takes(self, device: torch.device) -> bool:
         return device.type in self._devices or super().takes(device)
@@ -71,7 +107,7 @@ class _StandIn(mode.Mode):
         return mode.Target(self._gpu, load, self._configs)
 
     def _load(self, plan: Plan) -> Callable[..., Any]:
-        return lambda *args: self._execute(plan, args)
+        return lambda *args: self._run_plan(plan, args)
 
     def bind(self, planner: mode.Planner, device: torch.device) -> Callable[..., Any]:
         if device.type not in self._devices:
@@ -81,13 +117,13 @@ class _StandIn(mode.Mode):
     def _run(self, plan: Plan, *args: Any) -> Any:
         self.launches.plans.append(plan)
         self.launches.extend(RecordedLaunch(launch, self._gpu.arch) for launch in plan.launches)
-        return self._execute(plan, args)
+        return self._run_plan(plan, args)
 
 
 @contextlib.contextmanager
 def interpret(
     seed: int | None = None, *, configs: Mapping[str, Config] | None = None
-) -> Iterator[Launches]:
+) -> Iterator[Launches[RecordedLaunch]]:
     """Send CPU tensors through the real kernels, in Triton's interpreter.
 
     Outputs and scratch start out poisoned, and every access is checked: one outside its tensor,
@@ -105,15 +141,51 @@ def interpret(
     [binary_kernel[1]]
     """
     rng = None if seed is None else random.Random(seed)
-    execute = functools.partial(interpreter.run_plan, rng=rng)
-    with mode.use(_StandIn(("cpu",), INTERPRETER, configs, execute)) as active:
+    run_plan = functools.partial(interpreter.run_plan, rng=rng)
+    with mode.use(_StandIn(("cpu",), INTERPRETER, configs, run_plan)) as active:
         yield active.launches
+
+
+@contextlib.contextmanager
+def execute(
+    arch: int = 90, seed: int | None = None, *, configs: Mapping[str, Config] | None = None
+) -> Iterator[Launches[Run]]:
+    """Send CPU tensors through the PTX that the kernels compile to, thread by thread.
+
+    It checks all that `interpret` does, and what only compiled code has: alignment, shared memory,
+    barriers, and races between the warps of a program. A fault raises `KernelFault`, and an
+    instruction that it does not know `UnsupportedPtx`. Yields a `Run` for each launch so far.
+    It needs a C compiler.
+
+    Args:
+        arch: An NVIDIA compute capability.
+        seed: Shuffles the programs, and switches warps at each barrier, atomic and volatile load.
+        configs: Launch configurations to force, by name of search space.
+
+    >>> with tkernels.testing.execute(seed=0) as runs:
+    ...     tkernels.add(torch.ones(1024), 1).sum()
+    tensor(2048.)
+    >>> [(run.name, run.grid, run.sectors_read, run.sectors_written) for run in runs]
+    [('binary_kernel', (1,), 128, 128)]
+    """
+    if not isinstance(arch, int):
+        raise ValueError(f"execute: arch must be an NVIDIA compute capability, got {arch!r}")
+    native.machine()  # without a C compiler, fail here rather than inside some operator
+    rng, runs = None if seed is None else random.Random(seed), Launches[Run]()
+
+    def report(launch: Launch, work: Work) -> None:
+        runs.append(Run(launch, arch, *work))
+
+    run_plan = functools.partial(executor.run_plan, rng=rng, report=report)
+    with mode.use(_StandIn(("cpu",), stand_in(arch), configs, run_plan)) as active:
+        runs.plans = active.launches.plans
+        yield runs
 
 
 @contextlib.contextmanager
 def record(
     arch: int | str = 90, *, configs: Mapping[str, Config] | None = None, compile: bool = True
-) -> Iterator[Launches]:
+) -> Iterator[Launches[RecordedLaunch]]:
     """Compile the launches for CPU or meta tensors, and run nothing. Results hold zeros.
 
     Args:
@@ -127,7 +199,7 @@ def record(
     True
     """
 
-    def execute(plan: Plan, args: tuple[Any, ...]) -> Any:
+    def run_plan(plan: Plan, args: tuple[Any, ...]) -> Any:
         for launch in plan.launches if compile else ():
             compiler.compile_launch(launch, arch)
         slots = [*args, *plan.allocate()]
@@ -135,5 +207,5 @@ def record(
             slots[result.slot].zero_()
         return plan.collect(slots)
 
-    with mode.use(_StandIn(("cpu", "meta"), stand_in(arch), configs, execute)) as active:
+    with mode.use(_StandIn(("cpu", "meta"), stand_in(arch), configs, run_plan)) as active:
         yield active.launches

@@ -9,7 +9,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter as stock
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from tkernels.testing.memory import KernelFault
+from tkernels.testing.faults import KernelFault
 
 Patch = tuple[Any, str, Any]
 
@@ -70,10 +70,6 @@ def _create_fma(builder: Any, a: TensorHandle, b: TensorHandle, c: TensorHandle)
     return TensorHandle(
         (a.data.astype(wide) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar
     )
-
-
-def _create_frem(builder: Any, a: TensorHandle, b: TensorHandle) -> TensorHandle:
-    return builder.binary_op(a, b, lambda x, y: x - np.trunc(x / y) * y)
 
 
 def _create_umulhi(builder: Any, a: TensorHandle, b: TensorHandle) -> TensorHandle:
@@ -160,7 +156,6 @@ def patches() -> Iterator[Patch]:
     yield builder, "create_maxnumf", lambda self, a, b: self.binary_op(a, b, np.fmax)
     yield builder, "create_minnumf", lambda self, a, b: self.binary_op(a, b, np.fmin)
     yield builder, "create_fma", _create_fma
-    yield builder, "create_frem", _create_frem
     yield builder, "create_umulhi", _create_umulhi
     yield stock.ScanOps, "generic_scan", _generic_scan
     yield stock.ReduceOps, "generic_reduce", _generic_reduce

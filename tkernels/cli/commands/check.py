@@ -1,6 +1,7 @@
 """Run every operator and its gradient on the GPU against the reference, and print a report.
 
-Without a GPU the same kernels run on small inputs in Triton's interpreter.
+Without a GPU the same kernels run on small inputs in Triton's interpreter. With --compiled
+their compiled code runs on the CPU, on large inputs too.
 """
 
 import argparse
@@ -11,7 +12,7 @@ from collections.abc import Sequence
 
 import torch
 
-from tkernels.cli import CommandError, environment, kernel_backend
+from tkernels.cli import CommandError, add_compiled_flag, environment, kernel_backend
 from tkernels.cli.check.cases import CASES, Case
 from tkernels.cli.check.verdict import faults
 from tkernels.runtime import dtypes
@@ -27,16 +28,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--full", action="store_true", help="every dtype of every form, which takes far longer"
     )
     parser.add_argument("--small", action="store_true", help="leave out the large inputs")
+    add_compiled_flag(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     cases, start = _select(args.operators), time.monotonic()
-    with kernel_backend() as (device, description):
+    with kernel_backend(args.compiled) as (device, description, is_fast, _):
         if description is None:
             raise CommandError("Triton is not installed, so there are no kernels to check")
         print(*environment.versions(), *environment.gpus(), sep="\n")
         print(f"\nChecking on {description}\n", flush=True)
-        large = device.type != "cpu" and not args.small
+        large = is_fast and not args.small
         failed = [case.name for case in cases if not _passes(case, device, large, args.full)]
     print(
         f"\n{len(cases) - len(failed)} of {len(cases)} passed in {time.monotonic() - start:.0f} s"

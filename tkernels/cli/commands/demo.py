@@ -1,6 +1,7 @@
 """Assign training targets for SSD300's 8,732 default boxes, and check them against the reference.
 
 Runs on the GPU if there is one, and otherwise runs the same kernels in Triton's interpreter.
+With --compiled their compiled code runs on the CPU, and its work is counted.
 """
 
 import argparse
@@ -9,12 +10,20 @@ from pathlib import Path
 
 import torch
 
-from tkernels.cli import CommandError, kernel_backend
+from tkernels.cli import Backend, CommandError, add_compiled_flag, kernel_backend
 from tkernels.cli.demo import scenes as inputs
 from tkernels.cli.demo.anchors import default_boxes
 from tkernels.cli.demo.targets import THRESHOLD, Targets, assign_in_batches
 
 _CLASSES_SHOWN = 10
+_FEW_IMAGES, _MANY_IMAGES = 8, 1024
+_WORK = {
+    "instructions": "instructions",
+    "longest": "longest path",
+    "sectors_read": "sectors read",
+    "sectors_written": "written",
+    "atomics": "atomics",
+}
 
 
 def _positive(text: str) -> int:
@@ -29,34 +38,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a COCO annotation file of up to 1 GiB; without one, scenes are generated",
     )  # fmt: skip
     parser.add_argument(
-        "--images", type=_positive, default=8, metavar="N", help="how many images (default: 8)"
-    )
+        "--images", type=_positive, metavar="N",
+        help=f"how many images; the default is {_FEW_IMAGES}, but on a GPU or with --compiled "
+        f"it is all of a file's, up to {_MANY_IMAGES:,}",
+    )  # fmt: skip
     parser.add_argument(
         "--plot", type=Path, metavar="FILE.png", help="draw one image's boxes and matched anchors"
     )
+    add_compiled_flag(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     if args.plot is not None:
         _check_plot(args.plot)
-    if args.annotations is None:
-        scenes = inputs.generate(args.images)
-    else:
-        scenes = inputs.read_coco(args.annotations, args.images)
-    anchors, n_classes = default_boxes(), len(scenes.class_names)
-
-    with kernel_backend() as (device, description):
-        _report_input(
-            scenes, len(anchors), description or "the CPU path, since Triton is not installed"
-        )
-        targets = assign_in_batches(scenes.images, anchors.to(device), n_classes)
-    if description is not None:
+    anchors = default_boxes()
+    with kernel_backend(args.compiled) as backend:
+        if args.annotations is None:
+            scenes = inputs.generate(args.images or _FEW_IMAGES)
+        else:
+            default = _MANY_IMAGES if backend.is_fast else _FEW_IMAGES
+            scenes = inputs.read_coco(args.annotations, args.images or default)
+        n_classes = len(scenes.class_names)
+        where = backend.description or "the CPU path, since Triton is not installed"
+        _report_input(scenes, len(anchors), where)
+        targets = assign_in_batches(scenes.images, anchors.to(backend.device), n_classes)
+    if backend.description is not None:
         reference = assign_in_batches(scenes.images, anchors, n_classes)
         pairs = zip(Targets._fields, targets, reference, strict=True)
         if wrong := [name for name, ours, theirs in pairs if not torch.equal(ours, theirs)]:
             raise CommandError(f"the kernels and the reference path disagree on {', '.join(wrong)}")
         print("check      identical to the reference path")
     _report_targets(scenes, targets)
+    if backend.runs:
+        _report_work(backend)
     if args.plot is not None:
         from tkernels.cli.demo.plot import draw
 
@@ -103,3 +117,15 @@ def _report_targets(scenes: inputs.Scenes, targets: Targets) -> None:
         print(f"{n:8,}  {name if name.isprintable() else ascii(name)}")
     if rest := ranked[_CLASSES_SHOWN:]:
         print(f"{sum(n for n, _ in rest):8,}  in {len(rest)} more classes")
+
+
+def _report_work(backend: Backend) -> None:
+    groups = {
+        name: [run for run in backend.runs if run.name == name]
+        for name in dict.fromkeys(run.name for run in backend.runs)
+    }
+    print("\nWork done, in PTX instructions issued by warps and 32-byte sectors. It is not a time.")
+    print(f"{'':<20}{'launches':>9}", *(f"{title:>13}" for title in _WORK.values()))
+    for name, runs in {**groups, "all": backend.runs}.items():
+        totals = (sum(getattr(run, count) for run in runs) for count in _WORK)
+        print(f"{name:<20}{len(runs):>9,}", *(f"{total:>13,}" for total in totals))
