@@ -1,4 +1,4 @@
-"""The three ways in which one test body is run."""
+"""The ways in which one test body is run."""
 
 import contextlib
 
@@ -16,7 +16,11 @@ class Backend:
     def __init__(self, name):
         self.name = name
         self.device = torch.device("cuda" if name == "cuda" else "cpu")
-        self.launches = []
+        self._blocks = []  # the launches of each `using`
+
+    @property
+    def launches(self):
+        return [launch for block in self._blocks for launch in block]
 
     def put(self, x):
         """`x` on the backend's device, with the same strides and alignment."""
@@ -38,19 +42,18 @@ class Backend:
             yield
             return
         if self.name == "cuda":
-            with mode.use(_Watched(self.launches, configs)):
+            self._blocks.append([])
+            with mode.use(_Watched(self._blocks[-1], configs)):
                 yield
             return
-        from tkernels.testing import interpret
+        from tkernels import testing
 
-        with interpret(seed, configs=configs) as launches:
-            try:
-                yield
-            finally:
-                self.launches += launches
+        with getattr(testing, self.name)(seed=seed, configs=configs) as launches:
+            self._blocks.append(launches)
+            yield
 
     def audit(self):
-        """Compile what ran, and check it for what running could not show."""
+        """Check the compiled code of what ran, for what running could not show."""
         from tkernels.runtime import compiler
         from tkernels.testing import audit
 

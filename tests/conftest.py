@@ -4,6 +4,7 @@ import hypothesis
 import pytest
 import torch
 
+from tests import datasets
 from tests.backends import Backend
 from tkernels.runtime import mode
 
@@ -19,7 +20,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("quick")
 
-_INTERPRET = pytest.param("interpret", marks=pytest.mark.kernel)
+_EMULATED = [pytest.param(name, marks=pytest.mark.kernel) for name in ("execute", "interpret")]
 _CUDA = [pytest.param("cuda", marks=pytest.mark.cuda)] if torch.cuda.is_available() else []
 
 
@@ -27,8 +28,21 @@ def pytest_addoption(parser):
     parser.addoption(
         "--compile-all",
         action="store_true",
-        help="compile the sweeps' launches too, and run the tests marked thorough",
+        help="compile and execute the sweeps too, and run the tests marked thorough",
     )
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test's kernels are executed, or interpreted if compiling them would take too long."""
+
+    def is_wanted(item):
+        marks = {mark.name for mark in item.iter_markers()}
+        interpreted = "interpreted" in marks or ("sweep" in marks and not config.option.compile_all)
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        backends = {params.get(fixture) for fixture in ("backend", "kernels", "host")}
+        return ("execute" if interpreted else "interpret") not in backends
+
+    items[:] = filter(is_wanted, items)
 
 
 def pytest_runtest_setup(item):
@@ -47,27 +61,49 @@ def _seed(request):
     torch.manual_seed(zlib.crc32(request.node.originalname.encode()))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Only a test that has neither failed nor skipped gets past the `yield`."""
+    result = yield
+    for backend in item.funcargs.values():
+        if isinstance(backend, Backend) and backend.name != "reference":
+            if not item.get_closest_marker("may_launch_nothing"):
+                assert backend.launches, "no kernel ran"
+            if backend.name != "interpret":
+                backend.audit()
+    return result
+
+
 def _run_on(request):
     backend = Backend(request.param)
     with backend.using():
         yield backend
-    if backend.name == "reference":
-        return
-    if not request.node.get_closest_marker("may_launch_nothing"):
-        assert backend.launches, "no kernel ran"
-    if request.node.get_closest_marker("compiled_elsewhere"):
-        return
-    if request.config.getoption("compile_all") or not request.node.get_closest_marker("sweep"):
-        backend.audit()
 
 
-@pytest.fixture(params=["reference", _INTERPRET, *_CUDA])
+@pytest.fixture(params=["reference", *_EMULATED, *_CUDA])
 def backend(request):
-    """The CPU path, the kernels interpreted (then compiled and audited), and a GPU if any."""
+    """The CPU path, the kernels without a GPU, and the kernels on a GPU if there is one."""
     yield from _run_on(request)
 
 
-@pytest.fixture(params=[_INTERPRET, *_CUDA])
+@pytest.fixture(params=[*_EMULATED, *_CUDA])
 def kernels(request):
     """`backend` without the CPU path."""
     yield from _run_on(request)
+
+
+@pytest.fixture(params=["reference", *_EMULATED])
+def host(request):
+    """The backends that survive a bad index: a failed assertion on a GPU spoils its context."""
+    with Backend(request.param).using():
+        yield
+
+
+@pytest.fixture(scope="session", params=["generated", "real"])
+def data(request, tmp_path_factory):
+    """The folder of COCO boxes and detections, a tracking sequence and a citation graph."""
+    if request.param == "generated":
+        return datasets.generate(tmp_path_factory.mktemp("data"))
+    if not datasets.REAL.is_dir():
+        pytest.skip("needs the real data in ../shared/data")
+    return datasets.REAL

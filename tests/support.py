@@ -1,7 +1,6 @@
 """Inputs and assertions that many tests share."""
 
 import functools
-from pathlib import Path
 
 import pytest
 import torch
@@ -36,11 +35,3 @@ def far_apart(values, stride=2**30):
     """`values` with its rows so far apart that offsets need 64 bits. The gaps are never touched."""
     strides = (stride, *values[0].contiguous().stride())
     return torch.empty_strided(values.shape, strides, dtype=values.dtype).copy_(values)
-
-
-def shared_data(name):
-    """A file of real data, which is not part of the project."""
-    path = Path(__file__).parents[2] / "shared" / "data" / name
-    if not path.exists():
-        pytest.skip(f"needs {name} in ../shared/data")
-    return path

@@ -54,5 +54,5 @@ def test_the_installed_demo_runs(tmp_path, source, kind):
     assert {"py.typed", "tuning/tables/example.json"} <= installed
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert str(site) in run(site / "bin/tkernels", "info", **elsewhere)
-    demo = run(site / "bin/tkernels", "demo", "--images", "2", **elsewhere)
+    demo = run(site / "bin/tkernels", "demo", "--images", "2", "--compiled", **elsewhere)
     assert "identical to the reference path" in demo

@@ -1,19 +1,18 @@
-import contextlib
-
 import pytest
 import torch
 
 import tkernels
+from tkernels import cli
 from tkernels.cli import main
 from tkernels.cli.check.cases import CASES
-from tkernels.cli.commands import check
 from tkernels.runtime import mode
 
 pytestmark = pytest.mark.kernel
 
 
-def test_every_operator_passes(capsys):
-    assert main(["check"]) == 0
+@pytest.mark.parametrize("flags", [[], pytest.param(["--compiled"], marks=pytest.mark.thorough)])
+def test_every_operator_passes(capsys, flags):
+    assert main(["check", *flags]) == 0
     report = capsys.readouterr().out
     assert f"torch {torch.__version__}\nTriton " in report
     assert f"{len(CASES)} of {len(CASES)} passed" in report
@@ -25,16 +24,15 @@ def test_every_dtype_passes(operators):
     assert main(["check", "--full", operators]) == 0
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize(
-    "name", ["box_iou", "box_iou_loss", "scatter/mean", "scatter_nd/mul", "scatter_log_softmax"]
-)
-def test_the_large_inputs_pass(monkeypatch, name):
-    """Their long sums must be exact, or within the tolerance, in the kernels' order too."""
-    trials = check._trials
-    monkeypatch.setattr(check, "_trials", lambda case, _, full: trials(case, True, full))
-    monkeypatch.setattr(check, "CASES", [case for case in CASES if case.name == name])
-    assert main(["check"]) == 0
+def test_compiled_code_is_checked_on_large_inputs(monkeypatch, capsys):
+    monkeypatch.setattr(
+        tkernels, "eq", lambda a, b: tkernels.ne(a, b) ^ (mode.current is mode.ORDINARY)
+    )
+    assert main(["check", "--compiled", "add", "eq"]) == 1
+    report = capsys.readouterr().out
+    assert "Checking on the PTX for an H100" in report
+    assert "float32, n = 20011: result" in report
+    assert "Failed: eq\n" in report
 
 
 def crash(a, b):
@@ -67,6 +65,8 @@ def test_a_fault_is_reported_and_the_rest_still_run(monkeypatch, capsys, faulty,
 def test_refusals(monkeypatch, capsys):
     assert main(["check", "iou"]) == 1
     assert "no operator matches 'iou'; they are box_iou, " in capsys.readouterr().err
-    monkeypatch.setattr(check, "kernel_backend", lambda: contextlib.nullcontext((None, None)))
+    monkeypatch.setattr(cli, "has_triton", lambda: False)
     assert main(["check"]) == 1
     assert "Triton is not installed" in capsys.readouterr().err
+    assert main(["check", "--compiled"]) == 1
+    assert "--compiled needs Triton" in capsys.readouterr().err

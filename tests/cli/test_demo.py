@@ -10,7 +10,7 @@ from torchvision.models.detection.anchor_utils import DefaultBoxGenerator
 from torchvision.models.detection.image_list import ImageList
 
 from tests.ops.matching import serial
-from tests.support import assert_equal, shared_data
+from tests.support import assert_equal
 from tkernels import cli
 from tkernels.cli.commands import demo
 from tkernels.cli.demo import anchors, scenes, targets
@@ -92,9 +92,17 @@ def test_command_with_a_plot(tmp_path, capsys):
 
 
 @pytest.mark.kernel
-def test_real_annotations(capsys):
-    assert cli.main(["demo", str(shared_data("coco_boxes.json")), "--images", "2"]) == 0
-    assert "2 of 64 images" in capsys.readouterr().out
+def test_every_image_goes_through_the_compiled_kernels(data, capsys):
+    assert cli.main(["demo", str(data / "coco_boxes.json"), "--compiled"]) == 0
+    out = capsys.readouterr().out
+    assert "64 of 64 images" in out
+    assert "identical to the reference path" in out
+    *kernels, total = (
+        line.replace(",", "").split() for line in out.split("atomics\n")[1].splitlines()
+    )
+    assert {"iou_rows_kernel", "bid_kernel"} <= {name for name, *_ in kernels}
+    for column in range(1, 7):
+        assert 0 < int(total[column]) == sum(int(row[column]) for row in kernels)
 
 
 def test_no_boxes_at_all(tmp_path, capsys):

@@ -6,15 +6,14 @@ import functools
 import pytest
 import torch
 
-from tests.support import shared_data
 from tkernels.compat.torch_scatter import scatter_add, scatter_softmax
 
 geometric = pytest.importorskip("torch_geometric.nn")
 
 
-def citations(device):
+def citations(path, device):
     """Both directions of each edge, and a loop at each paper."""
-    papers = torch.tensor([int(word) for word in shared_data("cora.cites").read_text().split()])
+    papers = torch.tensor([int(word) for word in path.read_text().split()])
     ids, edges = papers.view(-1, 2).T.unique(return_inverse=True)
     loops = torch.arange(len(ids)).expand(2, -1)
     return torch.cat([edges, edges.flip(0), loops], 1).unique(dim=1).to(device), len(ids)
@@ -36,10 +35,10 @@ def gat(layer, x, edges):
     return out.flatten(1) + layer.bias
 
 
-def train(layers, apply, x, edges, labels, steps):
+def train(layers, apply, x, edges, labels):
     """The loss, outputs and gradients of each step."""
     optimizer, history = torch.optim.SGD(layers.parameters(), lr=1.0), []
-    for _ in range(steps):
+    for _ in range(15):
         optimizer.zero_grad()
         out = x
         for layer in layers:
@@ -51,7 +50,6 @@ def train(layers, apply, x, edges, labels, steps):
     return history
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("ours", "layer"),
     [
@@ -60,13 +58,12 @@ def train(layers, apply, x, edges, labels, steps):
     ],
     ids=["gcn", "gat"],
 )
-def test_training_matches_pyg(backend, ours, layer):
-    depth, steps = (1, 1) if backend.name == "interpret" else (2, 15)
-    edges, n = citations(backend.device)
+def test_training_matches_pyg(backend, data, ours, layer):
+    edges, n = citations(data / "cora.cites", backend.device)
     x = torch.randn(n, 4).to(backend.device)
     labels = torch.zeros_like(x).index_add_(0, edges[1], x[edges[0]]).argmax(1)
-    layers = torch.nn.ModuleList(layer() for _ in range(depth)).to(backend.device)
-    expected = train(copy.deepcopy(layers), torch.nn.Module.__call__, x, edges, labels, steps)
-    actual = train(layers, ours, x, edges, labels, steps)
+    layers = torch.nn.ModuleList(layer() for _ in range(2)).to(backend.device)
+    expected = train(copy.deepcopy(layers), torch.nn.Module.__call__, x, edges, labels)
+    actual = train(layers, ours, x, edges, labels)
     torch.testing.assert_close(actual, expected)
-    assert steps == 1 or actual[-1][0] < 0.9 * actual[0][0]
+    assert actual[-1][0] < 0.9 * actual[0][0]

@@ -9,7 +9,7 @@ from torchvision.models import detection
 from torchvision.models.detection import _utils
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
-from tests.support import NAN, assert_equal, boxes, shared_data
+from tests.support import NAN, assert_equal, boxes
 from tkernels.compat import torchvision as compat
 
 
@@ -59,9 +59,9 @@ MODELS = {
 }
 
 
-def coco_targets():
-    """Two real images' boxes, scaled to 64 pixels, and an image with none."""
-    coco = json.loads(shared_data("coco_boxes.json").read_text())
+def coco_targets(data):
+    """Two images' boxes, scaled to 64 pixels, and an image with none."""
+    coco = json.loads((data / "coco_boxes.json").read_text())
     targets = []
     for image in coco["images"][1:3]:
         own = [each for each in coco["annotations"] if each["image_id"] == image["id"]]
@@ -104,10 +104,10 @@ def training_step(model, images, targets):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_accelerated_models_train_alike(backend, name):
+def test_accelerated_models_train_alike(backend, data, name):
     plain = MODELS[name]()
     fast = compat.accelerate(copy.deepcopy(plain))
-    images, targets = list(torch.rand(3, 3, 64, 64)), coco_targets()
+    images, targets = list(torch.rand(3, 3, 64, 64)), coco_targets(data)
     with torch.backends.cudnn.flags(enabled=False):
         expected = backend(training_step, plain, images, targets)
         actual = backend(training_step, fast, images, targets)

@@ -27,7 +27,10 @@ operators share, and [compat.md](compat.md) lists the adapters for other framewo
 
 def documented():
     found = {name: getattr(tkernels, name) for name in tkernels.__all__}
-    return found | {f"testing.{x}": getattr(tkernels.testing, x) for x in ("interpret", "record")}
+    return found | {
+        f"testing.{x}": getattr(tkernels.testing, x)
+        for x in ("interpret", "execute", "Run", "record")
+    }
 
 
 def _signature(name, value):

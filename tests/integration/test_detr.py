@@ -7,7 +7,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 import tkernels
-from tests.support import assert_equal, shared_data
+from tests.support import assert_equal
 
 MODEL = "facebook/detr-resnet-50"
 SIDE = 192
@@ -39,9 +39,9 @@ def model():
 
 
 @pytest.fixture(scope="module")
-def batch():
-    """Real COCO boxes, from none to the most crowded image's, painted on blank pictures."""
-    coco = json.loads(shared_data("coco_boxes.json").read_text())
+def batch(data):
+    """COCO boxes, from none to the most crowded image's, painted on blank pictures."""
+    coco = json.loads((data / "coco_boxes.json").read_text())
     targets = []
     for image in coco["images"]:
         found = [each for each in coco["annotations"] if each["image_id"] == image["id"]]

@@ -1,4 +1,4 @@
-"""Association and suppression on real detections, against SciPy and torchvision."""
+"""Association and suppression on a detector's output, against SciPy and torchvision."""
 
 import json
 
@@ -10,7 +10,7 @@ from scipy.optimize import linear_sum_assignment
 from torch.nn.utils.rnn import pad_sequence
 
 import tkernels
-from tests.support import NAN, assert_equal, shared_data
+from tests.support import NAN, assert_equal
 
 
 def padded(groups):
@@ -23,11 +23,10 @@ def corners(xywh):
 
 
 @pytest.fixture
-def frames(backend):
-    """x, y, w, h and score of the pedestrians in each frame. The interpreter gets the last few."""
-    table = np.loadtxt(shared_data("mot_eth_bahnhof_det.txt"), delimiter=",", dtype=np.float32)
-    frames = [torch.from_numpy(table[table[:, 0] == i, 2:7]) for i in np.unique(table[:, 0])]
-    return frames[-12:] if backend.name == "interpret" else frames
+def frames(data):
+    """x, y, w, h and score of the pedestrians in each frame."""
+    table = np.loadtxt(data / "mot_eth_bahnhof_det.txt", delimiter=",", dtype=np.float32)
+    return [torch.from_numpy(table[table[:, 0] == i, 2:7]) for i in np.unique(table[:, 0])]
 
 
 @pytest.mark.parametrize("gate", [None, 0.3])
@@ -57,13 +56,12 @@ def test_merging_the_detections_of_neighbouring_frames(backend, frames):
         assert_equal(kept[:count], torchvision.ops.nms(corners(window[:, :4]), window[:, 4], 0.5))
 
 
-def test_suppression_by_class_on_coco(backend):
+def test_suppression_by_class_on_coco(backend, data):
     images = {}
-    for each in json.loads(shared_data("coco_results.json").read_text()):
+    for each in json.loads((data / "coco_results.json").read_text()):
         row = [*each["bbox"], each["score"], each["category_id"]]
         images.setdefault(each["image_id"], []).append(row)
     images = sorted(map(torch.tensor, images.values()), key=len)
-    images = images[-4:] if backend.name == "interpret" else images
     detections, mask = padded(images)
     box, scores, labels = detections[..., :4], detections[..., 4], detections[..., 5].long()
     indices, counts = backend(

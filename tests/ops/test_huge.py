@@ -24,13 +24,13 @@ class Nowhere:
         self.operands = {x.slot: x for x in (*plan.arguments, *plan.buffers) if type(x) is Operand}
         self.furthest, self.room = 0, np.zeros(2**18, np.uint64)
 
-    def pointer(self, operand):
-        return (2 * operand.slot + 1) << (TAG - 1)
+    def pointer(self, slot):
+        return (2 * slot + 1) << (TAG - 1)
 
     def load(self, program, pointers, mask, *_):
         if (active := pointers[mask].astype(np.int64)).size:
             operand = self.operands[active[0] >> TAG]
-            offsets = (active - self.pointer(operand)) // operand.dtype.itemsize
+            offsets = (active - self.pointer(operand.slot)) // operand.dtype.itemsize
             assert 0 <= offsets.min() <= offsets.max() < operand.extent, operand
             self.furthest = max(self.furthest, offsets.max())
         self.room[: pointers.size] = 0
@@ -39,10 +39,8 @@ class Nowhere:
 
     store = atomic = load
 
-    def begin_launch(self, *_):
+    def barrier(self, *_):
         pass
-
-    barrier = begin_launch
 
 
 class LastPrograms:

@@ -10,7 +10,7 @@ from perf.results import Run
 from perf.timing import contest
 from perf.workloads import files
 from tests.perf.samples import BriefBench, measurement, run
-from tests.support import shared_data
+from tests.datasets import REAL
 
 
 @pytest.fixture
@@ -126,8 +126,9 @@ def test_generated_files_in_the_layouts_of_the_real_ones(tmp_path):
         assert {timing.status for timing in found.timings} <= {"ok", "missing", "skipped"}
 
 
+@pytest.mark.skipif(not REAL.is_dir(), reason="needs the real data in ../shared/data")
 def test_real_files():
     for name, count in (("coco_boxes.json", 478), ("mot_eth_bahnhof_det.txt", 6209)):
-        assert sum(map(len, files.read_boxes(shared_data(name)))) == count
-    index, nodes = files.read_graph(shared_data("cora.cites"))
+        assert sum(map(len, files.read_boxes(REAL / name))) == count
+    index, nodes = files.read_graph(REAL / "cora.cites")
     assert (len(index), nodes) == (5429, 2708)

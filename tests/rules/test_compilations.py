@@ -8,7 +8,7 @@ import torch
 import tkernels
 from tests.rules.cases import CASES, each, is_plain, is_typical, make
 from tests.support import meta, meta_indices
-from tkernels.cli.check.verdict import outputs
+from tkernels.cli.check.verdict import faults, outputs
 from tkernels.runtime import mode, wrapper
 
 pytestmark = pytest.mark.kernel
@@ -111,3 +111,7 @@ def test_the_largest_checked_size_compiles_cleanly(case):
 def test_other_gpus(case, arch):
     for launch in launched(case, 1000, arch):
         assert launch.compiled.asm["cubin" if isinstance(arch, int) else "hsaco"]
+        tkernels.testing.audit(launch.compiled)
+    if isinstance(arch, int):
+        with tkernels.testing.execute(arch, seed=0):
+            assert faults(case, 1000, case.dtypes[0], torch.device("cpu")) == []

@@ -9,6 +9,7 @@ import tkernels
 from tests.rules.cases import CASES, DEVICES, PLAINEST, Model, assert_agrees, each, is_plain, make
 from tests.support import assert_equal, boxes
 from tkernels.cli.check.verdict import outputs
+from tkernels.compat import torch_scatter
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +28,29 @@ def test_one_graph_serves_every_size(case, device):
 
 
 @each(quick=is_plain)
+def test_one_graph_for_fixed_sizes(case):
+    """Sizes are then plain integers, which take other paths through the tracer."""
+    compiled = torch.compile(Model(case), backend="eager", fullgraph=True, dynamic=False)
+    assert_agrees(case, compiled, make(case))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, indptr: torch_scatter.segment_max_csr(x, indptr[0]),
+        lambda x, indptr: torch_scatter.segment_csr(x, indptr),
+        lambda x, indptr: torch_scatter.gather_csr(x[:, :3], indptr, out=torch.zeros_like(x)),
+    ],
+    ids=["segment_max_csr", "segment_csr", "gather_csr"],
+)
+def test_adapters_that_count_segments(call, dynamic):
+    inputs = torch.rand(2, 5), torch.tensor([[0, 1, 1, 2], [0, 2, 4, 5]])
+    compiled = torch.compile(call, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    assert_equal(compiled(*inputs), call(*inputs))
+
+
+@each(quick=is_plain)
 @pytest.mark.parametrize("device", DEVICES)
 def test_export_save_and_load(case, device):
     example, other = (make(case, n, device, gradients=False) for n in (13, 29))
@@ -42,12 +66,12 @@ def test_export_save_and_load(case, device):
 
 
 @each([case for case in PLAINEST if case.operator in ("add", "box_iou", "nms", "scatter_max")])
+@pytest.mark.may_launch_nothing
 def test_a_compiled_call_reaches_the_kernels(kernels, case):
     """Except that elementwise operators become torch's own, so that they can be fused."""
     inputs = make(case, device=kernels.device)
     compiled = torch.compile(Model(case), backend="aot_eager", fullgraph=True)
-    with kernels.using():
-        outputs(compiled, inputs)
+    outputs(compiled, inputs)
     assert bool(kernels.launches) == (case.operator != "add")
     assert_agrees(case, compiled, inputs)
 

@@ -27,13 +27,13 @@ def test_reversed_axes_with_gaps_and_no_alignment(kernels, case):
     check(kernels, case, [scrambled(x) for x in make(case, gradients=False)])
 
 
-@pytest.mark.compiled_elsewhere
+@pytest.mark.interpreted
 def test_expanded_values(kernels, case):
     first, *rest = make(case, gradients=False)
     check(kernels, case, [first[:1].expand_as(first), *rest])
 
 
-@pytest.mark.compiled_elsewhere
+@pytest.mark.interpreted
 @pytest.mark.may_launch_nothing
 @pytest.mark.parametrize("n", [0, 1])
 def test_next_to_nothing(kernels, case, n):

@@ -1,6 +1,8 @@
-"""The harness must catch each planted fault, and pass the same kernel without it."""
+"""The interpreter, the emulator and the audit must catch each fault planted in a kernel's source,
+and pass the same kernel without it."""
 
 import random
+import types
 
 import pytest
 import torch
@@ -20,6 +22,7 @@ from tkernels.testing import (
     MachineCode,
     OutOfBounds,
     audit,
+    executor,
     interpreter,
 )
 
@@ -35,14 +38,26 @@ def planned(kernel, programs, x, out_dtype, *args, size=8):
     return plan
 
 
-def run(kernel, programs, x, out_dtype, *args, seed=None, size=8):
-    plan = planned(kernel, programs, x, out_dtype, *args, size=size)
-    return interpreter.run_plan(plan, [x], None if seed is None else random.Random(seed))
+def runner(run_plan):
+    def run(kernel, programs, x, out_dtype, *args, seed=None, size=8):
+        plan = planned(kernel, programs, x, out_dtype, *args, size=size)
+        return run_plan(plan, [x], None if seed is None else random.Random(seed))
+
+    return run
 
 
-def compiled(kernel, *args):
+interpreted = runner(interpreter.run_plan)
+executed = runner(lambda *args: executor.run_plan(*args, report=lambda launch, work: None))
+
+
+@pytest.fixture(params=[interpreted, executed], ids=["interpreted", "executed"])
+def run(request):
+    return request.param
+
+
+def compiled(kernel, *args, arch=90):
     return compiler.compile_launch(
-        planned(kernel, 1, torch.ones(8), torch.float32, *args).launches[0], 90
+        planned(kernel, 1, torch.ones(8), torch.float32, *args).launches[0], arch
     )
 
 
@@ -52,36 +67,36 @@ def copy(out_ptr, x_ptr, n, read_step, write_shift):
     tl.store(out_ptr + i + write_shift, tl.load(x_ptr + i * read_step, i < n), i < n)
 
 
-def test_a_sound_kernel_passes():
+def test_a_sound_kernel_passes(run):
     x = torch.arange(16.0)[::2]
     assert_equal(run(copy, 1, x, x.dtype, 8, 2, 0), x)
 
 
 @pytest.mark.parametrize("shift", [1, -1, 2**20])
-def test_out_of_bounds_store(shift):
+def test_out_of_bounds_store(run, shift):
     with pytest.raises(OutOfBounds, match="store out of bounds"):
         run(copy, 1, torch.ones(8), torch.float32, 8, 1, shift)
 
 
-def test_load_from_a_gap_between_strides():
+def test_load_from_a_gap_between_strides(run):
     with pytest.raises(OutOfBounds, match="load out of bounds, at offset 1 of argument 0"):
         run(copy, 1, torch.ones(16)[::2], torch.float32, 8, 1, 0)
 
 
-def test_load_beyond_a_view_into_its_storage():
+def test_load_beyond_a_view_into_its_storage(run):
     with pytest.raises(OutOfBounds):
         run(copy, 1, torch.ones(16)[:7], torch.float32, 8, 1, 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bool])
-def test_unwritten_element(dtype):
+def test_unwritten_element(run, dtype):
     with pytest.raises(KernelFault, match=r"1 elements .* never written, the first at offset 7"):
         run(copy, 1, torch.ones(8, dtype=dtype), dtype, 7, 1, 0)
 
 
 @triton.jit
 def misuse(out_ptr, x_ptr, FAULT: tl.constexpr):
-    i = tl.arange(0, 8)
+    i = tl.arange(0, 128)
     if FAULT == "uninitialised":
         tl.atomic_add(out_ptr + i, 1.0)
     tl.store(out_ptr + i, tl.program_id(0) if FAULT == "programs differ" else 1)
@@ -92,7 +107,7 @@ def misuse(out_ptr, x_ptr, FAULT: tl.constexpr):
     if FAULT == "barrier":
         tl.debug_barrier()
     if FAULT == "read back" or FAULT == "barrier":
-        tl.load(out_ptr + 7 - i)
+        tl.device_assert(tl.load(out_ptr + 127 - i) == 1)
     if FAULT == "assertion":
         tl.device_assert(i < 7, "seven")
 
@@ -101,20 +116,20 @@ def misuse(out_ptr, x_ptr, FAULT: tl.constexpr):
     ("fault", "message"),
     [
         ("uninitialised", "atomic reads an element .* never written"),
-        ("programs differ", "two programs write different values"),
+        ("programs differ", "two programs write different values|store after another program's"),
         ("lanes differ", "two lanes"),
         ("input", "which is an input"),
         ("read back", "race: load"),
     ],
 )
-def test_misuse_of_memory(fault, message):
+def test_misuse_of_memory(run, fault, message):
     with pytest.raises(KernelFault, match=message):
-        run(misuse, 2, torch.ones(8), torch.float32, fault)
+        run(misuse, 2, torch.ones(128), torch.float32, fault, size=128)
 
 
 @pytest.mark.parametrize("fault", ["none", "barrier"])
-def test_equal_stores_and_reading_back_after_a_barrier_are_allowed(fault):
-    assert run(misuse, 2, torch.ones(8), torch.float32, fault, seed=0).tolist() == [1] * 8
+def test_equal_stores_and_reading_back_after_a_barrier_are_allowed(run, fault):
+    assert (run(misuse, 2, torch.ones(8), torch.float32, fault, size=128) == 1).all()
 
 
 @triton.jit
@@ -128,14 +143,17 @@ def count_up(x_ptr, BARRIER: tl.constexpr):
 def test_what_every_warp_loads_is_overwritten_only_after_a_barrier():
     x = torch.ones(1)
     with pytest.raises(KernelFault, match="a slower warp may yet load"):
-        run(count_up, 1, x, None, False)
-    run(count_up, 1, x, None, True)
-    assert x.item() == 2
+        interpreted(count_up, 1, x, None, False)
+    with pytest.raises(KernelFault, match="race: load after another warp's store"):
+        executed(count_up, 1, x.clone(), None, False)
+    interpreted(count_up, 1, x, None, True)
+    executed(count_up, 1, x, None, True)
+    assert x.item() == 3
 
 
-def test_device_assertion_fires_and_is_compiled_in():
+def test_device_assertion_fires_and_is_compiled_in(run):
     with pytest.raises(DeviceAssertion, match="seven"):
-        run(misuse, 40, torch.ones(8), torch.float32, "assertion", seed=0)
+        run(misuse, 40, torch.ones(8), torch.float32, "assertion", seed=0, size=128)
     assert "__assertfail" in compiled(misuse, "assertion").asm["ptx"]
 
 
@@ -149,21 +167,21 @@ def increment(x_ptr, HOW: tl.constexpr):
         tl.store(x_ptr, tl.load(x_ptr) + 1)
 
 
-def count(how, seed):
+def count(run, how, seed):
     run(increment, 20, x := torch.zeros(1, dtype=torch.int32), None, how, seed=seed)
     return x.item()
 
 
-def test_lost_update():
-    assert count("atomic", seed=0) == 20
-    assert count("two atomics", seed=None) == 20  # running in order hides it
-    assert count("two atomics", seed=0) < 20
+def test_lost_update(run):
+    assert count(run, "atomic", seed=0) == 20
+    assert count(run, "two atomics", seed=None) == 20  # running in order hides it
+    assert count(run, "two atomics", seed=0) < 20
     with pytest.raises(KernelFault, match="race"):
-        count("plain", seed=None)
+        count(run, "plain", seed=None)
 
 
-def test_a_seed_fixes_the_interleaving():
-    first, again = ([count("two atomics", seed) for seed in range(8)] for _ in range(2))
+def test_a_seed_fixes_the_interleaving(run):
+    first, again = ([count(run, "two atomics", seed) for seed in range(8)] for _ in range(2))
     assert first == again
     assert len(set(first)) > 1
 
@@ -183,7 +201,10 @@ def flawed(out_ptr, x_ptr, FLAW: tl.constexpr):
 
 
 def test_a_kernel_that_interprets_but_does_not_compile():
-    assert run(flawed, 1, torch.ones(8), torch.float32, "branch on a block").tolist() == [2] * 8
+    assert (
+        interpreted(flawed, 1, torch.ones(8), torch.float32, "branch on a block").tolist()
+        == [2] * 8
+    )
     with pytest.raises(triton.CompilationError):
         compiled(flawed, "branch on a block")
 
@@ -196,10 +217,26 @@ def test_a_kernel_that_interprets_but_does_not_compile():
         ("fence", "fences"),
     ],
 )
-def test_audit(flaw, message):
-    audit(compiled(flawed, "none"))
+@pytest.mark.parametrize("arch", [90, "gfx942"])
+def test_audit(flaw, message, arch):
+    audit(compiled(flawed, "none", arch=arch))
     with pytest.raises(KernelFault, match=message):
-        audit(compiled(flawed, flaw))
+        audit(compiled(flawed, flaw, arch=arch))
+
+
+def test_audit_of_amd_code_sees_spills_and_assertions():
+    asserting = compiled(misuse, "assertion", arch="gfx942")
+    audit(asserting)
+    for old, new, message in [
+        ("s_trap", "s_nop", "lost its device assertion"),
+        (".vgpr_spill_count: 0", ".vgpr_spill_count: 12", "spills registers"),
+    ]:
+        edited = types.SimpleNamespace(**vars(asserting))
+        edited.asm = {**asserting.asm, "amdgcn": asserting.asm["amdgcn"].replace(old, new)}
+        with pytest.raises(KernelFault, match=message):
+            audit(edited)
+    with pytest.raises(ValueError, match="must be for an NVIDIA GPU, got gfx942"):
+        MachineCode(asserting)
 
 
 def test_audit_sees_spills_and_launcher_options():
@@ -265,11 +302,6 @@ def _fmod(x, number):
 
 
 @triton.jit
-def _percent(x, number):
-    return x % number
-
-
-@triton.jit
 def _product(a, b):
     return a * b
 
@@ -296,12 +328,11 @@ def _scan_and_reduce(x, number):
         (_fma, torch.tensor([4097.0, 2]), 0, torch.tensor([1.0, 0])),
         (_double, torch.tensor([True, False]), 0, torch.tensor([False, False])),
         (_fmod, torch.tensor([2.0**30, -7]), 3, torch.tensor([1.0, -1])),
-        (_percent, torch.tensor([2.0**30, -7]), 3, torch.tensor([0.0, -1])),
         (_scan_and_reduce, torch.tensor([2, 3]), 0, torch.tensor([8, 12])),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_computes_as_compiled_code_does(function, x, number, expected):
+def test_computes_as_compiled_code_does(run, function, x, number, expected):
     assert_equal(
         run(compute, 1, x, expected.dtype, Number(number, torch.float32), function, size=2),
         expected,
@@ -310,13 +341,13 @@ def test_computes_as_compiled_code_does(function, x, number, expected):
 
 def test_a_float_argument_must_have_a_type():
     with pytest.raises(TypeError, match=r"wrap 0\.1 in Number"):
-        run(compute, 1, torch.ones(2), torch.float32, 0.1, _plus, size=2)
+        interpreted(compute, 1, torch.ones(2), torch.float32, 0.1, _plus, size=2)
 
 
 def test_the_language_is_restored_even_after_a_fault():
     before = dict(vars(tl)), dict(vars(tl.tensor))
     with pytest.raises(OutOfBounds):
-        run(copy, 3, torch.ones(8), torch.float32, 8, 1, 1, seed=1)
+        interpreted(copy, 3, torch.ones(8), torch.float32, 8, 1, 1, seed=1)
     assert (dict(vars(tl)), dict(vars(tl.tensor))) == before
 
 

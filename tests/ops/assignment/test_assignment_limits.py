@@ -36,13 +36,13 @@ def unvalidated(monkeypatch):
 
 @pytest.mark.kernel
 def test_the_kernel_refuses_a_problem_that_is_too_tall(unvalidated):
-    with tkernels.testing.interpret(), pytest.raises(RuntimeError, match="at most 4096 rows"):
+    with tkernels.testing.execute(), pytest.raises(RuntimeError, match="at most 4096 rows"):
         linear_assignment(torch.zeros(4097, 1), row_offsets=[0, 4097])
 
 
 @pytest.mark.kernel
 def test_wild_offsets_stay_in_bounds(unvalidated):
-    with tkernels.testing.interpret():
+    with tkernels.testing.execute():
         result = linear_assignment(torch.eye(3), True, row_offsets=[-(2**40), 2**40, -5])
     assert result.col_to_row.tolist() == [[0, 1, 2], [-1, -1, -1]]
 

@@ -112,7 +112,7 @@ def test_tiny_costs(backend):
 @pytest.mark.parametrize("shape", [(6, 6), (5, 7), (7, 5)])
 @pytest.mark.parametrize("maximize", [False, True])
 def test_forbidden_pairs_give_the_best_of_the_largest_matchings(backend, shape, maximize):
-    count = 200 if backend.name != "interpret" else 10
+    count = 200
     cost = torch.randint(-9, 10, (count, *shape)).float()
     forbidden = torch.rand(cost.shape) < torch.linspace(0.5, 0.85, count)[:, None, None]
     cost = torch.where(forbidden, torch.where(torch.rand(cost.shape) < 0.5, NAN, INF), cost)
@@ -125,7 +125,7 @@ def test_forbidden_pairs_give_the_best_of_the_largest_matchings(backend, shape, 
 
 def test_huge_costs_that_are_dismissed_leave_no_trace(backend):
     """Early rows pay up to 1e36, until later ones take their columns."""
-    count = 300 if backend.name != "interpret" else 6
+    count = 300
     magnitude = torch.tensor([1e36, 1e36, 1e18, 1, 1, 1, 1])[:, None]
     cost = torch.rand(count, 7, 7) * magnitude.where(torch.rand(count, 7, 7) < 0.7, 1)
     cost[..., 4:] = NAN
@@ -235,10 +235,9 @@ def test_no_gradient_and_no_change_to_the_input(backend):
     assert_equal(cost.detach(), before)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("shape", [(48, 300, 40), (1, 300, 300), (70000, 2, 3)])
-def test_sizes_too_slow_to_interpret(device, shape):
+def test_large_problems_and_batches(backend, shape):
     cost = torch.rand(shape)
-    result = linear_assignment(cost.to(device))
+    result = backend(linear_assignment, cost)
     for i in {*range(0, len(cost), 997), len(cost) - 1}:
-        assert pairs_of([each[i].cpu() for each in result], cost[i]) == scipy_pairs(cost[i])
+        assert pairs_of([each[i] for each in result], cost[i]) == scipy_pairs(cost[i])

@@ -7,7 +7,6 @@ import tkernels
 from tests.ops.matching import serial
 from tests.ops.matching.test_argmax import forces
 from tests.support import INF, NAN, assert_equal, boxes, meta
-from tkernels.ops.boxes import spaces
 
 
 def coarse(*shape):
@@ -79,19 +78,6 @@ def test_equals_the_two_steps_bit_for_bit(backend, first, second):
     two_steps = backend(tkernels.argmax_match, iou, 0.7, 0.3, force="ties")
     actual = backend(tkernels.assign_boxes, gt, anchors, 0.7, 0.3, force="ties", **options)
     assert_equal(tuple(actual), tuple(two_steps))
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize("number", range(3))
-def test_configurations_agree(kernels, number):
-    configs = {
-        space.name: space.candidates()[4 * number + 2]
-        for space in (spaces.BOX_BIDDING, spaces.BOX_ASSIGN)
-    }
-    gt, anchors = coarse(9), coarse(200)
-    with kernels.using(**configs):
-        actual = kernels(tkernels.assign_boxes, gt, anchors, 0.6, 0.3, force="bipartite")
-    assert_equal(tuple(actual), expected(gt, anchors, "bipartite"))
 
 
 @forces

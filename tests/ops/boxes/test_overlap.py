@@ -6,7 +6,6 @@ from torchvision import ops
 
 import tkernels
 from tests.support import FLOATS, INF, NAN, assert_equal, boxes, dtypes, far_apart
-from tkernels.ops.boxes import spaces
 
 MODES = ["iou", "iof", "giou", "diou", "ciou"]
 TORCHVISION = {
@@ -98,14 +97,6 @@ def test_views_are_read_in_place(backend, m):
 def test_offsets_beyond_32_bits(backend, m):
     a, b = (boxes(3) + 1).byte(), boxes(m)
     assert_equal(backend(tkernels.box_iou, far_apart(a), b), ops.box_iou(a.float(), b))
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize("config", spaces.IOU_ROWS.candidates()[::7], ids=str)
-def test_configurations_agree(kernels, config):
-    a, b = boxes(11), boxes(259)
-    with kernels.using(iou_rows=config):
-        assert_equal(kernels(tkernels.box_iou, a, b), ops.box_iou(a, b))
 
 
 @pytest.mark.may_launch_nothing

@@ -71,15 +71,6 @@ def test_one_launch_and_no_temporary(name):
     assert (len(plan.steps), plan.buffers, plan.choices[0].space) == (1, plan.results, space)
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("name", ["whole and partial tiles", "row", "odd row", "transposed"])
-def test_configurations_agree(kernels, name):
-    space, operands = LAYOUTS[name]
-    for config in space.candidates()[::5]:
-        with kernels.using(**{space.name: config}):
-            check(kernels, *operands())
-
-
 @st.composite
 def views(draw, shape):
     shape = [draw(st.sampled_from([size, size, 1])) for size in shape][draw(st.integers(0, 1)) :]

@@ -18,7 +18,7 @@ def database():
     return op_db
 
 
-@pytest.mark.compiled_elsewhere
+@pytest.mark.interpreted
 @pytest.mark.may_launch_nothing
 @pytest.mark.parametrize("name", NAMES)
 @dtypes([torch.float32, torch.int32])

@@ -128,7 +128,7 @@ def test_each_dtype(backend, name):
         check_table(backend, name, dtype, dtype)
 
 
-@pytest.mark.compiled_elsewhere
+@pytest.mark.interpreted
 @pytest.mark.parametrize("name", OPERATORS)
 def test_every_pair_of_dtypes(backend, name):
     """Conversion does not depend on the operator, so the next test compiles it for one only."""
@@ -197,6 +197,22 @@ def test_inductor_keeps_the_divisions_exact(device, dtype):
         expected = by_torch(name, a, b)
         assert_equal(actual.cpu(), expected)
         assert_equal(actual.cpu().signbit()[expected == 0], expected.signbit()[expected == 0])
+
+
+@pytest.mark.parametrize("count", [2**32, 2**32 + 1, -(2**63), 64, -1])
+def test_a_shift_by_more_than_the_width_leaves_only_the_sign(backend, count):
+    """The hardware reads only the low 32 bits of a count."""
+    a, counts = torch.tensor([1, 5, -8]), torch.full([3], count)
+    for b in (counts, count):
+        assert backend(tkernels.bitwise_left_shift, a, b).tolist() == [0, 0, 0]
+        assert backend(tkernels.bitwise_right_shift, a, b).tolist() == [0, 0, -1]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_power_that_just_overflows(device):
+    """Not emulated: the result turns on the last bit of `ex2.approx`, which only a GPU has."""
+    base, exponent = torch.tensor([[2.0, 2], [127, 128]], device=device)
+    torch.testing.assert_close(tkernels.pow(base, exponent).cpu(), torch.tensor([2.0**127, INF]))
 
 
 def test_alpha(backend):

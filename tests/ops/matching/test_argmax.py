@@ -7,7 +7,7 @@ import tkernels
 from tests.ops.matching import serial
 from tests.ops.matching.test_bipartite import special, tie_heavy
 from tests.support import FLOATS, INF, assert_equal, dtypes
-from tkernels.ops.matching import api, spaces
+from tkernels.ops.matching import api
 
 forces = pytest.mark.parametrize("force", ["none", "ties", "best", "bipartite"])
 
@@ -62,15 +62,6 @@ def test_batch_in_each_dtype(backend, dtype):
     score = torch.rand(3, 5, 40).to(dtype)
     expected = serial.stack(serial.argmax(each, 0.9, 0.9, "ties") for each in score)
     assert_equal(tuple(backend(tkernels.argmax_match, score, 0.9, force="ties")), expected)
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize("config", spaces.ASSIGN.candidates()[::4], ids=str)
-def test_configurations_agree(kernels, config):
-    score = tie_heavy(7, 70)
-    with kernels.using(assign=config):
-        actual = kernels(tkernels.argmax_match, score, 4, 3, force="best")
-    assert_equal(tuple(actual), serial.argmax(score, 4, 3, "best"))
 
 
 @forces

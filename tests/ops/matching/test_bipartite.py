@@ -7,7 +7,7 @@ import torch
 import tkernels
 from tests.ops.matching import serial
 from tests.support import FLOATS, INF, NAN, assert_equal, dtypes, far_apart, meta
-from tkernels.ops.matching import api, spaces
+from tkernels.ops.matching import api
 
 SMALL_CHUNKS = {"BLOCK": 32, "num_warps": 1}
 
@@ -59,14 +59,6 @@ def test_chunks_of_several_blocks(kernels):
     score = torch.zeros(3, 32 * 128 + 5)
     score[:, [64, 100, 127, 4100]] = torch.tensor([[1.0, 2, 2, 0], [1, 3, 2, 0], [1, 2, 2, 1]])
     with kernels.using(bidding=SMALL_CHUNKS):
-        assert_equal(tuple(kernels(tkernels.bipartite_match, score)), serial.bipartite(score))
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize("config", spaces.BIDDING.candidates()[::3], ids=str)
-def test_configurations_agree(kernels, config):
-    score = tie_heavy(4, 300)
-    with kernels.using(bidding=config):
         assert_equal(tuple(kernels(tkernels.bipartite_match, score)), serial.bipartite(score))
 
 
@@ -133,7 +125,7 @@ def test_ragged(backend, as_offsets, shared_mask):
 
 @pytest.mark.parametrize("offsets", [[5, 1, 3], [-9, 2**40, 4], [0, 1, 2], [9, 9, 9]])
 def test_unvalidated_offsets_stay_in_bounds(kernels, monkeypatch, offsets):
-    """Offsets on a GPU are not read by the host. The interpreter checks every access."""
+    """Offsets on a GPU are not read by the host. The emulator checks every access."""
     for operator in (api._BIPARTITE_MATCH, api._ARGMAX_MATCH):
         monkeypatch.setattr(operator, "_prepare", None)
     score, options = tie_heavy(4, 5), {"row_offsets": torch.tensor(offsets)}

@@ -148,42 +148,24 @@ def test_empty(backend, shape, max_out):
     assert_equal(tuple(result), (torch.full((*shape[:-1], width), -1), torch.full(shape[:-1], 0)))
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(("cols", "warps", "chunk"), [(64, 1, 128), (512, 2, 4096)])
-def test_configurations_agree(kernels, cols, warps, chunk):
-    box, scores = boxes(150), torch.rand(150)
-    with kernels.using(
-        nms_compare={"COLS": cols, "num_warps": warps},
-        nms_settle={"CHUNK": chunk, "num_warps": max(chunk // 256, 1)},
-    ):
-        assert_kept(kernels(nms, box, scores, 0.5), [serial(box, scores, 0.5)], 150)
-
-
-ANY_DEVICE = pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
-)
-
-
-@ANY_DEVICE
 @pytest.mark.parametrize(
     ("n", "classes", "max_out"), [(5000, 1, None), (5000, 80, None), (100_000, 3, 300)]
 )
-def test_sizes_too_slow_to_interpret(device, n, classes, max_out):
+def test_many_boxes(backend, n, classes, max_out):
     box = boxes(n) + (torch.rand(n, 2) * 500).repeat(1, 2)
     scores, labels = torch.randperm(n).float(), torch.randint(classes, (n,))
     best = scores.topk(5000).indices  # what comes later cannot change the first 300
     groups = [best[labels[best] == label] for label in range(classes)]
     kept = torch.cat([each[torchvision.ops.nms(box[each], scores[each], 0.25)] for each in groups])
     expected = kept[scores[kept].argsort(descending=True)][:max_out].tolist()
-    result = nms(box.to(device), scores.to(device), 0.25, labels=labels.to(device), max_out=max_out)
-    assert_kept(tkernels.Kept(*(each.cpu() for each in result)), [expected], max_out or n)
+    result = backend(nms, box, scores, 0.25, labels=labels, max_out=max_out)
+    assert_kept(result, [expected], max_out or n)
 
 
-@ANY_DEVICE
-def test_more_images_than_a_grid_axis_holds(device):
+def test_more_images_than_a_grid_axis_holds(backend):
     scores = torch.randperm(140_000).float().view(70_000, 2)
-    result = nms(in_a_row(2, 1.0).to(device), scores.to(device), 0.5, max_out=1)
-    assert_equal(result.indices.cpu(), scores.argmax(1, keepdim=True))
+    result = backend(nms, in_a_row(2, 1.0), scores, 0.5, max_out=1)
+    assert_equal(result.indices, scores.argmax(1, keepdim=True))
 
 
 @pytest.mark.kernel

@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-from unittest import mock
 
 import pytest
 import torch
@@ -50,17 +49,18 @@ def test_scratch_grows_with_the_boxes_not_the_pairs(shape, rounds):
 @pytest.mark.kernel
 def test_comparing_stops_at_max_out():
     """Once enough are kept, the programs of later chunks only look at the count."""
-    from tkernels.testing.memory import Memory
 
-    def loads(n):
-        with (
-            mock.patch.object(Memory, "load", autospec=True, side_effect=Memory.load) as load,
-            tkernels.testing.interpret(configs={"nms_settle": {"CHUNK": 64, "num_warps": 1}}),
-        ):
+    def compared(n):
+        with tkernels.testing.execute(
+            configs={"nms_settle": {"CHUNK": 64, "num_warps": 1}}
+        ) as runs:
             assert nms(boxes(n), torch.rand(n), 0.5, max_out=10).counts == 10
-        return load.call_count
+        return [run for run in runs if run.name == "compare_kernel"]
 
-    assert loads(512) < 1.5 * loads(64)
+    first, *later = compared(512)
+    assert len(later) == 7
+    assert first.sectors_read > 10 * first.grid[0]
+    assert [run.sectors_read for run in later] == [run.grid[0] for run in later]
 
 
 @pytest.mark.kernel

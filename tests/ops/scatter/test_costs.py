@@ -14,7 +14,7 @@ from tkernels import scatter, scatter_max, scatter_nd_, scatter_softmax, segment
 pytest.importorskip("triton")
 
 from tkernels.runtime import compiler
-from tkernels.testing import MachineCode, audit, interpret, interpreter, memory, record
+from tkernels.testing import MachineCode, audit, execute, interpret, interpreter, record
 
 pytestmark = pytest.mark.kernel
 ROWS, SLOTS = 2_000_000, 100_000
@@ -44,25 +44,20 @@ def test_launches_with_the_fill(fn, dtype, budget):
 
 @pytest.mark.parametrize("cols", [1, 16, 128])
 @pytest.mark.parametrize("order", ["sorted", "hot"])
-def test_collisions_are_combined_before_the_atomics(monkeypatch, cols, order):
-    rows, hits, atomic = 2048 if cols == 1 else 512, collections.Counter(), memory.Memory.atomic
-
-    def counting(self, program, pointers, mask):
-        hits.update(pointers[mask].tolist())
-        return atomic(self, program, pointers, mask)
-
-    monkeypatch.setattr(memory.Memory, "atomic", counting)
+def test_collisions_are_combined_before_the_atomics(cols, order):
+    rows = 20_000
     if order == "sorted":
         index = torch.arange(rows) // 50
     else:
         index = torch.randint(1, 1000, (rows,)).where(torch.rand(rows) < 0.5, 0)
-    with interpret():
+    with execute(seed=0) as runs:
         out = scatter(torch.ones(rows, cols), index, 0, 1000)
     assert_equal(out, index.bincount(minlength=1000).float()[:, None].expand_as(out))
+    (run,) = runs
     if order == "sorted":
-        assert 8 * hits.total() <= rows * cols
+        assert 8 * run.atomics * min(cols, 4) <= rows * cols  # an atomic adds up to 4 columns
     else:
-        assert 8 * max(hits.values()) <= out[0, 0]
+        assert 8 * run.hottest <= out[0, 0]
 
 
 def accumulation(fn, shape, dtype=torch.float32):

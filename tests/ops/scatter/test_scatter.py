@@ -37,11 +37,11 @@ def test_reductions(backend, reduce, size):
 
 @pytest.mark.sweep
 @dtypes(DTYPES)
-def test_dtypes(sampled, dtype):
+def test_dtypes(backend, dtype):
     index = torch.tensor([0, 2, 2, 4, 0, 2, 2, 5, 5, 5])
     for reduce in REDUCTIONS:
         if (dtype, reduce) != (torch.bool, "mean"):
-            check(sampled, values(10, 4, dtype=dtype), index, 0, 7, reduce)
+            check(backend, values(10, 4, dtype=dtype), index, 0, 7, reduce)
 
 
 @pytest.mark.sweep
@@ -55,7 +55,7 @@ def test_each_kind_of_accumulator(backend, dtype, reduce):
 
 
 @pytest.mark.sweep
-def test_any_axis_and_broadcast_against_a_loop(sampled):
+def test_any_axis_and_broadcast_against_a_loop(backend):
     @given(
         axes=st.lists(st.tuples(st.integers(1, 4), st.booleans()), min_size=1, max_size=4),
         dim=st.integers(-4, 3),
@@ -68,7 +68,7 @@ def test_any_axis_and_broadcast_against_a_loop(sampled):
         src, dim = values(*[n for n, _ in axes]), dim % len(axes) - len(axes) * (dim < 0)
         shape = [src.shape[dim]] if vector else [n if varies else 1 for n, varies in axes]
         index = torch.randint(-1, 5, shape)
-        check(sampled, src, index, dim, size, reduce, deterministic, out_of_range="skip")
+        check(backend, src, index, dim, size, reduce, deterministic, out_of_range="skip")
 
     run()
 
@@ -87,10 +87,10 @@ def test_index_shapes(backend, shape, dim):
 
 @pytest.mark.sweep
 @reductions
-def test_batch_axes_before_a_shared_index(sampled, reduce):
+def test_batch_axes_before_a_shared_index(backend, reduce):
     src, index = values(2, 3, 7, 4), torch.randint(-1, 4, (7,))
-    check(sampled, src, index, 2, 5, reduce, out_of_range="skip")
-    check(sampled, src, torch.randint(4, (3, 7, 1)), 2, 5, reduce, deterministic=True)
+    check(backend, src, index, 2, 5, reduce, out_of_range="skip")
+    check(backend, src, torch.randint(4, (3, 7, 1)), 2, 5, reduce, deterministic=True)
 
 
 @pytest.mark.sweep
@@ -104,22 +104,22 @@ def test_widths(backend, cols, deterministic):
 
 @pytest.mark.sweep
 @reductions
-def test_strided_and_expanded_arguments(sampled, reduce):
+def test_strided_and_expanded_arguments(backend, reduce):
     index = torch.randint(4, (18,))[1::2]
-    check(sampled, values(3, 10).T[1:], index, 0, 5, reduce)
-    check(sampled, values(9, 1).expand(9, 3), index[:, None].expand(9, 3), 0, 5, reduce)
-    check(sampled, values(3, 9), torch.tensor(2), -1, 5, reduce)
+    check(backend, values(3, 10).T[1:], index, 0, 5, reduce)
+    check(backend, values(9, 1).expand(9, 3), index[:, None].expand(9, 3), 0, 5, reduce)
+    check(backend, values(3, 9), torch.tensor(2), -1, 5, reduce)
 
 
 @pytest.mark.sweep
 @pytest.mark.may_launch_nothing
 @reductions
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_empty(sampled, reduce, deterministic):
+def test_empty(backend, reduce, deterministic):
     index = torch.tensor([1, 0, 1])
-    check(sampled, values(0, 4), index[:0], 0, 4, reduce, deterministic)
-    check(sampled, values(3, 0), index, 0, 2, reduce, deterministic)
-    check(sampled, values(3, 4), index, 0, 0, reduce, deterministic, out_of_range="skip")
+    check(backend, values(0, 4), index[:0], 0, 4, reduce, deterministic)
+    check(backend, values(3, 0), index, 0, 2, reduce, deterministic)
+    check(backend, values(3, 4), index, 0, 0, reduce, deterministic, out_of_range="skip")
 
 
 @pytest.mark.sweep
@@ -159,10 +159,10 @@ def test_aliases(alias, reduce):
 @pytest.mark.sweep
 @reductions
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_skip_drops_and_wrap_counts_from_the_end(sampled, reduce, deterministic):
+def test_skip_drops_and_wrap_counts_from_the_end(backend, reduce, deterministic):
     wild, negative = torch.tensor([[-1, 4, 2, 2**32 + 1, 2], [-1, 3, -4, 0, -2]])
-    check(sampled, values(5, 4), wild, 0, 4, reduce, deterministic, out_of_range="skip")
-    check(sampled, values(5, 4), negative, 0, 4, reduce, deterministic, out_of_range="wrap")
+    check(backend, values(5, 4), wild, 0, 4, reduce, deterministic, out_of_range="skip")
+    check(backend, values(5, 4), negative, 0, 4, reduce, deterministic, out_of_range="wrap")
 
 
 @reductions
@@ -200,7 +200,7 @@ def test_an_empty_slot_holds_zero_and_the_length(backend):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_first_of_equals_wins(backend, seed):
-    n = 3000 if backend.name == "interpret" else 100_000
+    n = 100_000
     with backend.using(seed):
         best = backend(scatter_max, torch.full([n], 7.0), torch.zeros(n, dtype=torch.long))
     assert (best.values.item(), best.arg.item()) == (7, 0)
@@ -209,12 +209,12 @@ def test_the_first_of_equals_wins(backend, seed):
 @pytest.mark.sweep
 @extremes
 @dtypes(FLOATS)
-def test_zeros_infinities_and_nan(sampled, reduce, dtype):
+def test_zeros_infinities_and_nan(backend, reduce, dtype):
     pairs = [[-0.0, -3], [-0.0, 0], [0, -0.0], [1, NAN], [-NAN, NAN], [-INF, -INF], [INF, 1]]
     src = torch.tensor(pairs, dtype=dtype).flatten() * (1 if reduce == "max" else -1)
     index = torch.arange(len(src)) // 2
-    check(sampled, src, index, 0, 8, reduce)
-    best = sampled(EXTREMES[reduce], src, index, 0, 3, out_of_range="skip")
+    check(backend, src, index, 0, 8, reduce)
+    best = backend(EXTREMES[reduce], src, index, 0, 3, out_of_range="skip")
     assert_equal(best.values.signbit(), src[best.arg].signbit())
 
 
@@ -232,9 +232,9 @@ def test_subnormals_survive_all_but_atomic_sums(backend, reduce):
 @pytest.mark.sweep
 @extremes
 @dtypes([torch.int8, torch.int32, torch.int64])
-def test_the_last_integers_are_ordinary_values(sampled, reduce, dtype):
+def test_the_last_integers_are_ordinary_values(backend, reduce, dtype):
     src = torch.tensor([torch.iinfo(dtype).min, torch.iinfo(dtype).max], dtype=dtype)
-    check(sampled, src, torch.tensor([0, 2]), 0, 3, reduce)
+    check(backend, src, torch.tensor([0, 2]), 0, 3, reduce)
 
 
 _FOLDS = {
@@ -260,7 +260,7 @@ def test_gradients_with_ties_zeros_and_dropped_rows(backend, reduce):
 @pytest.mark.sweep
 @reductions
 @dtypes([torch.bfloat16, torch.float64])
-def test_gradients_along_an_inner_axis(sampled, reduce, dtype):
+def test_gradients_along_an_inner_axis(backend, reduce, dtype):
     src, index = values(2, 6, 3, dtype=dtype), torch.randint(-3, 3, (6, 3))
 
     def in_torch(x):
@@ -269,7 +269,7 @@ def test_gradients_along_an_inner_axis(sampled, reduce, dtype):
         slots = (index % 3).expand_as(x)
         return start.scatter_reduce(1, slots, x.double(), name, include_self=False).to(dtype)
 
-    actual = sampled(with_gradients(scatter), src, index, 1, 3, reduce, out_of_range="wrap")
+    actual = backend(with_gradients(scatter), src, index, 1, 3, reduce, out_of_range="wrap")
     torch.testing.assert_close(actual, with_gradients(in_torch)(src))
 
 

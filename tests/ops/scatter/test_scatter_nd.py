@@ -36,14 +36,14 @@ def test_reductions(backend, reduce, slots):
 
 @pytest.mark.sweep
 @dtypes(DTYPES)
-def test_dtypes(sampled, dtype):
+def test_dtypes(backend, dtype):
     for reduce in ND_REDUCTIONS:
         if (dtype, reduce) != (torch.bool, "sub"):
-            check(sampled, *problem(rows=12, dtype=dtype), reduce)
+            check(backend, *problem(rows=12, dtype=dtype), reduce)
 
 
 @pytest.mark.sweep
-def test_any_ranks_against_a_loop(sampled):
+def test_any_ranks_against_a_loop(backend):
     @given(
         shape=st.lists(st.integers(1, 3), max_size=4),
         batch=st.lists(st.integers(0, 4), max_size=2),
@@ -54,7 +54,7 @@ def test_any_ranks_against_a_loop(sampled):
     def run(shape, batch, k, reduce, deterministic):
         indices = torch.randint(-1, 3, (*batch, min(k, len(shape))), dtype=torch.int32)
         args = values(*shape), indices, values(*batch, *shape[k:]), reduce
-        check(sampled, *args, out_of_range="skip", deterministic=deterministic)
+        check(backend, *args, out_of_range="skip", deterministic=deterministic)
 
     run()
 
@@ -122,22 +122,22 @@ def test_updates_may_share_memory_with_the_target(backend):
 
 @pytest.mark.sweep
 @strategies
-def test_strided_and_expanded_arguments(sampled, reduce, deterministic):
+def test_strided_and_expanded_arguments(backend, reduce, deterministic):
     indices = torch.randint(6, (2, 10)).T[::2, None, :1].expand(5, 3, 1)
     args = values(1, 4).expand(6, 4), indices, values(4, 3, 11).permute(2, 1, 0)[1::2]
-    check(sampled, *args, reduce, deterministic=deterministic)
+    check(backend, *args, reduce, deterministic=deterministic)
 
 
 @pytest.mark.sweep
 @pytest.mark.may_launch_nothing
 @reductions
-def test_empty_and_zero_dimensional(sampled, reduce):
+def test_empty_and_zero_dimensional(backend, reduce):
     index = torch.tensor([[1], [0], [1]])
-    check(sampled, values(2, 4), index[:0], values(0, 4), reduce)
-    check(sampled, values(2, 0), index, values(3, 0), reduce)
-    check(sampled, values(0, 4), index, values(3, 4), reduce, out_of_range="skip")
-    check(sampled, values(), index[:, :0], values(3), reduce)
-    check(sampled, values(2), index[0], values(), reduce)
+    check(backend, values(2, 4), index[:0], values(0, 4), reduce)
+    check(backend, values(2, 0), index, values(3, 0), reduce)
+    check(backend, values(0, 4), index, values(3, 4), reduce, out_of_range="skip")
+    check(backend, values(), index[:, :0], values(3), reduce)
+    check(backend, values(2), index[0], values(), reduce)
 
 
 @pytest.mark.sweep
@@ -152,7 +152,7 @@ def test_offsets_beyond_32_bits(backend, reduce, deterministic):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_last_row_wins_whole(backend, seed):
-    rows, cols = (1100, 4) if backend.name == "interpret" else (50_000, 64)
+    rows, cols = 50_000, 64
     updates = torch.arange(float(rows))[:, None].repeat(1, cols)
     with backend.using(seed):
         out = backend(scatter_nd, torch.zeros(5, cols), torch.full((rows, 1), 3), updates)
@@ -213,7 +213,7 @@ def test_gradients_with_ties_zeros_and_dropped_rows(backend, reduce, zero_init):
 @pytest.mark.sweep
 @reductions
 @dtypes([torch.bfloat16, torch.float64])
-def test_gradients_with_batch_axes_and_wrapped_components(sampled, reduce, dtype):
+def test_gradients_with_batch_axes_and_wrapped_components(backend, reduce, dtype):
     data, updates = values(2, 3, 2, dtype=dtype), values(2, 4, 2, dtype=dtype)
     indices = torch.randint(-2, 2, (2, 4, 2))
 
@@ -222,7 +222,7 @@ def test_gradients_with_batch_axes_and_wrapped_components(sampled, reduce, dtype
         out = _in_torch(data.view(6, 2).double(), slots, updates.view(8, 2).double(), reduce, False)
         return out.view(data.shape).to(dtype)
 
-    actual = sampled(
+    actual = backend(
         with_gradients(scatter_nd), data, indices, updates, reduce, out_of_range="wrap"
     )
     torch.testing.assert_close(actual, with_gradients(flat)(data, updates))

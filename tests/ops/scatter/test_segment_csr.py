@@ -36,14 +36,14 @@ def test_reductions_and_gradients(backend, reduce):
 
 @pytest.mark.sweep
 @dtypes(DTYPES)
-def test_dtypes(sampled, dtype):
+def test_dtypes(backend, dtype):
     for reduce in REDUCTIONS:
         if (dtype, reduce) != (torch.bool, "mean"):
-            check(sampled, values(8, 4, dtype=dtype), torch.tensor([0, 1, 1, 4, 8]), reduce)
+            check(backend, values(8, 4, dtype=dtype), torch.tensor([0, 1, 1, 4, 8]), reduce)
 
 
 @pytest.mark.sweep
-def test_any_offsets_against_a_loop(sampled):
+def test_any_offsets_against_a_loop(backend):
     @given(
         offsets=st.lists(st.integers(0, 9), min_size=1, max_size=6),
         shape=st.lists(st.integers(0, 3), max_size=2),
@@ -51,7 +51,7 @@ def test_any_offsets_against_a_loop(sampled):
     )
     def run(offsets, shape, reduce):
         indptr = torch.tensor(sorted(offsets), dtype=torch.int32)
-        check(sampled, values(max(offsets), *shape), indptr, reduce)
+        check(backend, values(max(offsets), *shape), indptr, reduce)
 
     run()
 

@@ -37,10 +37,10 @@ def test_values_and_gradients(backend, form, deterministic):
 @pytest.mark.sweep
 @forms
 @dtypes(FLOATS)
-def test_dtypes_along_the_last_axis(sampled, form, dtype):
+def test_dtypes_along_the_last_axis(backend, form, dtype):
     src, index = (torch.randn(3, 30) * 3 + 1000).to(dtype), torch.randint(6, (30,))
     torch.testing.assert_close(
-        sampled(ours(form), src, index, -1, 7), in_torch(src.T, index, 7, form).T
+        backend(ours(form), src, index, -1, 7), in_torch(src.T, index, 7, form).T
     )
 
 

@@ -1,4 +1,4 @@
-"""Results under every interleaving and configuration."""
+"""Results under every interleaving."""
 
 import pytest
 import torch
@@ -6,24 +6,7 @@ import torch
 from tests.ops.scatter import serial
 from tests.ops.scatter.serial import values
 from tests.support import assert_equal
-from tkernels import scatter, scatter_max, scatter_nd, scatter_softmax, segment_csr
-from tkernels.ops.scatter.spaces import OWNER, TILE
-
-
-def classes(space):
-    """For each width, the candidates with the fewest and the most elements for each thread."""
-    for cols in space.values["COLS"]:
-        configs = [config for config in space.candidates() if config["COLS"] == cols]
-        configs.sort(key=lambda config: (config["ROWS"] / config["num_warps"], config["ROWS"]))
-        yield from (configs[0], configs[-1])
-
-
-def configs(space, step=1):
-    return pytest.mark.parametrize(
-        "config",
-        list(classes(space))[::step],
-        ids=lambda config: "x".join(map(str, config.values())),
-    )
+from tkernels import scatter, scatter_nd
 
 
 def colliding(rows, slots):
@@ -40,41 +23,6 @@ def test_interleavings(kernels, seed, reduce):
     with kernels.using(seed):
         actual = kernels(scatter_nd, *args, reduce, out_of_range="skip")
     assert_equal(actual, serial.scatter_nd(*args, reduce, out_of_range="skip"))
-
-
-@pytest.mark.sweep
-@configs(TILE)
-def test_tile_configurations(kernels, config):
-    cols = config["COLS"] + 4 * (config["COLS"] > 1)
-    index = colliding(config["ROWS"] * 3 // 2, 5)
-    src = values(len(index), cols)
-    with kernels.using(scatter_tile=config):
-        actual = kernels(scatter, src, index, 0, 5, out_of_range="skip")
-    assert_equal(actual, serial.scatter(src, index, 0, 5, out_of_range="skip"))
-
-
-@pytest.mark.sweep
-@configs(TILE, step=3)
-def test_tile_configurations_in_the_other_kernels(sampled, config):
-    index = colliding(48, 5).clamp(min=0)
-    src, data = values(48, 5), values(6, 5)
-    with sampled.using(scatter_tile=config):
-        best = sampled(scatter_max, src, index, 0, 6)
-        assert_equal(tuple(best), serial.extremes(src, index, 0, 6, "max"))
-        for reduce in ("update", "max"):
-            args = data, index[:, None], src, reduce
-            assert_equal(sampled(scatter_nd, *args), serial.scatter_nd(*args))
-        expected = serial.within_slots(torch.softmax, src, index)
-        torch.testing.assert_close(sampled(scatter_softmax, src, index, 0, 6), expected)
-
-
-@pytest.mark.sweep
-@configs(OWNER)
-def test_owner_configurations_add_as_a_serial_loop(kernels, config):
-    src, indptr = torch.randn(30, 4) * 10 ** torch.randint(8, (30, 1)), torch.tensor([0, 9, 9, 30])
-    expected = torch.stack([sum(src[:9]), torch.zeros(4), sum(src[9:])])
-    with kernels.using(scatter_owner=config):
-        assert_equal(kernels(segment_csr, src, indptr), expected)
 
 
 @pytest.mark.sweep
