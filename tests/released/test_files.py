@@ -1,0 +1,55 @@
+"""Files that the release wrote are still read, and their timings are not taken for stale."""
+
+import json
+import shutil
+
+import pytest
+import triton
+
+import tkernels
+from tests.released import calls
+from tests.released.interface import DATA, run_module
+
+TRITON = ".".join(triton.__version__.split(".")[:2])
+ENTRIES = [
+    entry
+    for entry in json.loads((DATA / "interpreter.json").read_text())["entries"]
+    if entry["triton"] == TRITON
+]
+same_triton = pytest.mark.skipif(not ENTRIES, reason="timings hold only for their own Triton")
+
+
+@same_triton
+@pytest.mark.filterwarnings("error::tkernels.tuning.TuningWarning")
+def test_the_tuning_cache_is_still_used(cache):
+    shutil.copy(DATA / "interpreter.json", cache)
+    with tkernels.testing.interpret():
+        explanation = tkernels.explain(calls.reach_every_space)
+    used = [
+        (choice.space.name, choice.sizes, choice.config)
+        for choice in explanation.choices
+        if choice.source == "cache"
+    ]
+    stored = [(entry["space"], entry["sizes"], entry["config"]) for entry in ENTRIES]
+    assert [entry for entry in stored if entry not in used] == [], explanation
+
+
+@same_triton
+def test_a_sweep_of_the_shapes_file_finds_its_work_done_in_the_log(tmp_path):
+    shutil.copy(DATA / "sweep.jsonl", tmp_path)
+    chosen = "--shapes", DATA / "shapes.json", "--spaces", "elementwise_flat"
+    options = "--interpret", "--jobs", 1, "--results", tmp_path
+    assert run_module("autotune", "sweep", *chosen, *options) == 0
+    assert (tmp_path / "sweep.jsonl").read_text() == (DATA / "sweep.jsonl").read_text()
+
+
+@same_triton
+def test_the_sweep_log_is_reported(tmp_path, capsys):
+    shutil.copy(DATA / "sweep.jsonl", tmp_path)
+    assert run_module("autotune", "report", "--results", tmp_path) == 0
+    assert "elementwise_flat" in capsys.readouterr().out
+
+
+def test_benchmark_results_are_compared(capsys):
+    assert run_module("perf", "compare", DATA / "benchmark.json", DATA / "benchmark.json") == 0
+    assert "add/transposed@65536:float32" in capsys.readouterr().out
