@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from perf.workload import Inputs
-from tkernels.tuning.copies import copy_tensors
+from tkernels.tuning.timing import GpuClock, GraphTimer
 
 Call = Callable[[], Any]
 
@@ -92,26 +92,20 @@ class Bench:
 
 
 class GpuBench(Bench):
-    """A GPU, reached only through `cuda`, which is `torch.cuda`.
-
-    Triton's `do_bench` takes all of one function's samples at once, so contenders could not be
-    interleaved, and `do_bench_cudagraph` leaves its inputs in L2.
-    """
+    """A GPU, reached only through `cuda`, which is `torch.cuda`."""
 
     ceiling_bytes = 2**30
     burst_seconds, burst_calls = 0.005, 200  # the host would wait on a full launch queue
-    graph_calls, graph_bytes = 32, 2**32
+    graph_bytes = 2**32  # for the copies of one contender's inputs and results
     cpu_threads = 16  # at most: a container may see many more cores than it may use
 
     def __init__(self, device: torch.device, cuda: Any = torch.cuda) -> None:
         self.device, self._cuda = device, cuda
-        self._properties = cuda.get_device_properties(device)
-        self._stream = cuda.Stream()
-        self._l2 = torch.empty(5 * self._properties.L2_cache_size, dtype=torch.int8, device=device)
+        self._clock = GpuClock(device, cuda)
 
     @property
     def gpu(self) -> str:
-        return self._properties.name
+        return self._cuda.get_device_properties(self.device).name
 
     def synchronize(self) -> None:
         self._cuda.synchronize()
@@ -145,13 +139,14 @@ class GpuBench(Bench):
     ) -> DeviceTimer:
         call = functools.partial(function, *inputs)
         if graph and not self._waits_for_gpu(call):
-            count = min(self.calls_in_burst(seconds), self.graph_calls, self.graph_bytes // nbytes)
-            copies = [copy_tensors(inputs) for _ in range(max(count, 1))]
+            runs = min(self.calls_in_burst(seconds), self.graph_bytes // nbytes)
             try:
-                return self._graph_timer(function, copies)
+                self._prepare_capture(call)
+                stopwatch = GraphTimer(self._clock, inputs, runs).stopwatch(function)
+                return DeviceTimer("graph", lambda: stopwatch() / 1e6)
             except RuntimeError:  # it does something else that a graph cannot hold
                 self.synchronize()
-        return DeviceTimer("events", lambda: self._between_events(call))
+        return DeviceTimer("events", lambda: self._clock.microseconds(call) / 1e6)
 
     def _waits_for_gpu(self, call: Call) -> bool:
         with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
@@ -164,27 +159,10 @@ class GpuBench(Bench):
                 self._cuda.set_sync_debug_mode("default")
         return False
 
-    def _graph_timer(self, function: Callable[..., Any], copies: list[Inputs]) -> DeviceTimer:
-        """Each call in the graph has inputs and results of its own, so none finds them in L2."""
-        graph = self._cuda.CUDAGraph()
+    def _prepare_capture(self, call: Call) -> None:
+        """During a capture no library can set itself up for the stream, and no memory is freed."""
         self.synchronize()
-        with self._cuda.stream(self._stream):  # restores the stream even if the capture fails
-            function(*copies[0])
-            with self._cuda.graph(graph, stream=self._stream):
-                results = [function(*inputs) for inputs in copies]
-        graph.replay()  # the first replay uploads it
-
-        # A graph holds addresses, not tensors. These must live as long as it does.
-        def sample(_alive: object = (copies, results)) -> float:
-            return self._between_events(graph.replay) / len(copies)
-
-        return DeviceTimer("graph", sample)
-
-    def _between_events(self, call: Call) -> float:
-        start, end = (self._cuda.Event(enable_timing=True) for _ in range(2))
-        self._l2.zero_()  # also keeps the GPU busy while the host queues the call
-        start.record()
-        call()
-        end.record()
+        with self._cuda.stream(self._clock.capture_stream):
+            call()
         self.synchronize()
-        return start.elapsed_time(end) / 1000
+        self.release()

@@ -45,7 +45,7 @@ def test_each_call_in_a_graph_has_inputs_of_its_own(bench):
     captured = []
 
     def note(x):
-        if bench.cuda.capture is not None:
+        if bench.cuda.capturing is not None:
             captured.append(x.data_ptr())
 
     contest.measure(workload(costing(bench, 1e-5, note)), bench, rounds=3)
@@ -54,13 +54,13 @@ def test_each_call_in_a_graph_has_inputs_of_its_own(bench):
 
 def test_the_cache_is_cleared_before_each_sample(bench):
     timer = bench.device_timer(torch.neg, (torch.ones(4),), 1e-5, 32, graph=True)
-    bench._l2.fill_(1)
+    bench._clock._filler.fill_(1)
     timer.sample()
-    assert not bench._l2.any()
+    assert not bench._clock._filler.any()
 
 
 def test_a_rival_that_waits_is_never_captured_and_is_met_in_wall_time(bench):
-    rival = Contender("torch", costing(bench, 6e-4, lambda x: bench.cuda.wait()))
+    rival = Contender("torch", costing(bench, 6e-4, lambda x: bench.cuda.synchronize()))
     found = contest.measure(workload(costing(bench, 2e-4), rival), bench, rounds=3)
     ours, theirs = found.timings
     assert (theirs.timer, bench.cuda.sync_mode) == ("events", "default")
@@ -70,7 +70,7 @@ def test_a_rival_that_waits_is_never_captured_and_is_met_in_wall_time(bench):
 
 def test_a_failed_capture_falls_back_to_events(bench):
     def refuse(x):
-        if bench.cuda.capture is not None:
+        if bench.cuda.capturing is not None:
             raise RuntimeError("operation not permitted when stream is capturing")
 
     found = contest.measure(workload(costing(bench, 2e-4, refuse)), bench, rounds=3)

@@ -5,7 +5,6 @@ captures graphs, checks outputs and picks winners is that of a real GPU. No time
 """
 
 import contextlib
-import inspect
 import os
 import signal
 import threading
@@ -14,86 +13,18 @@ from unittest import mock
 
 import torch
 
+from tests.simulated_cuda import NAME, Cuda
 from tkernels.runtime import mode
 from tkernels.runtime.plan import Gpu
 from tkernels.tuning import timing
 from tkernels.tuning.space import spell
 
-NAME = "Simulated GPU"
 FAVOURITE = {"COLS": 2048, "num_warps": 8}  # of elementwise_flat, and not its heuristic
-L2_BYTES = 2**16
 
 
 def favouring(config):
     """Microseconds for a run."""
     return 5.0 if config == FAVOURITE else 10.0
-
-
-class Cuda:
-    """The part of `torch.cuda` that the timer uses, with the rules that CUDA enforces."""
-
-    def __init__(self):
-        self.milliseconds, self.capturing, self.graphs = 0.0, None, []
-        self._side_stream = False
-
-    def Stream(self, device):
-        return object()
-
-    def device(self, device):
-        return contextlib.nullcontext()
-
-    def stream(self, stream):
-        return mock.patch.object(self, "_side_stream", True)
-
-    def get_device_properties(self, device):
-        return types.SimpleNamespace(L2_cache_size=L2_BYTES)
-
-    def is_current_stream_capturing(self):
-        return self.capturing is not None
-
-    def CUDAGraph(self):
-        self.graphs.append(_Graph(self))
-        return self.graphs[-1]
-
-    def Event(self, enable_timing=False):
-        assert enable_timing
-        return _Event(self)
-
-
-class _Graph:
-    def __init__(self, cuda):
-        self._cuda, self.runs = cuda, []
-
-    def capture_begin(self, **options):
-        inspect.signature(torch.cuda.CUDAGraph.capture_begin).bind(self, **options)
-        assert self._cuda._side_stream, "the default stream cannot be captured"
-        assert self._cuda.capturing is None
-        self._cuda.capturing = self
-
-    def capture_end(self):
-        self._cuda.capturing = None
-
-    def pool(self):
-        return (0, id(self))
-
-    def replay(self):
-        assert self._cuda.capturing is None
-        self._cuda.milliseconds += sum(run.microseconds() for run in self.runs) / 1000
-
-
-class _Event:
-    def __init__(self, cuda):
-        self._cuda, self._reached = cuda, False
-
-    def record(self):
-        self.time = self._cuda.milliseconds
-
-    def synchronize(self):
-        self._reached = True
-
-    def elapsed_time(self, end):
-        assert end._reached, "the event has not happened yet"
-        return end.time - self.time
 
 
 class Simulated(mode.Mode):

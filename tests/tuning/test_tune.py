@@ -6,14 +6,15 @@ import torch
 
 import tkernels
 from tests.support import assert_equal, boxes, meta
-from tests.tuning.simulated import FAVOURITE, L2_BYTES, NAME, simulated
-from tkernels.tuning import TuningWarning, store, trial
+from tests.tuning.simulated import FAVOURITE, NAME, simulated
+from tkernels.tuning import TuningWarning, store, timing, trial
 from tkernels.tuning.space import spell
 
 pytestmark = pytest.mark.filterwarnings("error::tkernels.tuning.TuningWarning")
 
 HEURISTIC = {"COLS": 1024, "num_warps": 4}
 X = torch.arange(1024.0)
+RUNS = 30  # in a graph, when each takes 10 us
 
 
 def source_of(*args):
@@ -55,12 +56,13 @@ def test_a_bucket_is_tuned_once_unless_forced():
 
 def noisy(*samples):
     """The favourite's time changes from one replay to the next, and the others take 10 us."""
-    times = itertools.cycle([sample for sample in samples for _ in range(60)])
+    times = itertools.cycle([sample for sample in samples for _ in range(RUNS)])
     return lambda config: next(times) if config == FAVOURITE else 10.0
 
 
 def lucky_at_first():
-    times = itertools.chain([1.0] * 180, itertools.repeat(20.0))
+    """In the replay that uploads its graph, and the three that screen it."""
+    times = itertools.chain([1.0] * 4 * RUNS, itertools.repeat(20.0))
     return lambda config: next(times) if config == FAVOURITE else 10.0
 
 
@@ -120,13 +122,15 @@ def test_only_reordered_sums_may_differ_at_all(actual, sums_reordered, agrees):
     assert trial._agrees(*pair, sums_reordered) == agrees
 
 
-def test_graphs_rotate_through_copies_that_exceed_the_cache():
+@pytest.mark.parametrize(("room", "count"), [(100, RUNS), (5, 5), (0.5, 1)])
+def test_each_run_in_a_graph_has_its_own_tensors_as_far_as_memory_allows(room, count, monkeypatch):
+    monkeypatch.setattr(timing, "_TUNING_BYTES", int(room * 2 * X.nbytes))
     with simulated() as gpu, tkernels.tune():
         tkernels.add(X, 1)
     runs = gpu.cuda.graphs[-1].runs
     inputs, outputs = ({run.pointers[slot] for run in runs} for slot in (0, -1))
     assert X.data_ptr() not in inputs
-    assert len(outputs) >= len(inputs) == 2 * L2_BYTES // (2 * X.nbytes)
+    assert len(runs) == len(inputs) == len(outputs) == count
 
 
 def test_nothing_is_tuned_until_the_callers_capture_has_ended():
@@ -139,6 +143,7 @@ def test_nothing_is_tuned_until_the_callers_capture_has_ended():
     assert len(entries) == 1
 
 
+@pytest.mark.interpreted
 def test_an_atomic_in_place_output_is_right_on_the_first_call(kernels):
     data, index = kernels.put(torch.tensor([10.0, 20.0])), torch.tensor([[0], [0], [1]])
     with tkernels.tune() as entries:
@@ -147,6 +152,7 @@ def test_an_atomic_in_place_output_is_right_on_the_first_call(kernels):
     assert [entry.space for entry in entries] == ["scatter_tile"]
 
 
+@pytest.mark.interpreted
 def test_an_output_that_is_also_an_input_is_written_once(kernels):
     x = kernels.put(X.clone())[1:]
     with tkernels.tune() as entries:
@@ -155,6 +161,7 @@ def test_an_output_that_is_also_an_input_is_written_once(kernels):
     assert len(entries) == 1
 
 
+@pytest.mark.interpreted
 def test_a_backward_pass_is_tuned_too(kernels):
     x, y = kernels.put(X.clone()).requires_grad_(), kernels.put(X + 1)
     total = tkernels.mul(x, y).sum()
