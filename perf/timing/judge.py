@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from perf import tensors
-from perf.timing import agreement
 from perf.timing.benches import Bench
 from perf.workload import Contender, Inputs, Workload
+from tkernels.tuning import agreement
 
 
 def _eagerly(workload: Workload, contender: Contender, inputs: Inputs) -> Any:
@@ -22,6 +22,22 @@ def _eagerly(workload: Workload, contender: Contender, inputs: Inputs) -> Any:
     function = workload.function(replace(contender, name="eager"))
     with contender.context():
         return workload.observe(function(*contender.prepare(*inputs)), *inputs)
+
+
+def _difference(workload: Workload, actual: Any, expected: Any) -> str | None:
+    """How two observed results differ, if they do."""
+    ours, theirs = tensors.within(actual), tensors.within(expected)
+    if [x.shape for x in ours] != [x.shape for x in theirs]:
+        return f"has shape {tensors.shapes(ours)}, not {tensors.shapes(theirs)}"
+    for x, y in zip(ours, theirs, strict=True):
+        eps, atol = torch.finfo(x.dtype).eps if x.is_floating_point() else 0, 1e-6
+        if workload.sums and x.is_floating_point():
+            # A backward pass starts from a result that has been rounded.
+            share = max(agreement.SUM_TOLERANCE, eps if workload.backward else 0)
+            atol = share * agreement.largest(y)
+        if wrong := agreement.mismatches(x, y.to(x.device), max(2 * eps, 1e-6), atol):
+            return f"differs in {wrong:,} of {x.numel():,} values"
+    return None
 
 
 class Judge:
@@ -50,7 +66,7 @@ class Judge:
 
     def difference(self, observed: Any) -> str | None:
         """How a result differs from the CPU's, in the part that the CPU has computed."""
-        return agreement.difference(self._workload, self._part(observed), self._expected)
+        return _difference(self._workload, self._part(observed), self._expected)
 
     def difference_anywhere(self, observed: Any, rivals_result: Callable[[], Any]) -> str | None:
         """`difference`, and then the values outside the excerpt.
@@ -60,9 +76,9 @@ class Judge:
         if (found := self.difference(observed)) or not self._excerpt:
             return found
         with contextlib.suppress(Exception):  # no rival ran, or it has no memory for float64
-            if not agreement.difference(self._workload, observed, rivals_result()):
+            if not _difference(self._workload, observed, rivals_result()):
                 return None
-        return agreement.difference(self._workload, observed, self._on_cpu(self._inputs))
+        return _difference(self._workload, observed, self._on_cpu(self._inputs))
 
     def excuse(self, observed: Any) -> str | None:
         """Why a rival's result is right although it differs, if it is."""

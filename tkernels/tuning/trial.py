@@ -9,13 +9,11 @@ from torch import Tensor
 
 from tkernels.runtime import mode
 from tkernels.runtime.plan import Call, Plan
-from tkernels.tuning import provenance, timing
+from tkernels.tuning import agreement, provenance, timing
 from tkernels.tuning.copies import copy_tensors
 from tkernels.tuning.space import Config
 
 _POISON = 0x5A
-_SUM_TOLERANCE = {torch.float64: 1e-11}  # of the largest value; others add in float32
-_FLOAT32_SUM_TOLERANCE = 1e-4
 
 
 class WrongResult(Exception):
@@ -78,11 +76,8 @@ def _poison(tensor: Tensor) -> None:
 
 def _agrees(actual: Tensor, expected: Tensor, sums_reordered: bool) -> bool:
     """Exactly, but for the rounding of float sums whose order is not fixed."""
-    if not expected.is_floating_point() or expected.numel() == 0:
-        return torch.equal(actual, expected)
     rtol = atol = 0.0
-    if sums_reordered:
-        largest = expected.nan_to_num(0, 0, 0).abs().max().item()
-        rtol = 2 * torch.finfo(expected.dtype).eps
-        atol = largest * _SUM_TOLERANCE.get(expected.dtype, _FLOAT32_SUM_TOLERANCE)
-    return torch.allclose(actual, expected, rtol, atol, equal_nan=True)
+    if sums_reordered and expected.is_floating_point():
+        share = 1e-11 if expected.dtype == torch.float64 else agreement.SUM_TOLERANCE
+        rtol, atol = 2 * torch.finfo(expected.dtype).eps, share * agreement.largest(expected)
+    return not agreement.mismatches(actual, expected, rtol, atol)

@@ -9,6 +9,7 @@ from torch import Tensor
 from tkernels.cli.check.cases import Case
 from tkernels.cli.check.inputs import Inputs
 from tkernels.runtime import dtypes, mode
+from tkernels.tuning.agreement import largest
 
 Outputs = dict[str, Tensor]
 
@@ -36,10 +37,9 @@ def differences(case: Case, actual: Outputs, expected: Outputs) -> Iterator[str]
     for name, theirs in expected.items():
         allowed = 0.0
         inexact = not case.exact or name.startswith("gradient")
-        if inexact and theirs.is_floating_point() and theirs.numel():
+        if inexact and theirs.is_floating_point():
             roundings = 2 if theirs.dtype in dtypes.HALVES else 64
-            largest = float(theirs.nan_to_num(0, 0, 0).abs().max())
-            allowed = roundings * torch.finfo(theirs.dtype).eps * largest
+            allowed = roundings * torch.finfo(theirs.dtype).eps * largest(theirs)
         try:
             torch.testing.assert_close(
                 actual[name].cpu(), theirs.cpu(), rtol=0, atol=allowed, equal_nan=True
