@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from tkernels.inputs.boxes import random_boxes
+
 _IMAGE = 1000.0
 
 
@@ -22,13 +24,11 @@ class Inputs:
         return (uniform if dtype.is_floating_point else uniform * 100).to(dtype)
 
     def boxes(self, *shape: int) -> Tensor:
-        """Sides of up to a third of the image, so that most pairs do not overlap."""
+        """Most pairs do not overlap."""
         dtype = torch.float64 if self.dtype == torch.float64 else torch.float32
-        boxes = self.values(*shape, 4, dtype=dtype)
-        if self._random is not None:
-            boxes[..., 2:] = boxes[..., :2] + boxes[..., 2:] / 3
-            boxes *= _IMAGE
-        return boxes
+        if self._random is None:
+            return self.values(*shape, 4, dtype=dtype)
+        return random_boxes(*shape, generator=self._random).to(dtype) * _IMAGE
 
     def indices(self, count: int, bound: int) -> Tensor:
         """Unsorted, and crowded towards 0 as a graph's edges are towards its hubs."""

@@ -5,6 +5,8 @@ import functools
 import pytest
 import torch
 
+from tkernels.inputs.boxes import random_boxes
+
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 NAN, INF = float("nan"), float("inf")
@@ -20,7 +22,7 @@ def dtypes(values, name="dtype"):
 
 def boxes(*shape, scale=100.0):
     """Random xyxy boxes of positive area, of which about half overlap."""
-    return (torch.rand(*shape, 2, 2) * scale + 0.01).cumsum(-2).flatten(-2)
+    return random_boxes(*shape, sides=(0.05, 0.55)) * (2 * scale)
 
 
 def meta(*shape, dtype=torch.float32):

@@ -18,6 +18,7 @@ from perf.targets import Goal, Share, Speedup
 from perf.workload import BOTH, GPU, Inputs, Workload, and_compiled
 from perf.workloads import scenes
 from perf.workloads.scenes import RETINANET, ROI_HEADS, RPN, SSD300, Detector
+from tkernels.inputs.boxes import random_boxes
 
 _workload = functools.partial(Workload, family="boxes")
 _TORCHVISION = ("torchvision",)
@@ -50,7 +51,7 @@ def workloads() -> Iterator[Workload]:
 
 
 def _random(rows: int, cols: int, **options: Any) -> Inputs:
-    return scenes.boxes(rows, **options) * 800, scenes.boxes(cols, **options) * 800
+    return random_boxes(rows, **options) * 800, random_boxes(cols, **options) * 800
 
 
 def _against_anchors(detector: Detector, count: int) -> Inputs:
@@ -78,14 +79,14 @@ def _matrices() -> Iterator[Workload]:
     for mode in ("iof", "giou", "diou", "ciou"):
         yield matrix(f"retinanet-{mode}", retinanet, mode)
     yield matrix("tall", functools.partial(_random, 200_000, 7))
-    yield matrix("small-batches", lambda: (scenes.boxes(4096, 20), scenes.boxes(4096, 30)))
+    yield matrix("small-batches", lambda: (random_boxes(4096, 20), random_boxes(4096, 30)))
     for rows in (4, 16, 64, 512, 4096, 16384):
         inputs = functools.partial(_against_anchors, SSD300, rows)
         yield matrix("ssd300-rows", inputs, size=rows, quick=BOTH if rows <= 512 else GPU)
 
 
 def _pairs(count: int) -> Inputs:
-    target = scenes.boxes(count) * 800
+    target = random_boxes(count) * 800
     return target + torch.randn(count, 4).clamp(-2, 2) * 5, target, torch.ones(())
 
 
@@ -204,7 +205,7 @@ def _assignments() -> Iterator[Workload]:
     yield assignment("ssd300-bipartite", paddle, scenes.counts(32))
     for images in (8, 64):
         yield replace(_from_lists("ssd300", SSD300, images, own_anchors=False), size=images)
-    dense = RETINANET._replace(anchors=lambda: RETINANET.pixels(scenes.boxes(500_000)))
+    dense = RETINANET._replace(anchors=lambda: RETINANET.pixels(random_boxes(500_000)))
     crowd = assignment("crowd", dense, (2000,))
     yield replace(crowd, limits={**crowd.limits, "scratch_bytes": 32e6}, judged_by_cpu_path=True)
     for count in (1, 8, 64, 512):
@@ -214,7 +215,7 @@ def _assignments() -> Iterator[Workload]:
 
 def _detections(images: int, count: int) -> Inputs:
     """Ten candidates an object. Whole pixels survive torchvision's offset for each class."""
-    objects = scenes.boxes(images, count // 10).repeat_interleave(10, 1) * 800
+    objects = random_boxes(images, count // 10).repeat_interleave(10, 1) * 800
     labels = torch.randint(80, (images, count // 10)).repeat_interleave(10, 1)
     scores = torch.rand(images, count).argsort(1) / count  # no ties
     return (objects + 10 + torch.rand_like(objects) * 20).round(), scores, labels

@@ -1,10 +1,9 @@
 """Workloads on a user's own boxes and graphs."""
 
 import collections
-import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,8 +12,10 @@ from perf import PerfError, documents
 from perf.workload import Workload
 from perf.workloads import boxes, scatter
 from perf.workloads.scenes import RETINANET, SSD300, Detector
+from tkernels.inputs import coco
 
 _T = TypeVar("_T")
+_Box = tuple[str, list[float] | None]  # an image, and corners if the box has any area
 _SEPARATORS = ("\t", ";", ",")
 
 
@@ -39,29 +40,26 @@ def _table(path: Path, form: str, parse: Callable[[list[str]], _T]) -> list[_T]:
     return rows
 
 
-def _box(image: Any, x: Any, y: Any, width: Any, height: Any) -> tuple[str, list[float]]:
-    x, y, width, height = numbers = [float(value) for value in (x, y, width, height)]
-    if not all(map(math.isfinite, numbers)):
-        raise ValueError("a coordinate is not finite")
-    return str(image), [x, y, x + width, y + height]
-
-
-def _mot_box(fields: list[str]) -> tuple[str, list[float]]:
+def _mot_box(fields: list[str]) -> _Box:
     frame, _, x, y, width, height, *rest = fields
     if len(rest) > 4:  # commas may be both separators and decimal marks
         raise ValueError
-    return _box(float(frame), x, y, width, height)
+    return str(float(frame)), coco.corners("", [x, y, width, height])
 
 
-def _coco_boxes(path: Path) -> list[tuple[str, list[float]]]:
-    document = documents.read_json(path)
+def _coco_boxes(path: Path) -> list[_Box]:
     try:
-        entries = document["annotations"] if isinstance(document, dict) else document
-        return [_box(entry["image_id"], *entry["bbox"]) for entry in entries]
-    except (KeyError, TypeError, ValueError):
+        document = coco.load(path)
+        if not isinstance(document, dict):  # a detector's results are a bare list
+            document = {"annotations": document}
+        return [
+            (coco.identifier(each["image_id"]), coco.corners(where, each["bbox"]))
+            for where, each in coco.records(document, "annotations", "image_id", "bbox")
+        ]
+    except ValueError as error:
         raise PerfError(
             f"{path} must hold COCO annotations or results, each with an image_id and a bbox of "
-            "four finite numbers"
+            f"four finite numbers: {error}"
         ) from None
 
 
@@ -73,7 +71,7 @@ def read_boxes(path: Path) -> list[Tensor]:
         found = _table(path, "frame, id, x, y, width, height and up to 4 more fields", _mot_box)
     images = collections.defaultdict(list)
     for image, box in found:
-        if box[2] > box[0] and box[3] > box[1]:
+        if box is not None:
             images[image].append(box)
     if not images:
         raise PerfError(f"{path} holds no boxes")

@@ -13,7 +13,8 @@ from tests.ops.matching import serial
 from tests.support import assert_equal
 from tkernels import cli
 from tkernels.cli.commands import demo
-from tkernels.cli.demo import anchors, scenes, targets
+from tkernels.cli.demo import scenes, targets
+from tkernels.inputs import anchors
 
 COCO = {
     "images": [{"id": 1, "width": 600, "height": 300}, {"id": 2, "width": 9, "height": 9}],
@@ -40,11 +41,11 @@ def test_default_boxes_are_torchvisions():
     )
     maps = [torch.empty(1, 1, n, n) for n in (38, 19, 10, 5, 3, 1)]
     (expected,) = generator(ImageList(torch.empty(1, 3, 300, 300), [(300, 300)]), maps)
-    torch.testing.assert_close(anchors.default_boxes(), expected, rtol=0, atol=1e-4)
+    torch.testing.assert_close(anchors.ssd300(), expected, rtol=0, atol=1e-4)
 
 
 def test_targets_follow_ssds_rule(backend):
-    images, boxes = scenes.generate(5).images[2:], anchors.default_boxes()[::7]
+    images, boxes = scenes.generate(5).images[2:], anchors.ssd300()[::7]
     images[1].boxes[0] += 1000  # overlaps no anchor
     actual = targets.assign_in_batches(images, backend.put(boxes), 5, size=2)
     for image, labels, rows in zip(images, actual.labels, actual.boxes, strict=True):

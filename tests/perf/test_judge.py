@@ -14,6 +14,7 @@ from perf.workload import Contender
 from perf.workloads import boxes, elementwise, scatter, scenes
 from tests.perf.samples import workload
 from tests.perf.simulated_gpu import SimulatedBench
+from tkernels.inputs.boxes import random_boxes
 
 
 @pytest.fixture
@@ -110,8 +111,8 @@ def few_indices():
 @pytest.mark.parametrize(
     "each",
     [
-        boxes.matrix("flat", lambda: (scenes.boxes(9), scenes.boxes(5))),
-        boxes.matrix("batched", lambda: (scenes.boxes(2, 7), scenes.boxes(2, 3))),
+        boxes.matrix("flat", lambda: (random_boxes(9), random_boxes(5))),
+        boxes.matrix("batched", lambda: (random_boxes(2, 7), random_boxes(2, 3))),
         elementwise._binary("sub", "row", torch.float32, 3 * 4096),
         scatter.summed("small", few_indices, 5, 7, torch.float32),
         scatter.segmented("small", few_indices, 5, 7, torch.float32),
@@ -149,7 +150,7 @@ def test_ssd_is_timed_though_its_matcher_races_on_the_gpu(bench):
     """Tiny boxes in one corner share a best anchor, which the CPU gives to the last of them."""
     pytest.importorskip("torchvision")
     detector = scenes.SSD300._replace(anchors=lambda: scenes.SSD300.anchors()[::20])
-    each = boxes.assignment("crowded", detector, (6, 4), lambda: scenes.boxes(2, 6) * 10)
+    each = boxes.assignment("crowded", detector, (6, 4), lambda: random_boxes(2, 6) * 10)
     loop = each.rivals[0]
 
     def first_writer_wins(images, anchors):
@@ -195,3 +196,11 @@ def test_any_of_equal_optima_is_right(bench, col_to_row, expected):
         observe=optimal.observe,
     )
     assert statuses(each, bench)[0] == expected
+
+
+def test_an_infinite_sum_does_not_widen_the_tolerance_of_the_others(bench):
+    def sums(x):
+        return x.index_fill(0, torch.tensor([0]), torch.inf)
+
+    wrong = workload(lambda x: sums(x + 1), Contender("torch", sums), sums=True)
+    assert contest.measure(wrong, bench, rounds=1).ours.status == "wrong"

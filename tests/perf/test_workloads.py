@@ -11,6 +11,7 @@ from perf.results import COMPILED
 from perf.timing import contest
 from perf.workloads import boxes, host, scatter, scenes
 from tests.perf.samples import BriefBench
+from tkernels.inputs.boxes import random_boxes
 from tkernels.runtime.mode import PLAN_CACHE_SIZE
 
 DECLARED = {each.key: each for each in workloads.declared()}
@@ -39,7 +40,7 @@ SMALL = [
         )
     ),
     *(
-        boxes.matrix(mode, lambda: (scenes.boxes(5), scenes.boxes(70)), mode)
+        boxes.matrix(mode, lambda: (random_boxes(5), random_boxes(70)), mode)
         for mode in ("iof", "giou", "diou", "ciou")
     ),
     *(

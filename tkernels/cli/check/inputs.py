@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from tkernels.inputs.boxes import random_boxes
+
 Inputs = tuple[Tensor, ...]
 
 
@@ -28,7 +30,7 @@ def factors(dtype: torch.dtype, *shape: int) -> Tensor:
 
 def boxes(dtype: torch.dtype, *shape: int) -> Tensor:
     """Corners of boxes with positive area, of which about half overlap."""
-    return torch.randint(1, 60, (*shape, 2, 2)).cumsum(-2).flatten(-2).to(dtype)
+    return (random_boxes(*shape, sides=(0.05, 0.55)) * 120).round().to(dtype)
 
 
 def mask(*shape: int) -> Tensor:

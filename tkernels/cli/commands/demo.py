@@ -12,8 +12,8 @@ import torch
 
 from tkernels.cli import Backend, CommandError, add_compiled_flag, kernel_backend
 from tkernels.cli.demo import scenes as inputs
-from tkernels.cli.demo.anchors import default_boxes
 from tkernels.cli.demo.targets import THRESHOLD, Targets, assign_in_batches
+from tkernels.inputs.anchors import ssd300
 
 _CLASSES_SHOWN = 10
 _FEW_IMAGES, _MANY_IMAGES = 8, 1024
@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.plot is not None:
         _check_plot(args.plot)
-    anchors = default_boxes()
+    anchors = ssd300()
     with kernel_backend(args.compiled) as backend:
         if args.annotations is None:
             scenes = inputs.generate(args.images or _FEW_IMAGES)

@@ -7,9 +7,9 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 from torch import Tensor
 
-from tkernels.cli.demo.anchors import SIDE
 from tkernels.cli.demo.scenes import Scenes
 from tkernels.cli.demo.targets import THRESHOLD, Targets
+from tkernels.inputs.anchors import SSD_SIDE
 
 _BOX = {"linewidth": 2.5}
 _BEST = {"linewidth": 1.5, "linestyle": "--"}
@@ -23,7 +23,7 @@ def draw(path: Path, scenes: Scenes, anchors: Tensor, targets: Targets) -> None:
     image, matched = scenes.images[number], targets.boxes[number]
     best = targets.best_anchors.split(counts)[number].tolist()
     figure = Figure(figsize=(7, 7.4), layout="constrained")
-    axes = figure.add_subplot(xlim=(0, SIDE), ylim=(SIDE, 0), aspect="equal")
+    axes = figure.add_subplot(xlim=(0, SSD_SIDE), ylim=(SSD_SIDE, 0), aspect="equal")
 
     def outline(box: Tensor, colour: str, style: dict) -> None:
         x1, y1, x2, y2 = box.tolist()
@@ -34,7 +34,7 @@ def draw(path: Path, scenes: Scenes, anchors: Tensor, targets: Targets) -> None:
         for anchor in (matched == index).nonzero().flatten().tolist():
             outline(anchors[anchor], colour, _BEST if anchor == best[index] else _OTHER)
         outline(box, colour, _BOX)
-        x, y = box[:2].clamp(0, SIDE).tolist()
+        x, y = box[:2].clamp(0, SSD_SIDE).tolist()
         label = {"color": "white", "va": "top", "bbox": {"color": colour, "pad": 1}}
         axes.text(x, y, scenes.class_names[place], label, parse_math=False, in_layout=False)
     title = f"Image {image.name}: {len(image.boxes)} boxes, {(matched >= 0).sum()} positive anchors"

@@ -1,0 +1,1 @@
+"""Inputs that the demo, the checks, the benchmarks and the sweeps share. None needs Triton."""
