@@ -92,6 +92,7 @@ def _add_device(parser: argparse.ArgumentParser) -> None:
         "--ray",
         nargs="?",
         const="local",
+        type=_ray_address,
         metavar="ADDRESS",
         help="run on the Ray cluster at ADDRESS, or on a new one over this machine's GPUs",
     )
@@ -110,6 +111,17 @@ def _count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"expected a whole number, got {text!r}")
     return int(text)
+
+
+def _ray_address(text: str) -> str:
+    """Ray reads "auto" as RAY_ADDRESS, and gives any address with a scheme to Ray Client."""
+    address = os.environ.get("RAY_ADDRESS", text) if text == "auto" else text
+    if "://" in address:
+        raise argparse.ArgumentTypeError(
+            f"{address} is a Ray Client address, which cannot stream a task's results; "
+            "run this on a node of the cluster, with the head's HOST:PORT"
+        )
+    return text
 
 
 def _arch(text: str) -> int | str:

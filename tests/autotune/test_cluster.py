@@ -124,6 +124,17 @@ def test_losing_a_models_last_node_ends_its_cases_and_keeps_its_results(
     assert screened_on(autotune, "GPU A") == sorted(CANDIDATES[:5])
 
 
+@pytest.mark.parametrize("command", ["sweep", "verify"])
+@pytest.mark.parametrize("address", ["ray://127.0.0.1:10001", "auto"])
+def test_ray_client_is_refused_before_connecting(autotune, monkeypatch, capsys, command, address):
+    monkeypatch.setenv("RAY_ADDRESS", "ray://127.0.0.1:10001" if address == "auto" else "")
+    monkeypatch.setattr(ray, "init", lambda *args, **kwargs: pytest.fail("it tried to connect"))
+    with pytest.raises(SystemExit, match="2"):
+        autotune(command, "--ray", address)
+    assert "ray://127.0.0.1:10001 is a Ray Client address" in capsys.readouterr().err
+    assert not autotune.results.exists()
+
+
 def test_with_no_address_a_cluster_is_started_and_stopped(autotune):
     assert autotune("sweep", *FLAT, *PATIENT, "--interpret", "--ray") == 0
     assert screened_on(autotune, "interpreter") == sorted(CANDIDATES)
