@@ -4,20 +4,27 @@ Exits 1 if tkernels fails or gives a wrong result. A missed target is reported, 
 """
 
 import argparse
+import contextlib
+import functools
 import math
 import shlex
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
-from perf import PerfError, documents, results, workloads
+from perf import PerfError, documents, results, tensors, workloads
 from perf.commands import options
 from perf.report import spreadsheet, tables, terminal, units
-from perf.timing import environment, session
+from perf.timing import session
 from perf.timing.benches import Bench, GpuBench
 from perf.workload import Workload
 from perf.workloads import files
+
+if TYPE_CHECKING:
+    from perf.timing.isolation import IsolatedSession
 
 _QUICK_MINUTES = 4
 
@@ -30,13 +37,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--quick", action="store_true", help=f"a sample, stopped after {_QUICK_MINUTES} minutes")
     add("--minutes", type=options.positive, help="start no workload after this long")
     add("--targets", action="store_true", help="only the workloads that have a speed target")
+    add("--smallest", type=options.at_least(1), metavar="N", help="the N with the least input")
     add("--threads", type=options.at_least(1), default=1, help="for torch on the CPU; default: 1")
     add("--no-compile", action="store_true", help="leave out torch.compile")
     add("--boxes", type=Path, metavar="FILE", help="run on these boxes: COCO JSON or MOT text")
     add("--graph", type=Path, metavar="FILE", help="run on this graph: two node ids a line")
     add("--out", type=Path, metavar="FILE", help="default: results/DEVICE-DATE.json")
+    add("--resume", action="store_true", help="keep what --out holds, and time only the rest")
+    add(
+        "--isolate",
+        action=argparse.BooleanOptionalAction,
+        help="time in a second process, which is replaced after a fault; default: on a GPU",
+    )
+    add(
+        "--timeout",
+        type=options.positive,
+        default=600,
+        metavar="SECONDS",
+        help="an isolated workload fails after this long; default: %(default)s",
+    )
     add("--csv", type=Path, metavar="FILE", help="write a table of medians too")
-    add("--commit", help="what to record where there is no git checkout")
+    add("--commit", help="what to record; default: git's, or that of `make stamp`")
     add("--publish", action="store_true", help="then do `python -m perf publish` with the result")
     add("--list", action="store_true", help="list the workloads, and time nothing")
 
@@ -56,14 +77,47 @@ def _chosen(args: argparse.Namespace) -> list[Workload]:
     pool = own or [w for w in workloads.declared() if not args.quick or args.device in w.quick]
     pool = [workload for workload in pool if workload.goal or not args.targets]
     chosen = workloads.select(pool, args.family, args.workload, args.dtype)
+    if args.smallest:
+        chosen = sorted(chosen, key=lambda x: tensors.nbytes(x.build("meta")))[: args.smallest]
     return sorted(chosen, key=lambda workload: workload.goal is None)
 
 
-def _require_results(path: Path) -> None:
+def _open_session(args: argparse.Namespace) -> session.Session:
+    def compiles(workload: Workload) -> bool:
+        """A curve would need one compilation for each of its points."""
+        return not args.no_compile and not (args.quick and workload.size is not None)
+
+    session.prepare_process(args.threads)
+    return session.Session(open_bench(args.device), _chosen(args), args.rounds, compiles)
+
+
+@contextlib.contextmanager
+def _session(
+    args: argparse.Namespace, chosen: list[Workload]
+) -> Iterator["session.Session | IsolatedSession"]:
+    on_gpu = args.device == "cuda" and torch.cuda.is_available()
+    if not (on_gpu if args.isolate is None else args.isolate):
+        yield _open_session(args)
+        return
+    from perf.timing.isolation import IsolatedSession  # needs a Unix
+
+    isolated = IsolatedSession(functools.partial(_open_session, args), chosen, args.timeout)
+    with contextlib.closing(isolated):
+        yield isolated
+
+
+def _earlier(path: Path) -> results.Run | None:
     try:
-        documents.load(path, results.Run)
+        return documents.load(path, results.Run) if path.exists() else None
     except PerfError as error:
         raise PerfError(f"--out replaces only a results file, and {error}") from None
+
+
+def _require_same(path: Path, then: results.Environment, now: results.Environment) -> None:
+    """A file names one environment for all its timings."""
+    for name in ("hardware", "versions", "commit"):
+        if (old := getattr(then, name)) != (new := getattr(now, name)):
+            raise PerfError(f"cannot resume {path}: it has {name} {old}, and this run has {new}")
 
 
 def _report(run: results.Run, chosen: list[Workload]) -> None:
@@ -89,22 +143,24 @@ def run(args: argparse.Namespace) -> int:
     if args.list:
         print(*keys, sep="\n")
         return 0
+    if args.resume and not args.out:
+        raise PerfError("--resume needs --out, the file to carry on with")
 
-    def compiles(workload: Workload) -> bool:
-        """A curve would need one compilation for each of its points."""
-        return not args.no_compile and not (args.quick and workload.size is not None)
-
-    torch.set_num_threads(args.threads)
-    bench = open_bench(args.device)
-    where = environment.describe(bench, f"python -m perf {shlex.join(args.argv)}", args.commit)
-    path = args.out or Path("results", f"{args.device}-{where.stamp}.json")
-    if path.exists():
-        _require_results(path)
-    result = session.begin(bench, where, args.rounds)
-    measurements = session.measure_all(
-        result, chosen, bench, path, rounds=args.rounds, deadline=deadline, compiles=compiles
-    )
-    broken = [each.key for each in terminal.track(measurements, keys) if each.is_broken]
+    with _session(args, chosen) as timing:
+        where = timing.describe(f"python -m perf {shlex.join(args.argv)}", args.commit)
+        path = args.out or Path("results", f"{args.device}-{where.stamp}.json")
+        result = _earlier(path)
+        if result and args.resume:
+            _require_same(path, result.environment, where)
+        else:
+            result = results.Run(where, timing.ceilings(), [], [])
+        timed = {each.key for each in result.measurements}
+        result.left_out = [key for key in keys if key not in timed]
+        documents.save(path, result)
+        measurements = session.measure_all(result, timing, path, deadline)
+        for _ in terminal.track(measurements, list(result.left_out)):
+            pass
+    broken = [each.key for each in result.measurements if each.is_broken]
     _report(result, chosen)
     print(f"Wrote {path}")
     if args.csv:

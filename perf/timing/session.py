@@ -5,17 +5,21 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from perf import PerfError, documents
 from perf.results import OURS, Environment, Measurement, Run, Timing
-from perf.timing import contest
+from perf.timing import contest, environment
 from perf.timing.benches import Bench
 from perf.workload import Workload
 from tkernels.runtime import mode
+
+if TYPE_CHECKING:
+    from perf.timing.isolation import IsolatedSession
 
 
 def ceilings(bench: Bench, rounds: int) -> dict[str, float]:
@@ -43,41 +47,70 @@ def ceilings(bench: Bench, rounds: int) -> dict[str, float]:
     }
 
 
-def begin(bench: Bench, environment: Environment, rounds: int) -> Run:
+def failed(workload: Workload, note: str) -> Measurement:
+    names = workload.family, workload.name, workload.dtype_name, workload.size
+    return Measurement(*names, "", 0, workload.ceiling, [Timing(OURS, "failed", note)])
+
+
+@dataclass
+class Session:
+    """Times workloads in this process. `compiles` says which ones `torch.compile` takes part in."""
+
+    bench: Bench
+    workloads: Sequence[Workload]
+    rounds: int
+    compiles: Callable[[Workload], bool]
+
+    def describe(self, command: str, commit: str | None) -> Environment:
+        return environment.describe(self.bench, command, commit)
+
+    def ceilings(self) -> dict[str, float]:
+        return ceilings(self.bench, self.rounds)
+
+    def measure(self, key: str) -> Measurement:
+        workload = next(each for each in self.workloads if each.key == key)
+        try:
+            with self.bench.memory_capped():
+                return contest.measure(workload, self.bench, self.rounds, self.compiles(workload))
+        except Exception as error:  # no memory for the inputs, say
+            return failed(workload, contest.reason(error))
+
+    def reset(self) -> bool:
+        """Free the last workload's memory. False if this process can no longer use the device.
+
+        After an illegal access or a device assertion, every CUDA call fails. After a failed graph
+        capture, drawing random numbers can.
+        """
+        gc.collect()
+        try:
+            torch.rand(1, device=self.bench.device)
+            self.bench.synchronize()
+            self.bench.release()
+        except RuntimeError:
+            return False
+        return True
+
+
+def prepare_process(threads: int) -> None:
     if mode.current is not mode.ORDINARY or os.environ.get("TRITON_INTERPRET", "0") != "0":
         raise PerfError("interpreter time is not throughput: unset TRITON_INTERPRET")
+    torch.set_num_threads(threads)
     # Freeing a large block makes glibc keep smaller ones, as in any program that has run a while.
     # Until then they are mapped afresh, and early workloads would pay for the page faults.
     torch.empty(31 * 2**20, dtype=torch.uint8)
-    return Run(environment, ceilings(bench, rounds), [], [])
 
 
 def measure_all(
-    run: Run,
-    workloads: Sequence[Workload],
-    bench: Bench,
-    path: Path,
-    *,
-    rounds: int,
-    deadline: float,
-    compiles: Callable[[Workload], bool],
+    run: Run, session: "Session | IsolatedSession", path: Path, deadline: float
 ) -> Iterator[Measurement]:
-    """No workload is started after `deadline`, on the clock of `time.monotonic`."""
-    run.left_out = [workload.key for workload in workloads]
-    documents.save(path, run)
-    for workload in workloads:
-        if time.monotonic() > deadline:
-            return
-        try:
-            with bench.memory_capped():
-                measurement = contest.measure(workload, bench, rounds, compiles(workload))
-            gc.collect()
-            bench.release()
-        except Exception as error:  # no memory for the inputs, say
-            names = workload.family, workload.name, workload.dtype_name, workload.size
-            failure = Timing(OURS, "failed", contest.reason(error))
-            measurement = Measurement(*names, "", 0, workload.ceiling, [failure])
+    """Time `run.left_out`. None is started after `deadline`, on the clock of `time.monotonic`."""
+    while run.left_out and time.monotonic() <= deadline:
+        measurement = session.measure(run.left_out[0])
         run.measurements.append(measurement)
-        run.left_out.remove(workload.key)
+        del run.left_out[0]
         documents.save(path, run)
         yield measurement
+        if not session.reset():
+            raise PerfError(
+                f"{measurement.key} left the device unusable; --resume carries on after it"
+            )

@@ -7,8 +7,7 @@ from perf import documents, workloads
 from perf.commands import main
 from perf.commands import run as run_command
 from perf.results import Run
-from perf.timing import session
-from tests.perf.samples import BriefBench, run, workload
+from tests.perf.samples import BriefBench, workload
 from tkernels.runtime import mode
 
 
@@ -67,9 +66,47 @@ def test_an_interrupted_run_keeps_what_it_has(out, monkeypatch):
 
 
 def test_nothing_starts_after_the_deadline(out):
-    options = {"rounds": 3, "deadline": 0, "compiles": bool}
-    assert not list(session.measure_all(run(), [workload()], BriefBench(), out, **options))
-    assert documents.load(out, Run).left_out == ["op/case:float32"]
+    assert on_cpu(out, "-w", "add/contiguous@1024:*", "--minutes", "1e-9") == 0
+    found = documents.load(out, Run)
+    assert (found.measurements, found.left_out) == ([], ["add/contiguous@1024:float32"])
+
+
+def test_a_resumed_run_times_only_the_rest_and_remembers_failures(out, monkeypatch):
+    declared = [workload(torch.clone, size=1), workload(size=2)]
+    monkeypatch.setattr(workloads, "declared", lambda: declared)
+    assert on_cpu(out, "-w", "*@1:*", "--resume", "--commit", "abc") == 1
+    first = documents.load(out, Run)
+    declared[0] = workload(size=1)  # it would now be right, if it were timed again
+    assert on_cpu(out, "--resume", "--commit", "abc") == 1
+    second = documents.load(out, Run)
+    assert [each.ours.status for each in second.measurements] == ["wrong", "ok"]
+    assert (second.measurements[0], second.ceilings) == (first.measurements[0], first.ceilings)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [(["--commit", "new"], "it has commit old"), (["--threads", "2"], "it has hardware CPU path")],
+)
+def test_a_run_is_not_resumed_elsewhere(out, monkeypatch, capsys, request, change, message):
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    monkeypatch.setattr(workloads, "declared", lambda: [workload()])
+    assert on_cpu(out, "--commit", "old") == 0
+    before = out.read_text()
+    assert on_cpu(out, "--commit", "old", "--resume", *change) == 2
+    assert message in capsys.readouterr().err
+    assert out.read_text() == before
+
+
+def test_resume_needs_a_file(capsys):
+    assert main(["run", "--device", "cpu", "--resume"]) == 2
+    assert "--resume needs --out" in capsys.readouterr().err
+
+
+def test_the_smallest_workloads(monkeypatch, capsys):
+    sized = [workload(size=n, inputs=lambda n=n: (torch.rand(n),)) for n in (9, 2, 5)]
+    monkeypatch.setattr(workloads, "declared", lambda: sized)
+    assert main(["run", "--smallest", "2", "--list"]) == 0
+    assert capsys.readouterr().out.split() == ["op/case@2:float32", "op/case@5:float32"]
 
 
 def test_another_file_is_not_overwritten(out, capsys):
