@@ -11,7 +11,7 @@ RUN := $(VENV)/bin/python
 needs = $(VENV)/.has-$(1)
 endif
 
-.PHONY: demo test lint docs gpu
+.PHONY: demo test lint docs gpu stamp
 
 demo: $(call needs,plot)
 	$(RUN) -m tkernels demo $(ARGS)
@@ -28,8 +28,12 @@ docs: $(call needs,test)
 	$(RUN) -m tests.docs.reference
 
 # Never installs: a machine with a GPU has its own torch, and may have no network.
+# With `exec`, a SIGTERM that make passes on reaches the program and not a shell.
 gpu:
-	$(or $(PYTHON),python3) -m tests.gpu.stages --results $(RESULTS) $(ARGS)
+	exec $(or $(PYTHON),python3) -m tools.gpu --results $(RESULTS) $(ARGS)
+
+stamp:
+	$(or $(PYTHON),python3) -m tools.gpu.stamp
 
 $(VENV)/.has-%: pyproject.toml
 	test -x $(RUN) || python3 -m venv $(VENV)

@@ -6,15 +6,15 @@ import sys
 from pathlib import Path
 
 
-def main(tool):
+def main(tool: str, *operators: str) -> None:
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
     program = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
     if program is None:
         sys.exit(f"compute-sanitizer is not on PATH or in {toolkit}, so nothing was checked")
     # torch's allocator hands out parts of large blocks, inside which an overrun would not show.
     os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
-    options = ["--tool", tool, "--error-exitcode", "1"]
-    os.execv(program, [program, *options, sys.executable, "-m", "tkernels", "check", "--small"])
+    check = [sys.executable, "-m", "tkernels", "check", "--small", *operators]
+    os.execv(program, [program, "--tool", tool, "--error-exitcode", "1", *check])
 
 
 if __name__ == "__main__":

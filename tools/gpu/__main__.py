@@ -1,0 +1,5 @@
+import sys
+
+from tools.gpu.cli import main
+
+sys.exit(main())
