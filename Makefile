@@ -25,7 +25,7 @@ lint: $(call needs,dev)
 	$(RUN) -m mypy
 
 docs: $(call needs,test)
-	$(RUN) -m tests.docs.reference
+	$(RUN) -m tools.reference
 
 # Never installs: a machine with a GPU has its own torch, and may have no network.
 # With `exec`, a SIGTERM that make passes on reaches the program and not a shell.

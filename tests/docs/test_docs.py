@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tkernels
-from tests.docs import reference
+from tools import reference
 
 pytest.importorskip("triton")
 ROOT = reference.PAGE.parents[1]

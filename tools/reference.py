@@ -3,11 +3,13 @@
 import inspect
 import re
 import textwrap
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import tkernels
 
-PAGE = Path(__file__).parents[2] / "docs" / "reference.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 
 _SECTIONS = {
     "Boxes": ("ops.boxes", "ops.nms"),
@@ -25,7 +27,7 @@ operators share, and [compat.md](compat.md) lists the adapters for other framewo
 """
 
 
-def documented():
+def documented() -> dict[str, Any]:
     found = {name: getattr(tkernels, name) for name in tkernels.__all__}
     return found | {
         f"testing.{x}": getattr(tkernels.testing, x)
@@ -33,14 +35,14 @@ def documented():
     }
 
 
-def _signature(name, value):
+def _signature(name: str, value: Any) -> str:
     signature = inspect.signature(value)
     bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
     text = f"{name}{signature.replace(parameters=bare, return_annotation=signature.empty)}"
     return textwrap.fill(text, 100, subsequent_indent=" " * (len(name) + 1))
 
 
-def _markdown(docstring):
+def _markdown(docstring: str) -> str:
     prose, mark, example = docstring.partition(">>>")
     prose, _, arguments = prose.partition("Args:\n")
     prose = re.sub(r"^([a-z_, ]+): ", r"- `\1`: ", prose, flags=re.M)
@@ -49,7 +51,7 @@ def _markdown(docstring):
     return "\n\n".join([*parts, f"```pycon\n{mark}{example}\n```"] if example else parts)
 
 
-def _members(packages):
+def _members(packages: Sequence[str]) -> Iterator[tuple[str, Any]]:
     """In the order of their source, with the types of results last."""
     for package in packages:
         inside = {
@@ -63,19 +65,19 @@ def _members(packages):
         yield from sorted(inside.items(), key=lambda item: order[item[0]])
 
 
-def page():
+def page() -> str:
     contents, body = ["| Subject | Names |", "|---|---|"], []
     for title, packages in _SECTIONS.items():
         members = dict(_members(packages))
         links = [f"[`{name}`](#{name.replace('.', '').lower()})" for name in members]
         contents.append(f"| {title} | {' '.join(links)} |")
         body.append(f"## {title}")
-        common = inspect.getdoc(inspect.getmodule(next(iter(members.values()))))
+        common = inspect.getdoc(inspect.getmodule(next(iter(members.values())))) or ""
         if remarks := common.partition("\n\n")[2]:
             body.append(_markdown(remarks))
         for name, value in members.items():
             signature = f"```python\n{_signature(name, value)}\n```"
-            body += [f"### {name}", signature, _markdown(inspect.getdoc(value))]
+            body += [f"### {name}", signature, _markdown(inspect.getdoc(value) or "")]
     return "\n\n".join([_HEAD.rstrip(), "\n".join(contents), *body]) + "\n"
 
 
