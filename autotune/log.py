@@ -83,9 +83,9 @@ def _lines(path: Path) -> list[tuple[str, Record]]:
     """Every line with its record, but for a last one that a kill has cut short."""
     if not path.exists():
         return []
-    raw, parsed = path.read_bytes(), []
+    parsed = []
     try:
-        lines = raw.decode(json.detect_encoding(raw)).splitlines(keepends=True)
+        lines = files.read_text(path).splitlines(keepends=True)
     except UnicodeError as error:
         raise UsageError(f"{path}: not a sweep log ({error})") from None
     for number, line in enumerate(lines, 1):

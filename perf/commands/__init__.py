@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m perf", description=perf.__doc__)
     subparsers = parser.add_subparsers(dest="command", required=True)
     try:
-        # Only the command asked for is imported: `compare` needs no torch, and `run` no plots.
+        # Only the command asked for is imported: `run` needs no library for plots.
         for name in [name for name in _COMMANDS if name in argv[:1]] or _COMMANDS:
             module = importlib.import_module(f"{__name__}.{name}")
             summary = (module.__doc__ or "").partition("\n")[0]

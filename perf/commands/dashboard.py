@@ -3,9 +3,10 @@
 import argparse
 from pathlib import Path
 
-from perf import documents, results, workloads
+from perf import results, workloads
 from perf.commands import options
 from perf.report import pages
+from tkernels.tuning import files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     runs = results.load_all(args.results)
-    documents.write_text(args.out, pages.dashboard(runs, workloads.declared()))
+    files.replace(args.out, pages.dashboard(runs, workloads.declared()))
     print(args.out)
     return 0

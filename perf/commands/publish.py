@@ -8,6 +8,7 @@ from perf import documents, results, workloads
 from perf.report import pages
 from perf.report.curves import all_curves, slug
 from perf.results import PUBLISHED, Run
+from tkernels.tuning import files
 
 PAGE = Path(__file__).parents[2] / "docs" / "performance.md"
 
@@ -24,7 +25,7 @@ def publish(new: Iterable[Run]) -> None:
     drawn = {curve.save(figures, "svg") for curve in all_curves(runs)}
     for stale in set(figures.glob("*.svg")) - drawn:
         stale.unlink()
-    documents.write_text(PAGE, pages.performance(runs, workloads.declared()))
+    files.replace(PAGE, pages.performance(runs, workloads.declared()))
     print(f"Wrote {PAGE}")
 
 

@@ -8,11 +8,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from perf import PerfError, documents
+from perf import PerfError
 from perf.workload import Workload
 from perf.workloads import boxes, scatter
 from perf.workloads.scenes import RETINANET, SSD300, Detector
 from tkernels.inputs import coco
+from tkernels.tuning.files import read_text
 
 _T = TypeVar("_T")
 _Box = tuple[str, list[float] | None]  # an image, and corners if the box has any area
@@ -28,8 +29,12 @@ def _fields(line: str) -> list[str]:
 
 def _table(path: Path, form: str, parse: Callable[[list[str]], _T]) -> list[_T]:
     """Comments, empty rows and headings without a digit are skipped."""
+    try:
+        lines = read_text(path).splitlines()
+    except UnicodeDecodeError as error:
+        raise PerfError(f"{path} is not text in UTF-8 or UTF-16 (byte {error.start})") from None
     rows: list[_T] = []
-    for number, line in enumerate(documents.read_text(path).splitlines(), 1):
+    for number, line in enumerate(lines, 1):
         text = line.partition("#")[0].strip().rstrip("".join(_SEPARATORS))
         if not any(_fields(text)) or not (rows or any(map(str.isdigit, text))):
             continue

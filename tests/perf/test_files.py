@@ -9,8 +9,8 @@ from perf import PerfError, documents
 from perf.results import Run
 from perf.timing import contest
 from perf.workloads import files
-from tests.perf.samples import BriefBench, measurement, run
 from tests.datasets import REAL
+from tests.perf.samples import BriefBench, measurement, run
 
 
 @pytest.fixture

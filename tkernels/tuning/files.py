@@ -1,7 +1,8 @@
 """Versioned JSON: parsed into typed records, and written whole or not at all.
 
 A release reads every format up to its own. Fields may be added, with defaults, and unknown ones
-are passed over; any other change needs a new `FORMAT` and a conversion here.
+are passed over; any other change needs a new `FORMAT` and a conversion here. `FORMAT` numbers the
+files of tuning; the benchmarks' files carry a name and a version of their own.
 """
 
 import contextlib
@@ -12,9 +13,9 @@ import json
 import os
 import types
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, Literal, TypeVar
 
 FORMAT = 1
 
@@ -24,6 +25,20 @@ _hints = functools.cache(typing.get_type_hints)
 
 class FormatError(ValueError):
     """A file cannot be understood. The message says why."""
+
+
+class FieldError(FormatError):
+    """The `value` at `where` is not what its annotation asks for."""
+
+    def __init__(self, where: str, wanted: str, value: Any) -> None:
+        super().__init__(f"{where} must be {wanted}, got {json.dumps(value)[:40]}")
+        self.where, self.value = where, value
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, -16 or -32, with or without a mark. Raises `UnicodeDecodeError` for anything else."""
+    data = path.read_bytes()
+    return data.decode(json.detect_encoding(data))
 
 
 def parse(text: str | bytes) -> dict[str, Any]:
@@ -40,39 +55,59 @@ def parse(text: str | bytes) -> dict[str, Any]:
     return document
 
 
-def build(kind: type[_T], value: Any, where: str) -> _T:
-    """`value`, as parsed from JSON, checked against an annotation and converted to it."""
+def build(
+    kind: type[_T], value: Any, where: str, allows: Callable[[float], bool] = lambda number: True
+) -> _T:
+    """`value`, as parsed from JSON, checked against an annotation and converted to it.
+
+    Args:
+        where: The value's place in the file, for messages.
+        allows: A further test for every number.
+    """
     origin, args = typing.get_origin(kind), typing.get_args(kind)
+    inner = functools.partial(build, allows=allows)
+
+    def expect(holds: bool, wanted: str) -> None:
+        if not holds:
+            raise FieldError(where, wanted, value)
+
     built: Any = value
-    if origin is types.UnionType:  # of plain types only
-        _expect(type(value) in args, where, str(kind), value)
+    if origin in (types.UnionType, typing.Union):  # of plain types, or of anything with None
+        built = inner(type(value) if type(value) in args else args[0], value, where)
+    elif origin is Literal:
+        expect(value in args, f"one of {args}")
     elif origin in (list, tuple, Sequence):
-        _expect(isinstance(value, list), where, "a list", value)
-        items = [build(args[0], item, f"{where}[{i}]") for i, item in enumerate(value)]
+        expect(isinstance(value, list), "a list")
+        items = [inner(args[0], item, f"{where}[{i}]") for i, item in enumerate(value)]
         built = tuple(items) if origin is tuple else items
-    elif origin is Mapping:
-        _expect(isinstance(value, dict), where, "an object", value)
-        built = {key: build(args[1], item, f"{where}.{key}") for key, item in value.items()}
+    elif origin in (dict, Mapping):
+        expect(isinstance(value, dict), "an object")
+        built = {key: inner(args[1], item, f"{where}.{key}") for key, item in value.items()}
     elif dataclasses.is_dataclass(kind):
-        _expect(isinstance(value, dict), where, "an object", value)
-        fields = {}
-        for field in dataclasses.fields(kind):
-            name = field.name
-            if name in value:
-                fields[name] = build(_hints(kind)[name], value[name], f"{where}.{name}")
-            elif field.default is field.default_factory:  # both MISSING
-                raise FormatError(f"{where}.{name} is missing")
-        built = kind(**fields)
+        expect(isinstance(value, dict), "an object")
+        names = [field.name for field in dataclasses.fields(kind) if field.name in value]
+        fields = {x: inner(_hints(kind)[x], value[x], f"{where}.{x}".lstrip(".")) for x in names}
+        built = _construct(kind, fields, where)
     else:
-        _expect(
-            type(value) is kind or (kind, type(value)) == (float, int), where, kind.__name__, value
-        )
+        expect(type(value) is kind or (kind, type(value)) == (float, int), kind.__name__)
+        expect(kind not in (int, float) or allows(value), "in range")
     return built
 
 
-def _expect(holds: bool, where: str, wanted: str, value: Any) -> None:
-    if not holds:
-        raise FormatError(f"{where} must be {wanted}, got {json.dumps(value)[:40]}")
+def _construct(kind: Any, fields: dict[str, Any], where: str) -> Any:
+    # A field has no default if these two are the same: both are then MISSING.
+    required = [x.name for x in dataclasses.fields(kind) if x.default is x.default_factory]
+    missing = [name for name in required if name not in fields]
+    if len(missing) == 1:
+        raise FormatError(f"{where}.{missing[0]} is missing".lstrip("."))
+    try:
+        if missing:
+            raise ValueError(f"missing {len(missing)} required fields: {', '.join(missing)}")
+        return kind(**fields)
+    except FormatError:
+        raise
+    except ValueError as error:
+        raise FormatError(f"{where or 'the file'}: {error}") from None
 
 
 def listing(name: str, items: Sequence[Any]) -> str:
@@ -99,15 +134,23 @@ def locked(path: Path, seconds: float = 30) -> Iterator[None]:
 
 
 def replace(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """Readers, and a kill at any moment, find the old file or the new. One writer at a time."""
     path = path.resolve()  # a link stays a link
+    if path.exists() and not path.is_file():  # renaming would replace even a device
+        raise OSError(errno.EINVAL, "Not a file", str(path))
     if path.exists() and not path.stat().st_mode & 0o222:  # renaming would not notice
         raise PermissionError(errno.EACCES, "Read-only file", str(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.new")
     try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
+        with draft.open("wb") as file:
+            yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

@@ -26,9 +26,12 @@ print(f"{gpu}, torch {torch.__version__}, Triton {triton.__version__}")
 """
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Exits 1 if anything failed, 2 for bad input, and 3 if the rest passed but work is left."""
-    start, parser = time.monotonic(), _parser()
+def main(argv: Sequence[str] | None = None, start: float | None = None) -> int:
+    """Exits 1 if anything failed, 2 for bad input, and 3 if the rest passed but work is left.
+
+    The call's minutes count from `start`, on the clock of `time.monotonic`.
+    """
+    start, parser = start or time.monotonic(), _parser()
     args = parser.parse_intermixed_args(argv)
     if unknown := set(args.stages) - set(STAGES):
         parser.error(f"no such stage: {', '.join(sorted(unknown))}")
@@ -49,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def describe_machine(rehearse: bool) -> str:
-    """Asked in another process: this one stays off the GPU, and starts without importing torch."""
+    """Asked in another process: this one stays off the GPU."""
     command = [sys.executable, "-c", _DESCRIBE, "cpu" if rehearse else "cuda"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:  # without a GPU the tests would all be skipped, and pass

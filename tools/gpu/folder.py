@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from perf import PerfError, documents
+from tkernels.tuning import files
 from tools.gpu import UsageError
 from tools.gpu.progress import FILE, Progress
 
@@ -59,16 +60,16 @@ def restore(folder: Path, archives: Sequence[Path], fresh: Progress) -> Progress
 
 def pack(folder: Path, archive: Path) -> None:
     """Safe while a stage writes, and a kill leaves the last archive whole."""
-    archive.parent.mkdir(parents=True, exist_ok=True)
-    draft = archive.with_name(f".{archive.name}.part")
-    with tarfile.open(draft, "w:gz", compresslevel=6) as packed:
+    with (
+        files.replacing(archive) as draft,
+        tarfile.open(fileobj=draft, mode="w:gz", compresslevel=6) as packed,
+    ):
         for path in _files(folder):
             with contextlib.suppress(FileNotFoundError):
                 member = packed.gettarinfo(path, f"./{path.relative_to(folder)}")
                 data = path.read_bytes()
                 member.size = len(data)  # it may have grown since
                 packed.addfile(member, io.BytesIO(data))
-    draft.replace(archive)
 
 
 def copy_newer(source: Path, target: Path, patterns: Sequence[str]) -> None:

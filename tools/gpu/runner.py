@@ -10,6 +10,7 @@ from pathlib import Path
 
 from perf import documents
 from perf.timing.commit import ROOT
+from tkernels.tuning import files
 from tools.gpu import folder, process, summary
 from tools.gpu.progress import FILE, Outcome, Progress
 from tools.gpu.stages import STAGES, Stage
@@ -66,7 +67,7 @@ class Runner:
 
     def save(self) -> None:
         documents.save(self.work / FILE, self.progress)
-        documents.write_text(self.work / "summary.txt", self.summary())
+        files.replace(self.work / "summary.txt", self.summary())
         folder.pack(self.work, self.results / folder.ARCHIVE)
         folder.copy_newer(self.work, self.results, self.loose)
 
