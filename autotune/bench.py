@@ -9,9 +9,9 @@ import torch
 import tkernels
 from autotune import calls
 from autotune.cases import Case
-from tkernels.runtime import mode
-from tkernels.runtime.plan import Gpu
+from tkernels.runtime.call import Gpu
 from tkernels.tuning import Config
+from tkernels.tuning.gpus import target_for
 from tkernels.tuning.trial import Trial
 
 _open: dict[Case, Trial] = {}  # at most one: each holds its inputs on the device
@@ -29,7 +29,7 @@ class Bench:
 
     def gpu(self) -> Gpu:
         with self.device() as device:
-            return mode.current.target(device).gpu
+            return target_for(device).gpu
 
     def screen(self, case: Case, config: Config) -> list[float]:
         with self._trial(case) as trial:
@@ -47,7 +47,7 @@ class Bench:
             if case not in _open:
                 _open.clear()
                 torch.cuda.empty_cache()
-                call, target = calls.make(case, device), mode.current.target(device)
+                call, target = calls.make(case, device), target_for(device)
                 configs = call.heuristics(target.gpu)
                 target = target._replace(configs=configs)
                 with torch.no_grad():

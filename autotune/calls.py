@@ -1,6 +1,5 @@
 """From a case to the operator call behind it, caught on its way to the kernels."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +10,9 @@ from autotune.cases import Case
 from autotune.grid import GRIDS
 from autotune.inputs import Inputs
 from tkernels.runtime import mode
-from tkernels.runtime.plan import Gpu, Plan
-from tkernels.tuning import Config
-from tkernels.tuning.layer import Layer
+from tkernels.runtime.call import Gpu
+from tkernels.runtime.plan import Plan
+from tkernels.tuning import Config, gpus
 
 
 @dataclass(frozen=True)
@@ -49,19 +48,13 @@ def sketch(case: Case) -> Call:
         return make(case, torch.device("meta"))
 
 
-class _Catching(Layer):
+class _Catching:
+    """An observer that keeps the calls which reach a case."""
+
     def __init__(self, case: Case) -> None:
-        super().__init__()
         self.calls: list[Call] = []
         self._case = case
 
-    def bind(self, planner: mode.Planner, device: torch.device) -> Callable[..., Any]:
-        run = self.below.bind(planner, device)
-        if self._case not in map(Case.of, planner(self.target(device).gpu).choices):
-            return run
-
-        def catch(*args: Any) -> Any:
+    def notice(self, planner: mode.Planner, device: torch.device, args: tuple[Any, ...]) -> None:
+        if self._case in map(Case.of, planner(gpus.target_for(device).gpu).choices):
             self.calls.append(Call(self._case, planner, args))
-            return run(*args)
-
-        return catch

@@ -11,7 +11,7 @@ import torch
 from autotune import UsageError
 from autotune.grid import GRIDS, Grid
 from tkernels.runtime import dtypes
-from tkernels.runtime.plan import Gpu
+from tkernels.runtime.call import Gpu
 from tkernels.tuning import Choice, catalog, files
 from tkernels.tuning.problem import Problem
 from tkernels.tuning.space import Sizes, spell

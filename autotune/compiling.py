@@ -12,7 +12,7 @@ from autotune import calls
 from autotune.cases import Case
 from autotune.worker import Failure, Worker
 from tkernels.runtime import compiler
-from tkernels.runtime.plan import Gpu
+from tkernels.runtime.call import Gpu
 from tkernels.testing import MachineCode
 from tkernels.tuning import Config
 
@@ -60,7 +60,7 @@ class Compilers:
         configs = [call.case.on(gpu).heuristic, *configs]
         futures = []
         for config, plan in zip(configs, call.plans(gpu, configs), strict=True):
-            key = tuple(compiler.specialisation(launch) for launch in plan.launches)
+            key = tuple(launch.signature for launch in plan.launches)
             if key not in self._futures:
                 self._futures[key] = self._threads.submit(self._compile, call.case, gpu, config)
             futures.append(self._futures[key])

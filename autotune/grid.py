@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from autotune import recipes
-from tkernels.ops.assignment.spaces import BLOCKS
+from tkernels.ops.matching.configs import HUNGARIAN_BLOCKS
 from tkernels.tuning.space import Sizes
 
 
@@ -61,7 +61,7 @@ GRIDS = {
     "assign": Grid(recipes.assign, {**_BOXES, "cols": (20, *_BOXES["cols"])}, (2, 12)),
     "augment": Grid(
         recipes.augment,
-        {"problems": (2, 12, 96, 768), "side": BLOCKS},
+        {"problems": (2, 12, 96, 768), "side": HUNGARIAN_BLOCKS},
         (1, 32),
         largest=2**19,
         complete=["side"],

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from autotune import UsageError
 from autotune.cases import Case
-from tkernels.runtime.plan import Gpu, Plan
+from tkernels.runtime.call import Gpu
+from tkernels.runtime.plan import Plan
 from tkernels.tuning import Config, files, provenance
 from tkernels.tuning.problem import Problem
 from tkernels.tuning.search import Outcome
@@ -35,6 +36,10 @@ class Subject:
         kernels = provenance.kernels_of(plan)
         version, digest = provenance.triton_version(), provenance.digest(kernels)
         return cls(case, *plan.gpu, version, kernels, digest)
+
+    def migrated(self) -> "Subject":
+        kernels, digest = provenance.migrated(self.kernels, self.kernel_hash)
+        return dataclasses.replace(self, kernels=kernels, kernel_hash=digest)
 
     @property
     def problem(self) -> Problem:
@@ -92,9 +97,12 @@ def _lines(path: Path) -> list[tuple[str, Record]]:
         if not line.strip() or _is_torn(line):
             continue
         try:
-            parsed.append((line.strip(), files.build(Record, files.parse(line), "record")))
+            record = files.build(Record, files.parse(line), "record")
         except files.FormatError as error:
             raise UsageError(f"{path}, line {number}: {error}") from None
+        parsed.append(
+            (line.strip(), dataclasses.replace(record, subject=record.subject.migrated()))
+        )
     return parsed
 
 

@@ -8,7 +8,7 @@ from autotune import calls
 from autotune.compiling import Compilers
 from autotune.log import PRUNE, Record, Subject
 from autotune.order import Event, Finished, Order
-from tkernels.runtime.plan import Gpu
+from tkernels.runtime.call import Gpu
 from tkernels.tuning.gpus import stand_in
 from tkernels.tuning.search import Outcome, one_line
 

@@ -5,6 +5,7 @@ import runpy
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,7 +13,6 @@ from autotune import UsageError, cases
 from autotune.cases import Case
 from tkernels.runtime import mode
 from tkernels.tuning import catalog, files, gpus
-from tkernels.tuning.layer import Layer
 
 
 @contextlib.contextmanager
@@ -20,7 +20,7 @@ def recording(path: Path) -> Iterator[None]:
     """Add to the shapes file at `path` as the calls come. Several processes may share it."""
     path = path.resolve()
     _add(path, [])  # a long run is not the way to learn that this fails
-    with mode.use(_Recording(path)):
+    with mode.use(_Recording(path), inherited=True):
         try:
             yield
         finally:
@@ -36,17 +36,15 @@ def run_script(script: Path, arguments: Sequence[str], path: Path) -> None:
         runpy.run_path(str(script), run_name="__main__")
 
 
-class _Recording(Layer):
-    """Calls run as they always do. Those on CPU tensors are planned too, as for a GPU."""
+class _Recording:
+    """An observer. Calls on CPU tensors are planned too, as for a GPU."""
 
     def __init__(self, path: Path) -> None:
-        super().__init__()
         self._path = path
         self._buckets: set[Case] = set()
 
-    def notice(self, planner: mode.Planner, device: torch.device) -> None:
-        super().notice(planner, device)
-        for case in map(Case.of, planner(gpus.target_for(self, device).gpu).choices):
+    def notice(self, planner: mode.Planner, device: torch.device, args: tuple[Any, ...]) -> None:
+        for case in map(Case.of, planner(gpus.target_for(device).gpu).choices):
             if case.objection() is None and _bucket(case) not in self._buckets:
                 self._buckets.update(map(_bucket, _add(self._path, [case])))
 

@@ -12,7 +12,7 @@ from autotune.order import Event, Finished, Order
 from autotune.prune import Pruned, subjects
 from autotune.results import Result
 from autotune.worker import Failure, Worker
-from tkernels.runtime.plan import Gpu
+from tkernels.runtime.call import Gpu
 from tkernels.tuning import Config, search
 from tkernels.tuning.gpus import INTERPRETER
 from tkernels.tuning.lookup import served_by

@@ -43,7 +43,9 @@ class Backend:
             return
         if self.name == "cuda":
             self._blocks.append([])
-            with mode.use(_Watched(self._blocks[-1], configs)):
+            with mode.use(
+                _Forced(self._blocks[-1], configs) if configs else _Watch(self._blocks[-1])
+            ):
                 yield
             return
         from tkernels import testing
@@ -54,29 +56,44 @@ class Backend:
 
     def audit(self):
         """Check the compiled code of what ran, for what running could not show."""
-        from tkernels.runtime import compiler
         from tkernels.testing import audit
 
         for recorded in self.launches:
-            key = compiler.specialisation(recorded.launch)
+            key = recorded.launch.signature
             if key not in _audited:
                 audit(recorded.compiled)
                 _audited.add(key)
 
 
-class _Watched(mode.Mode):
-    """The ordinary GPU path, noting each launch that it plans."""
+def _recorded(plan):
+    from tkernels.testing import RecordedLaunch
+
+    return [RecordedLaunch(launch, plan.gpu.arch) for launch in plan.launches]
+
+
+class _Watch:
+    """Notes the launches of calls that take the ordinary path to a GPU."""
+
+    def __init__(self, launches):
+        self._launches = launches
+
+    def notice(self, planner, device, args):
+        if device.type == "cuda":
+            self._launches += _recorded(planner(mode.ORDINARY.target(device).gpu))
+
+
+class _Forced(mode.Mode):
+    """Runs calls on a GPU with the given configurations, and notes their launches."""
+
+    is_shared, is_observed = True, False
 
     def __init__(self, launches, configs):
-        super().__init__()
         self._launches, self._configs = launches, configs
 
-    def bind(self, planner, device):
-        from tkernels.testing import RecordedLaunch
+    def stand_in(self, device):
+        target = mode.ORDINARY.target(device)
+        return target and target._replace(configs=self._configs)
 
-        def watched(gpu):
-            plan = planner(gpu, **self._configs)
-            self._launches += [RecordedLaunch(launch, gpu.arch) for launch in plan.launches]
-            return plan
-
-        return super().bind(watched, device)
+    def run(self, plan, args):
+        self._launches += _recorded(plan)
+        return mode.launcher_for(plan.device).replay(plan)(*args)

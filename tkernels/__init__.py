@@ -3,8 +3,7 @@
 import importlib
 from types import ModuleType
 
-from tkernels.ops.assignment.api import linear_assignment
-from tkernels.ops.boxes.api import assign_boxes, box_iou, box_iou_loss
+from tkernels.ops.boxes.api import Kept, box_iou, box_iou_loss, nms
 from tkernels.ops.elementwise.api import (
     add,
     atan2,
@@ -34,8 +33,14 @@ from tkernels.ops.elementwise.api import (
     squared_difference,
     sub,
 )
-from tkernels.ops.matching.api import Assignment, Matching, argmax_match, bipartite_match
-from tkernels.ops.nms.api import Kept, nms
+from tkernels.ops.matching.api import (
+    Assignment,
+    Matching,
+    argmax_match,
+    assign_boxes,
+    bipartite_match,
+    linear_assignment,
+)
 from tkernels.ops.scatter.api import (
     Extremes,
     scatter,

@@ -12,8 +12,8 @@ import tkernels
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 
 _SECTIONS = {
-    "Boxes": ("ops.boxes", "ops.nms"),
-    "Matching and assignment": ("ops.matching", "ops.assignment"),
+    "Boxes": ("ops.boxes",),
+    "Matching and assignment": ("ops.matching",),
     "Scatter and segments": ("ops.scatter",),
     "Elementwise": ("ops.elementwise",),
     "Tuning and testing": ("tuning", "testing"),

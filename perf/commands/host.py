@@ -10,15 +10,19 @@ import torch
 from perf import workloads
 from perf.commands import options
 from perf.report import tables, terminal, units
-from perf.results import Run
+from perf.results import Measurement, Run
 from perf.timing import contest, environment
 from perf.timing.benches import Bench
 from perf.workloads import host
+from tkernels.runtime.mode import has_triton
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("calls", nargs="*", help="such as add or '*-repeated'; default: all")
     options.add_rounds(parser, 100)
+    parser.add_argument(
+        "--shapes", type=int, default=20_000, help="how many to watch memory over; 0 for none"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -32,7 +36,8 @@ def run(args: argparse.Namespace) -> int:
             "tkernels": units.seconds(each.ours.median()),
             "Spread": units.percent(each.ours.spread()),
             host.YARDSTICK.name: units.seconds(each.rivals[0].median()),
-            "Ratio": units.times((speedup := each.speedup(each.rivals[0])) and 1 / speedup),
+            "Ratio": _ratio(each, 0),
+            "Over a repeated shape": _ratio(each, 1) if len(each.rivals) > 1 else "",
             "Note": each.ours.note,
         }
         for each in found
@@ -41,4 +46,23 @@ def run(args: argparse.Namespace) -> int:
     terminal.show(rows, f"Host cost of one call on {result.environment.cpu}")
     judged = tables.judge(chosen, {each.key: (result, each) for each in found})
     terminal.show(tables.target_rows(judged), "Targets")
+    if args.shapes and has_triton():
+        calls = [name for name in host.CALLS if f"{name}-new-shape" in names]
+        terminal.show(_growth(calls, args.shapes), f"Left behind by {args.shapes:,} new shapes")
     return 1 if any(each.is_broken for each in found) else 0
+
+
+def _ratio(measurement: Measurement, rival: int) -> str:
+    speedup = measurement.speedup(measurement.rivals[rival])
+    return units.times(speedup and 1 / speedup)
+
+
+def _growth(calls: list[str], shapes: int) -> list[dict[str, str]]:
+    from perf.timing.stub import Stub
+
+    with Stub().installed():
+        found = {name: host.growth(host.CALLS[name], shapes) for name in calls}
+    return [
+        {"Call": name, "Live objects": f"{objects:+}", "Memory blocks": f"{blocks:+}"}
+        for name, (objects, blocks) in found.items()
+    ]

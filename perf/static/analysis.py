@@ -11,8 +11,9 @@ from perf.static.census import Census
 from perf.static.figures import Counts, Figures, Kernel
 from perf.static.paths import Flow
 from perf.workload import Workload
+from tkernels.runtime.arguments import leaves
 from tkernels.runtime.compiler import compile_launch
-from tkernels.runtime.plan import Launch, Operand, Plan, leaves
+from tkernels.runtime.plan import Launch, Operand, Plan
 from tkernels.testing import MachineCode, record
 
 _WARP = 32
@@ -35,8 +36,8 @@ def _traffic(plan: Plan) -> Iterator[int]:
     """Every step is taken to pass once over each tensor it is given; twice if it updates it."""
     for step in plan.steps:
         given = leaves(step.args) if isinstance(step, Launch) else (*step.writes, *step.reads)
-        for slot, operand in {x.slot: x for x in given if isinstance(x, Operand)}.items():
-            yield _nbytes(operand) * (2 if slot in plan.mutated else 1)
+        for number, operand in {x.number: x for x in given if isinstance(x, Operand)}.items():
+            yield _nbytes(operand) * (2 if number in plan.mutated else 1)
 
 
 def _issued(plans: list[Plan]) -> float | None:

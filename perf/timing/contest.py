@@ -14,9 +14,9 @@ from perf import tensors
 from perf.results import COMPILED, Measurement, Status, Timing
 from perf.timing.benches import Bench
 from perf.timing.judge import Judge
-from perf.timing.stub import Stub
 from perf.workload import Contender, Inputs, Workload
 from tkernels.runtime import dtypes
+from tkernels.runtime.mode import has_triton
 from tkernels.tuning.copies import copy_tensors
 
 _SLOW_SECONDS = 0.1
@@ -134,12 +134,15 @@ def _check(judge: Judge, inputs: Inputs, ours: _Entrant, rivals: list[_Entrant])
 
 
 def measure(workload: Workload, bench: Bench, rounds: int, compiled: bool = True) -> Measurement:
-    contender, stub = workload.ours, Stub()
+    contenders, stub = [workload.ours, *workload.rivals], None
     if workload.stubbed:
-        bench, contender = Bench(), replace(contender, needs="triton", context=stub.installed)
-    ours, *rivals = entrants = [
-        _Entrant(workload, each, bench) for each in (contender, *workload.rivals)
-    ]
+        bench, contenders[0] = Bench(), replace(workload.ours, needs="triton")
+    if workload.stubbed and has_triton():
+        from perf.timing.stub import Stub
+
+        stub = Stub()
+        contenders = [replace(each, context=stub.installed) for each in contenders]
+    ours, *rivals = entrants = [_Entrant(workload, each, bench) for each in contenders]
     for rival in rivals:
         if rival.contender.name == COMPILED and rival.running and not compiled:
             rival.retire("skipped", "left out of this run")
@@ -151,7 +154,7 @@ def measure(workload: Workload, bench: Bench, rounds: int, compiled: bool = True
     for entrant in running():
         entrant.start(inputs)
     if workload.stubbed:  # there is no result to check
-        if ours.running and not stub.loaded:
+        if stub is not None and ours.running and not stub.is_reached:
             ours.retire("wrong", "it never reached the launcher")
     elif running():
         _check(Judge(workload, inputs, bench), inputs, ours, rivals)

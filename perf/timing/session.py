@@ -92,7 +92,7 @@ class Session:
 
 
 def prepare_process(threads: int) -> None:
-    if mode.current is not mode.ORDINARY or os.environ.get("TRITON_INTERPRET", "0") != "0":
+    if mode.current() is not mode.ORDINARY or os.environ.get("TRITON_INTERPRET", "0") != "0":
         raise PerfError("interpreter time is not throughput: unset TRITON_INTERPRET")
     torch.set_num_threads(threads)
     # Freeing a large block makes glibc keep smaller ones, as in any program that has run a while.

@@ -1,57 +1,41 @@
-"""The whole host path of a GPU call, on CPU tensors, up to a launch that does nothing."""
+"""The whole host path of a GPU call, on CPU tensors, up to launches that do nothing."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 
-from tkernels.runtime import mode
-from tkernels.runtime.plan import Gpu
+from tkernels.runtime.call import launchers
+from tkernels.runtime.launcher import Launcher, Loaded
+from tkernels.tuning.gpus import stand_in
 
-_GPU = Gpu("stub", 90, 132)
+_CPU = torch.device("cpu")
+
 _DRIVER = SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda device: 0)
 
 
-class _IdleKernel:
-    function = packed_metadata = None
-
-    def _init_handles(self) -> None:
-        """There is no device to load it onto."""
-
-    @staticmethod
-    def run(*args: Any, stream: int | None = None) -> None:
-        """Stands where Triton's launcher would pass the arguments to the driver."""
-
-    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
-        return self.run
+def idle(*args: Any) -> None:
+    """Stands where a kernel, or one of torch's fills, copies or sorts, would go to the driver."""
 
 
-class Stub(mode.Mode):
+class Stub(Launcher):
     """Kernels are still compiled and looked up. Results are allocated and never written."""
 
-    loaded = 0  # kernels
+    def __init__(self) -> None:
+        super().__init__(_CPU, stand_in(90), _DRIVER)
+        self.torch_step, self.is_reached = idle, False
 
-    def takes(self, device: torch.device) -> bool:
-        return True
+    def load(self, kernel: Any) -> Loaded:
+        self.is_reached = True
+        return idle, None, None
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        from tkernels.runtime import compiler, launcher
-
-        compile_launch = compiler.compile_launch
-
-        def compile_idle(launch: Any, arch: int | str, device: int | None = None) -> _IdleKernel:
-            compile_launch(launch, arch)
-            self.loaded += 1
-            return _IdleKernel()
-
-        driver = SimpleNamespace(active=_DRIVER)
-        with (
-            mock.patch.multiple(launcher, driver=driver, describe=lambda device: _GPU),
-            mock.patch.object(compiler, "compile_launch", compile_idle),
-            mode.use(self),
-        ):
+        """CPU tensors take the path of GPU tensors, in every thread."""
+        launchers[_CPU] = self
+        try:
             yield
+        finally:
+            del launchers[_CPU]

@@ -16,7 +16,7 @@ from perf.rivals import excuses
 from perf.static.model import INSTRUCTIONS_PER_BYTE
 from perf.targets import LEVEL, Goal, Share, Speedup
 from perf.workload import BOTH, GPU, Contender, Inputs, Workload, and_compiled
-from tkernels.ops.elementwise.table import PREDICATES
+from tkernels.ops.elementwise.definitions import PREDICATES
 
 _workload = functools.partial(Workload, family="elementwise", excerpt=excerpts.of_elements)
 _TORCH = ("torch",)

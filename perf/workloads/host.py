@@ -1,58 +1,114 @@
 """What a call costs in Python, with the launch stubbed, against a tiny `torch.add` on the CPU."""
 
 import functools
+import gc
 import itertools
+import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 import tkernels
 from perf.targets import Goal, Speedup
 from perf.workload import BOTH, Contender, Inputs, Workload
-from tkernels.runtime.mode import PLAN_CACHE_SIZE
+from tkernels.runtime.layout import MEMO_SIZE
 
 YARDSTICK = Contender("torch.add", torch.add, prepare=lambda *_: (torch.ones(16), torch.ones(16)))
+SAME_SHAPE = "a repeated shape"
 REPEATED = Goal(
     "Host cost of a repeated `add`", (Speedup(1 / 4, (YARDSTICK.name,), "wall"),), needs_gpu=False
 )
+SMALLEST = 65
 
 _empty = torch.empty  # no kernel runs, so no value is read
 
-# Each call, and its arguments for a size.
-_CALLS: dict[str, tuple[Callable[..., Any], Callable[[int], Inputs]]] = {
-    "add/tensors": (tkernels.add, lambda n: (_empty(n), _empty(n))),
-    "mul/number": (tkernels.mul, lambda n: (_empty(n), 0.5)),
-    "lt/broadcast": (tkernels.lt, lambda n: (_empty(n, 1), _empty(4))),
-    "box_iou/matrix": (tkernels.box_iou, lambda n: (_empty(2, 4), _empty(n, 4))),
-    "assign_boxes/image": (tkernels.assign_boxes, lambda n: (_empty(2, 4), _empty(n, 4))),
-    "bipartite_match/matrix": (tkernels.bipartite_match, lambda n: (_empty(2, n),)),
-    "scatter/sum": (tkernels.scatter, lambda n: (_empty(n), torch.zeros(n, dtype=torch.int), 0, 4)),
+
+class HostCall(NamedTuple):
+    function: Callable[..., Any]
+    arguments: Callable[[int], Inputs]  # of a different shape for each size
+    launches: int  # with torch's own operators
+
+
+def _edges(n: int) -> Inputs:
+    return _empty(n), _empty(n, dtype=torch.int), 0, 4
+
+
+def _listed(n: int) -> Inputs:
+    return [_empty(1 + n * step % 23, 4) for step in range(1, 9)], _empty(n, 4)
+
+
+CALLS = {
+    "add/tensors": HostCall(tkernels.add, lambda n: (_empty(n), _empty(n)), 1),
+    "mul/number": HostCall(tkernels.mul, lambda n: (_empty(n), 0.5), 1),
+    "lt/broadcast": HostCall(tkernels.lt, lambda n: (_empty(n, 1), _empty(4)), 1),
+    "box_iou/matrix": HostCall(tkernels.box_iou, lambda n: (_empty(2, 4), _empty(n, 4)), 1),
+    "nms/image": HostCall(tkernels.nms, lambda n: (_empty(n, 4), _empty(n), 0.5), 5),
+    "assign_boxes/image": HostCall(
+        tkernels.assign_boxes, lambda n: (_empty(2, 4), _empty(n, 4)), 1
+    ),
+    "assign_boxes/list": HostCall(tkernels.assign_boxes, _listed, 8),
+    "bipartite_match/matrix": HostCall(tkernels.bipartite_match, lambda n: (_empty(2, n),), 3),
+    "linear_assignment/matrix": HostCall(
+        tkernels.linear_assignment, lambda n: (_empty(2 + n // 4096, 1 + n % 4096),), 1
+    ),
+    "scatter/sum": HostCall(tkernels.scatter, _edges, 2),
+    "scatter_max/edges": HostCall(tkernels.scatter_max, _edges, 3),
 }
-_SMALLEST = 65
 
 
-def _shapes(arguments: Callable[[int], Inputs]) -> Inputs:
-    """More than the plan cache holds, so that each has been forgotten when it comes round again."""
-    sizes = range(_SMALLEST, _SMALLEST + PLAN_CACHE_SIZE + 1)
-    return (itertools.cycle([arguments(size) for size in sizes]),)
+def _shapes(arguments: Callable[[int], Inputs], count: int) -> Inputs:
+    return (itertools.cycle([arguments(size) for size in range(SMALLEST, SMALLEST + count)]),)
 
 
 def _next_shape(function: Callable[..., Any], shapes: Iterator[Inputs]) -> Any:
     return function(*next(shapes))
 
 
+def growth(call: HostCall, shapes: int) -> tuple[int, int]:
+    """The live objects and memory blocks that so many new shapes leave behind, under a stub.
+
+    Other shapes go first, which fill the memos and load every kernel.
+    """
+
+    def live_after(sizes: range) -> tuple[int, int]:
+        for size in sizes:
+            call.function(*call.arguments(size))
+        gc.collect()
+        return len(gc.get_objects()), sys.getallocatedblocks()
+
+    end = SMALLEST + shapes
+    live_after(range(SMALLEST, end, 97))
+    before, after = live_after(range(end, end + 4 * MEMO_SIZE)), live_after(range(SMALLEST, end))
+    return after[0] - before[0], after[1] - before[1]
+
+
+def _new_shape_goal(name: str, launches: int) -> Goal:
+    against_torch = Speedup(1 / (8 + 3 * (launches - 1)), (YARDSTICK.name,), "wall")
+    targets = Speedup(1 / 2, (SAME_SHAPE,), "wall"), against_torch
+    return Goal(f"Host cost of a new shape: `{name}`", targets, needs_gpu=False)
+
+
 def workloads() -> Iterator[Workload]:
-    host = functools.partial(Workload, family="host", rivals=(YARDSTICK,), quick=BOTH, stubbed=True)
-    for name, (function, arguments) in _CALLS.items():
+    host = functools.partial(Workload, family="host", quick=BOTH, stubbed=True)
+    for name, (function, arguments, launches) in CALLS.items():
         yield host(
             name=f"{name}-repeated",
-            inputs=functools.partial(arguments, _SMALLEST),
+            inputs=functools.partial(arguments, SMALLEST),
             run=function,
+            rivals=(YARDSTICK,),
             goal=REPEATED if function is tkernels.add else None,
         )
+        run = functools.partial(_next_shape, function)
         yield host(
             name=f"{name}-new-shape",
-            inputs=functools.partial(_shapes, arguments),
-            run=functools.partial(_next_shape, function),
+            # More than any memo holds, so each has been forgotten when it comes round again.
+            inputs=functools.partial(_shapes, arguments, MEMO_SIZE + 1),
+            run=run,
+            rivals=(YARDSTICK, Contender(SAME_SHAPE, run, prepare=_one_shape(arguments))),
+            goal=_new_shape_goal(name, launches),
         )
+
+
+def _one_shape(arguments: Callable[[int], Inputs]) -> Callable[..., Inputs]:
+    return lambda *_: _shapes(arguments, 1)

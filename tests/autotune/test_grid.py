@@ -10,7 +10,6 @@ from autotune import calls, cases
 from autotune.grid import GRIDS
 from autotune.inputs import Inputs
 from tests.tuning.fixtures import entry
-from tkernels.runtime import compiler
 from tkernels.tuning import Space, catalog
 from tkernels.tuning.gpus import stand_in
 from tkernels.tuning.lookup import served_by
@@ -62,7 +61,7 @@ def test_configurations_of_one_form_share_their_compilations(name):
     space, compiled = case.on(GPU).space, collections.defaultdict(set)
     configs = space.candidates()
     for config, plan in zip(configs, calls.sketch(case).plans(GPU, configs), strict=True):
-        kernels = frozenset(map(compiler.specialisation, plan.launches))
+        kernels = frozenset(launch.signature for launch in plan.launches)
         compiled[space.form(config, **case.sizes)].add(kernels)
     assert {len(each) for each in compiled.values()} == {1}
 

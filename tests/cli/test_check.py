@@ -4,8 +4,8 @@ import torch
 import tkernels
 from tkernels import cli
 from tkernels.cli import main
-from tkernels.cli.check.cases import CASES
 from tkernels.runtime import mode
+from tkernels.testing.check.cases import CASES
 
 pytestmark = pytest.mark.kernel
 
@@ -26,7 +26,7 @@ def test_every_dtype_passes(operators):
 
 def test_compiled_code_is_checked_on_large_inputs(monkeypatch, capsys):
     monkeypatch.setattr(
-        tkernels, "eq", lambda a, b: tkernels.ne(a, b) ^ (mode.current is mode.ORDINARY)
+        tkernels, "eq", lambda a, b: tkernels.ne(a, b) ^ (mode.current() is mode.ORDINARY)
     )
     assert main(["check", "--compiled", "add", "eq"]) == 1
     report = capsys.readouterr().out
@@ -51,7 +51,7 @@ def crash(a, b):
 )
 def test_a_fault_is_reported_and_the_rest_still_run(monkeypatch, capsys, faulty, complaint):
     def add(a, b):
-        is_reference = mode.current is mode.ORDINARY and a.is_cpu
+        is_reference = mode.current() is mode.ORDINARY and a.is_cpu
         return a + b if is_reference else faulty(a, b)
 
     monkeypatch.setattr(tkernels, "add", add)

@@ -7,7 +7,7 @@ from tests.support import assert_equal, boxes
 from tkernels.compat.torchvision import batched_nms, nms
 
 
-@pytest.mark.parametrize("n", [0, 20])
+@pytest.mark.parametrize("n", [pytest.param(0, marks=pytest.mark.may_launch_nothing), 20])
 def test_nms(backend, n):
     box, scores = boxes(n), torch.randn(n)
     assert_equal(backend(nms, box, scores, 0.25), torchvision.ops.nms(box, scores, 0.25))
@@ -26,11 +26,11 @@ def test_batched_nms(backend, categories):
 
 
 @pytest.mark.kernel
-def test_counts_of_boxes_share_plans():
+def test_counts_of_boxes_share_kernels():
     with tkernels.testing.record(compile=False) as launches:
         for n in range(33, 129):
             batched_nms(boxes(n), torch.rand(n), torch.zeros(n), 0.5)
-    assert len({id(plan) for plan in launches.plans}) == 2
+    assert len({each.launch.signature for each in launches}) == 4
 
 
 def test_refusals():

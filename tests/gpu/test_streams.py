@@ -5,7 +5,7 @@ import torch
 
 import tkernels
 from tests.rules.cases import each, make
-from tkernels.cli.check.verdict import differences, differentiable_inputs, outputs
+from tkernels.testing.check.verdict import differences, differentiable_inputs, outputs
 
 pytestmark = pytest.mark.cuda
 SIZE = 300

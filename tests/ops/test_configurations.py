@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import tkernels
-from tests.ops.boxes.test_assign import coarse
 from tests.ops.boxes.test_gradients import differentiate
+from tests.ops.matching.test_assign_boxes import coarse
 from tests.ops.matching.test_bipartite import tie_heavy
 from tests.ops.scatter.serial import values
 from tests.ops.scatter.test_strategies import colliding

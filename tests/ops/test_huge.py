@@ -8,8 +8,8 @@ import pytest
 
 import tkernels
 from tests.support import meta, meta_indices
-from tkernels.cli.check.verdict import outputs
 from tkernels.runtime.plan import Operand
+from tkernels.testing.check.verdict import outputs
 
 pytestmark = pytest.mark.kernel
 interpreter = pytest.importorskip("tkernels.testing.interpreter")
@@ -21,16 +21,18 @@ class Nowhere:
     """Stands in for the interpreter's memory. It checks each address and keeps no value."""
 
     def __init__(self, plan):
-        self.operands = {x.slot: x for x in (*plan.arguments, *plan.buffers) if type(x) is Operand}
+        self.operands = {
+            x.number: x for x in (*plan.arguments, *plan.buffers) if type(x) is Operand
+        }
         self.furthest, self.room = 0, np.zeros(2**18, np.uint64)
 
-    def pointer(self, slot):
-        return (2 * slot + 1) << (TAG - 1)
+    def pointer(self, number):
+        return (2 * number + 1) << (TAG - 1)
 
     def load(self, program, pointers, mask, *_):
         if (active := pointers[mask].astype(np.int64)).size:
             operand = self.operands[active[0] >> TAG]
-            offsets = (active - self.pointer(operand.slot)) // operand.dtype.itemsize
+            offsets = (active - self.pointer(operand.number)) // operand.dtype.itemsize
             assert 0 <= offsets.min() <= offsets.max() < operand.extent, operand
             self.furthest = max(self.furthest, offsets.max())
         self.room[: pointers.size] = 0
@@ -99,7 +101,7 @@ def test_the_last_programs_stay_in_bounds(name):
     for plan in launches.plans:
         memory = Nowhere(plan)
         for launch in plan.launches:
-            interpreter._Run(launch, [1] * len(plan.arguments), memory, LastPrograms()).start()
+            interpreter._Run(launch, memory, LastPrograms()).start()
         assert memory.furthest >= 2**31
 
 

@@ -133,7 +133,7 @@ def test_no_gpu_is_an_error_and_not_a_cpu_run(monkeypatch, capsys):
 
 @pytest.mark.kernel
 def test_host_cost(capsys):
-    assert main(["host", "add", "--rounds", "3"]) == 0
+    assert main(["host", "add", "--rounds", "3", "--shapes", "500"]) == 0
     printed = capsys.readouterr().out
     for text in ("add/tensors-repeated", "add/tensors-new-shape", "within 4x of torch.add"):
         assert text in printed

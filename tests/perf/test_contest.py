@@ -10,7 +10,7 @@ from perf.results import COMPILED
 from perf.timing import contest
 from perf.workload import Contender
 from tests.perf.samples import BriefBench, workload
-from tkernels.runtime import mode
+from tkernels.runtime.call import launchers
 from tkernels.tuning.copies import copy_tensors
 
 RIGHT = Contender("torch", torch.neg)
@@ -143,12 +143,12 @@ def test_a_greedy_contender_gets_an_error_instead_of_the_machine():
 
 @pytest.mark.kernel
 def test_a_stubbed_call_goes_to_the_launcher_and_not_to_the_cpu_path(monkeypatch):
-    from perf.timing.stub import _IdleKernel
+    from perf.timing import stub
 
     launches = []
-    monkeypatch.setattr(_IdleKernel, "run", staticmethod(lambda *args: launches.append(args)))
+    monkeypatch.setattr(stub, "idle", lambda *args: launches.append(args))
     found = measure(workload(lambda x: tkernels.add(x, x), stubbed=True))
     assert statuses(found) == ["ok", "ok"]
     assert len(launches) > 4
-    assert mode.current is mode.ORDINARY
+    assert torch.device("cpu") not in launchers
     assert measure(workload(torch.neg, stubbed=True)).ours.note == "it never reached the launcher"

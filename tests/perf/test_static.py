@@ -19,7 +19,7 @@ pytest.importorskip("triton")
 
 from perf.static.analysis import Recording
 from perf.static.paths import Flow
-from tkernels.runtime.plan import Plan
+from tkernels.runtime.plan import Tracer
 from tkernels.testing import MachineCode
 from tkernels.tuning.provenance import triton_version
 
@@ -88,13 +88,15 @@ def test_lists_are_counted_with_the_operators_that_pad_them(case, launches):
 
 def test_a_kernel_that_loses_its_vectors_fails(recorded, monkeypatch, capsys):
     assert main(ADD) == 0
-    launch = Plan.launch
+    launch = Tracer.launch
 
-    def misaligned(plan, kernel, programs, out, *rest, **options):
+    def misaligned(call, *arguments):
+        launch(call, *arguments)
+        out, *rest = call.plan.steps[-1].args
         out = out._replace(ptr=dataclasses.replace(out.ptr, aligned=False))
-        launch(plan, kernel, programs, out, *rest, **options)
+        call.plan.steps[-1] = dataclasses.replace(call.plan.steps[-1], args=(out, *rest))
 
-    monkeypatch.setattr(Plan, "launch", misaligned)
+    monkeypatch.setattr(Tracer, "launch", misaligned)
     assert main(ADD) == 1
     printed = capsys.readouterr().out
     assert "store_bits is 32, and the limit is 128" in printed

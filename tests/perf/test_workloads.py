@@ -12,7 +12,7 @@ from perf.timing import contest
 from perf.workloads import boxes, host, scatter, scenes
 from tests.perf.samples import BriefBench
 from tkernels.inputs.boxes import random_boxes
-from tkernels.runtime.mode import PLAN_CACHE_SIZE
+from tkernels.runtime.layout import MEMO_SIZE
 
 DECLARED = {each.key: each for each in workloads.declared()}
 FEW_ANCHORS = scenes.SSD300._replace(anchors=lambda: scenes.SSD300.anchors()[::20])
@@ -171,9 +171,9 @@ def test_sparse_overlaps_are_mostly_zero_and_dense_ones_never():
     assert zeros("dense") == 0
 
 
-def test_a_new_shape_is_never_in_the_plan_cache():
+def test_a_new_shape_is_in_no_memo():
     (shapes,) = workloads.select(list(host.workloads()), patterns=["add/*new*"])[0].build("cpu")
-    assert len({next(shapes)[0].shape for _ in range(PLAN_CACHE_SIZE + 1)}) > PLAN_CACHE_SIZE
+    assert len({next(shapes)[0].shape for _ in range(MEMO_SIZE + 1)}) > MEMO_SIZE
 
 
 def test_filters():

@@ -84,8 +84,8 @@ def _save(value, name):
 
 def replays():
     """The cases of `tkernels check`, forward and backward."""
-    cases = pkgutil.resolve_name("tkernels.cli.check.cases:CASES")
-    verdict = pkgutil.resolve_name("tkernels.cli.check.verdict")
+    cases = pkgutil.resolve_name("tkernels.testing.check.cases:CASES")
+    verdict = pkgutil.resolve_name("tkernels.testing.check.verdict")
     with _Recorder() as recorder:
         for case in cases:
             # The gradient of logsumexp has a term that only half precision uses.

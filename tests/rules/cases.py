@@ -4,8 +4,11 @@ import pytest
 import torch
 
 import tkernels
-from tkernels.cli.check.cases import CASES
-from tkernels.cli.check.verdict import differences, differentiable_inputs, outputs
+
+pytest.importorskip("triton")
+
+from tkernels.testing.check.cases import CASES
+from tkernels.testing.check.verdict import differences, differentiable_inputs, outputs
 
 THOROUGH = pytest.mark.thorough
 PLAINEST = [case for case in CASES if not case.form]

@@ -8,11 +8,9 @@ import torch
 import tkernels
 from tests.rules.cases import CASES, each, is_plain, is_typical, make
 from tests.support import meta, meta_indices
-from tkernels.cli.check.verdict import faults, outputs
-from tkernels.runtime import mode, wrapper
+from tkernels.testing.check.verdict import faults, outputs
 
 pytestmark = pytest.mark.kernel
-compiler = pytest.importorskip("tkernels.runtime.compiler")
 
 SHAPED = [*filter(is_typical, CASES)]
 
@@ -31,7 +29,7 @@ def test_sizes_1_to_500_compile_each_kernel_at_most_12_times(case):
     for n in range(1, 501):
         for position, plan in enumerate(launched(case, n).plans):
             for launch in plan.launches:
-                variants[position, launch.name].add(compiler.specialisation(launch))
+                variants[position, launch.name].add(launch.signature)
     assert {name: len(found) for name, found in variants.items() if len(found) > 12} == {}
 
 
@@ -65,7 +63,7 @@ def test_every_size_may_change_at_once(name):
         for each_launch in launches:  # one kernel may serve two steps of a call
             seen[each_launch.name] += 1
             step = each_launch.name, seen[each_launch.name]
-            variants[step].add(compiler.specialisation(each_launch.launch))
+            variants[step].add(each_launch.launch.signature)
     assert {step: len(found) for step, found in variants.items() if len(found) > 12} == {}
 
 
@@ -76,27 +74,7 @@ def test_numbers_are_not_compiled_in():
             tkernels.argmax_match(meta(3, 9), number, 1 / number)
             tkernels.nms(meta(9, 4), meta(9), 1 / number)
             tkernels.box_iou(meta(9, 4), meta(9, 4), mode="ciou", offset=number, eps=1 / number)
-    assert len({compiler.specialisation(each.launch) for each in launches}) == len(launches) / 5
-
-
-def test_new_sizes_leave_every_cache_bounded(monkeypatch):
-    monkeypatch.setattr(mode, "PLAN_CACHE_SIZE", 50)
-
-    def sizes_of_caches(sizes):
-        for n in sizes:
-            tkernels.box_iou(meta(7, 4), meta(n, 4))
-            tkernels.scatter(meta(n, 8), meta_indices(n), 0, n)
-            tkernels.add(meta(n, 5), meta(n, 1))
-        for plan in launches.plans:
-            kernels = [wrapper.Loaded(compiler.specialisation(each)) for each in plan.launches]
-            wrapper.wrap(plan, wrapper.Host(*[None] * 5), kernels)
-        launches.plans.clear()
-        return len(mode.current.plans), len(compiler._specialisations), len(wrapper._makers)
-
-    with tkernels.testing.record(compile=False) as launches:
-        first = sizes_of_caches([*range(1, 300), *range(400, 500)])
-        assert sizes_of_caches(range(300, 400)) == first
-    assert first[0] == 50
+    assert len({each.launch.signature for each in launches}) == len(launches) / 5
 
 
 @pytest.mark.thorough

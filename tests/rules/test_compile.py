@@ -8,8 +8,8 @@ from torch.export import Dim
 import tkernels
 from tests.rules.cases import CASES, DEVICES, PLAINEST, Model, assert_agrees, each, is_plain, make
 from tests.support import assert_equal, boxes
-from tkernels.cli.check.verdict import outputs
 from tkernels.compat import torch_scatter
+from tkernels.testing.check.verdict import outputs
 
 
 @pytest.fixture(autouse=True)

@@ -7,8 +7,7 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
 from tests.rules.cases import CASES, DEVICES, PLAINEST, assert_agrees, each, make
-from tkernels.cli.check.verdict import differences, outputs
-from tkernels.runtime import mode
+from tkernels.testing.check.verdict import differences, outputs
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 DIFFERENTIABLE = [case for case in CASES if case.differentiable]
@@ -65,9 +64,7 @@ def test_other_defaults_for_new_tensors_change_nothing(case, device):
     assert_agrees(case, run, make(case, device=device))
 
 
-def test_threads_share_a_plan_cache_that_keeps_overflowing(device, monkeypatch):
-    monkeypatch.setattr(mode, "PLAN_CACHE_SIZE", 5)
-    mode.current.forget()
+def test_threads_call_at_once(device):
     work = [[(case, make(case, n, device)) for case in PLAINEST] for n in (13, 13, 14, 15)]
     together = threading.Barrier(len(work))
 
@@ -80,7 +77,6 @@ def test_threads_share_a_plan_cache_that_keeps_overflowing(device, monkeypatch):
     for calls, found in zip(work, results, strict=True):
         for (case, inputs), actual in zip(calls, found, strict=True):
             assert not list(differences(case, actual, outputs(case.run, inputs)))
-    assert len(mode.current.plans) <= 5
 
 
 def of_the_first(case, device):

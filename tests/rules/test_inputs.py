@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.rules.cases import CASES, each, is_typical, make
-from tkernels.cli.check.verdict import differences, differentiable_inputs, outputs
 from tkernels.runtime import mode
+from tkernels.testing.check.verdict import differences, differentiable_inputs, outputs
 
 pytestmark = [pytest.mark.sweep, each([*filter(is_typical, CASES)])]
 

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_map_only
 
 import tkernels
 from tests.rules.cases import CASES, DEVICES, PLAINEST, each, is_plain, make
-from tkernels.cli.check.verdict import outputs
+from tkernels.testing.check.verdict import outputs
 
 
 def test_every_public_operator_has_a_case():

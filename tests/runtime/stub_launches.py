@@ -1,12 +1,11 @@
 """Run by test_launcher.py: the GPU path on CPU tensors, through Triton's own driver and C launcher.
 
 Only libcuda is a stub. What reaches it is decoded by the parameter list in the kernel's PTX, and
-must be what the plan says, on the direct path and the ordinary one alike.
+must be what the call's plan says: on the direct path, on Triton's public one, and in a replay.
 """
 
 import contextlib
 import ctypes
-import itertools
 import re
 import struct
 import sys
@@ -20,9 +19,11 @@ from triton.backends.nvidia.driver import CudaDriver
 import tkernels
 from tests.support import boxes, far_apart
 from tkernels.runtime import compiler, launcher, mode
-from tkernels.runtime.plan import Const, Gpu, Multiple, Number, Operand, Scalar, leaves
+from tkernels.runtime.arguments import Const, Number, leaves
+from tkernels.runtime.call import Gpu, launchers
+from tkernels.runtime.plan import Operand
 
-STREAM = 0x1234
+STREAM, GPU, CPU = 0x1234, Gpu("stub", 90, 132), torch.device("cpu")
 FORMATS = {
     torch.float32: "f",
     torch.float64: "d",
@@ -36,47 +37,44 @@ class Config(ctypes.Structure):
     _fields_ = (("dims", ctypes.c_uint * 7), ("stream", ctypes.c_void_p))
 
 
-def encoded(leaf, slots, index_dtype):
+def encoded(leaf, values, index_dtype):
     if isinstance(leaf, Operand):
-        return struct.pack("Q", slots[leaf.slot].data_ptr())
-    if isinstance(leaf, Scalar):
-        leaf = Number(torch.as_tensor(slots[leaf.slot], dtype=leaf.dtype).item(), leaf.dtype)
-    elif not isinstance(leaf, Number):
-        leaf = Number(leaf.value if isinstance(leaf, Multiple) else leaf, index_dtype)
-    return struct.pack(FORMATS[leaf.dtype], leaf.value)
+        return struct.pack("Q", values[leaf.number].data_ptr())
+    dtype = leaf.dtype if isinstance(leaf, Number) else index_dtype
+    return struct.pack(FORMATS[dtype], leaf)
 
 
 class Checked(mode.Mode):
+    """Traces each call, to know what to expect, and then makes it as a GPU's would be made."""
+
     def __init__(self):
-        super().__init__()
         self.expected, self.received, self.device = [], [], 0
+        self.launcher, self.replays = None, False
 
-    def takes(self, device):
-        return True
+    def stand_in(self, device):
+        return mode.Target(GPU, None)
 
-    def bind(self, planner, device):
-        plan = planner(Gpu("stub", 90, 132))
+    def run(self, plan, args):
         buffers = plan.allocate()
-        each = itertools.cycle(buffers)
-        with mock.patch.object(launcher, "allocator", return_value=lambda *_: next(each)):
-            run = launcher.bind(plan)
-
-        def checked(*args):
-            for launch in plan.launches:
-                ptx = compiler.compile_launch(launch, 90, 0).asm["ptx"]
-                entry = re.search(r"\.entry .*?\)", ptx, re.S)[0]
-                sizes = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", entry)]
-                passed = [
-                    x for x in leaves(launch.args) if x is not None and not isinstance(x, Const)
-                ]
-                values = [encoded(x, [*args, *buffers], launch.index_dtype) for x in passed]
-                assert sizes[:-2] == [len(x) for x in values]  # Triton adds two scratch pointers
-                self.expected.append(
-                    ([launch.programs, 1, 1, 32 * launch.num_warps], STREAM, 0, values)
-                )
-            return run(*args)
-
-        return checked
+        for launch in plan.launches:
+            ptx = compiler.compile_launch(launch, 90, 0).asm["ptx"]
+            entry = re.search(r"\.entry .*?\)", ptx, re.S)[0]
+            sizes = [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", entry)]
+            passed = [x for x in leaves(launch.args) if not isinstance(x, Const)]
+            values = [encoded(x, [*args, *buffers], launch.index_dtype) for x in passed]
+            assert sizes[:-2] == [len(x) for x in values]  # Triton adds two scratch pointers
+            self.expected.append(
+                ([launch.programs, 1, 1, 32 * launch.num_warps], STREAM, 0, values)
+            )
+        if self.replays:
+            with mock.patch.object(plan, "allocate", return_value=buffers):
+                return self.launcher.replay(plan)(*args)
+        with (
+            mock.patch.object(mode, "blocks", []),
+            mock.patch.dict(launchers, {CPU: self.launcher}),
+            mock.patch.object(self.launcher, "allocate", side_effect=buffers),
+        ):
+            return getattr(torch.ops.tkernels, plan.name)(*args)
 
     def on_launch(self, config, params):
         sizes = [len(x) for x in self.expected[len(self.received)][-1]]
@@ -101,6 +99,11 @@ def calls():
     tkernels.box_iou(far_apart(boxes(3).byte()), boxes(70), offset=1)
     tkernels.bipartite_match(x, 0.3, row_offsets=[0, 7, 40])
     tkernels.scatter_nd(x.half(), index, x[:2].half(), "add")
+    for n in (0, 12):  # new sizes, for kernels that are loaded already
+        tkernels.nms(boxes(70 + n), x.view(-1)[: 70 + n], 0.5)
+        tkernels.assign_boxes(boxes(3 + n), boxes(72 + n), force="ties")
+        tkernels.linear_assignment(x[: 5 + n])
+        tkernels.scatter_max(x[: 8 + n], torch.zeros(8 + n, dtype=torch.int64), 0, 2 + n)
 
 
 def main(library):
@@ -116,25 +119,32 @@ def main(library):
     driver.get_device_capability = lambda device: (9, 0)
     triton.runtime.driver.set_active(driver)
     torch.cuda.device = active.switch_device
+    active.launcher = launcher.Launcher(CPU, GPU, driver)
 
     with mode.use(active):
         full = mock.patch.object(driver.utils, "load_binary", side_effect=MemoryError)
         with full, pytest.raises(MemoryError):
             calls()
+        active.expected.clear()
         calls()  # a load that failed is tried again
         launches = len(active.received)
         active.device = 1  # another device is current, and must be so again afterwards
         calls()
         assert active.device == 1
 
-        profiled = []
-        triton.knobs.runtime.launch_enter_hook.add(profiled.append)
+        knobs = triton.knobs.runtime
+        for hooks in (knobs.launch_enter_hook, knobs.launch_exit_hook):
+            profiled = []
+            hooks.add(profiled.append)
+            calls()
+            hooks.remove(profiled.append)
+            assert len(profiled) == launches
+
+        active.replays = True
         calls()
-        triton.knobs.runtime.launch_enter_hook.remove(profiled.append)
-        assert len(profiled) == launches
 
         launcher.DIRECT_LAUNCH = False
-        active.forget()
+        active.launcher, active.replays = launcher.Launcher(CPU, GPU, driver), False
         calls()
     assert active.received == active.expected
     print(len(active.received), "launches")

@@ -40,4 +40,4 @@ def test_what_reaches_the_cuda_driver(tmp_path):
         check=False,
     )
     assert result.returncode == 0, result.stderr
-    assert int(result.stdout.split()[-2]) >= 4 * 8
+    assert int(result.stdout.split()[-2]) >= 5 * 30

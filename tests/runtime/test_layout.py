@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 
 from tests.support import meta
 from tkernels.runtime import layout
-from tkernels.runtime.plan import Operand
 
 INDICES = st.integers(1, 2**31 - 1)
 
@@ -18,21 +17,26 @@ INDICES = st.integers(1, 2**31 - 1)
 def test_division_by_multiplication(n, d):
     _, magic, shift = layout.divisor(d)
     for index in (n, n // d * d, max(n // d * d - 1, 0)):
-        assert ((index * magic.value >> 32) + index) % 2**32 >> shift.value == index // d
+        assert ((index * magic >> 32) + index) % 2**32 >> shift == index // d
 
 
 @pytest.mark.parametrize(
     ("tensor", "expected"),
     [
-        (meta(2, 1, 3, 4), [(24, 1)]),
-        (meta(2, 3, 8)[..., :4], [(4, 1), (6, 8)]),
-        (meta(4).expand(2, 3, 4), [(4, 1), (6, 0)]),
-        (meta(2, 3).T, [(2, 3), (3, 1)]),
+        (meta(2, 1, 3, 4), [(None, 1)]),
+        (meta(2, 3, 8)[..., :4], [(4, 1), (None, 8)]),
+        (meta(4).expand(2, 3, 4), [(4, 1), (None, 0)]),
+        (meta(2, 3).T, [(2, 3), (None, 1)]),
+        (meta(5, 2, 3).permute(2, 1, 0), [(5, 6), (2, 3), (None, 1)]),
     ],
 )
 def test_axes_merge_where_they_continue(tensor, expected):
-    operand = Operand(0, tuple(tensor.shape), tensor.stride(), tensor.dtype)
-    assert layout.merge(operand, range(tensor.dim())) == expected
+    """Innermost first. The outermost axis needs no size."""
+    axes, _ = layout.composite(tensor.shape, tensor.stride(), range(tensor.dim()))
+    assert [
+        (None if size is layout.OUTERMOST else size.value, getattr(stride, "value", stride))
+        for size, stride in axes
+    ] == expected
 
 
 def test_overlap():

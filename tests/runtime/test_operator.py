@@ -1,4 +1,4 @@
-"""The dispatcher is skipped only where that changes nothing, and plans are cached soundly."""
+"""The dispatcher is skipped only where that changes nothing."""
 
 import pytest
 import torch
@@ -8,8 +8,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tkernels
-from tests.support import assert_equal, boxes
-from tkernels.runtime import mode
+from tests.support import assert_equal
 
 
 def test_dispatch_and_function_modes_see_the_operator(backend):
@@ -87,13 +86,13 @@ def test_a_write_bumps_the_version(backend):
             product.sum().backward()
 
 
-def test_changing_numbers_share_a_plan_and_changing_alignment_does_not(kernels):
+def test_changing_numbers_share_a_kernel_and_changing_alignment_does_not(kernels):
     x = kernels.put(torch.arange(9.0))
     for number in (1.0, 2.0, 3.0):
         assert_equal(tkernels.mul(x[:8], number), x[:8] * number)
-    assert len(mode.current.plans) == 1
+    assert len({each.launch.signature for each in kernels.launches}) == 1
     assert_equal(tkernels.mul(x[1:], 2.0), x[1:] * 2)
-    assert len(mode.current.plans) == 2
+    assert len({each.launch.signature for each in kernels.launches}) == 2
 
 
 def test_a_change_of_default_dtype_is_seen(backend):
@@ -104,11 +103,3 @@ def test_a_change_of_default_dtype_is_seen(backend):
         assert backend(tkernels.mul, x, 0.5).dtype == torch.float64
     finally:
         torch.set_default_dtype(torch.float32)
-
-
-def test_the_plan_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(mode, "PLAN_CACHE_SIZE", 10)
-    with mode.use(mode.Mode()) as active:
-        for n in range(30):
-            assert tkernels.box_iou(boxes(n), boxes(2)).shape == (n, 2)
-    assert len(active.plans) == 10

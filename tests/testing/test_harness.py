@@ -15,7 +15,9 @@ from triton.language.extra import libdevice
 import tkernels
 from tests.support import NAN, assert_equal, boxes, meta
 from tkernels.runtime import compiler
-from tkernels.runtime.plan import Gpu, Number, Operand, Plan
+from tkernels.runtime.arguments import number_of
+from tkernels.runtime.call import Gpu
+from tkernels.runtime.plan import Operand, Plan, Tracer
 from tkernels.testing import (
     DeviceAssertion,
     KernelFault,
@@ -31,10 +33,12 @@ pytestmark = pytest.mark.kernel
 
 def planned(kernel, programs, x, out_dtype, *args, size=8):
     """`kernel(out, x, *args)`. It may write `x` if there is no `out_dtype`."""
-    operand = Operand(0, tuple(x.shape), x.stride(), x.dtype)
-    plan = Plan("test", Gpu("", 90, 1), x.device, [operand], () if out_dtype else (0,))
-    plan.results = [plan.scratch([size], out_dtype)] if out_dtype else []
-    plan.launch(kernel, programs, *plan.results, operand, *args, num_warps=4)
+    plan = Plan("test", Gpu("", 90, 1), x.device, [Operand.of(x)], () if out_dtype else (0,))
+    call = Tracer(plan, [x])
+    outputs = [call.empty((size,), out_dtype)] if out_dtype else []
+    plan.results = [*plan.buffers]
+    call.key.append(object())  # nothing here is cached
+    call.launch(kernel, programs, 4, (*outputs, x, *args))
     return plan
 
 
@@ -119,7 +123,7 @@ def misuse(out_ptr, x_ptr, FAULT: tl.constexpr):
         ("programs differ", "two programs write different values|store after another program's"),
         ("lanes differ", "two lanes"),
         ("input", "which is an input"),
-        ("read back", "race: load"),
+        ("read back", "race: load|load reads an element .* never written"),
     ],
 )
 def test_misuse_of_memory(run, fault, message):
@@ -334,13 +338,13 @@ def _scan_and_reduce(x, number):
 )
 def test_computes_as_compiled_code_does(run, function, x, number, expected):
     assert_equal(
-        run(compute, 1, x, expected.dtype, Number(number, torch.float32), function, size=2),
+        run(compute, 1, x, expected.dtype, number_of(torch.float32)(number), function, size=2),
         expected,
     )
 
 
 def test_a_float_argument_must_have_a_type():
-    with pytest.raises(TypeError, match=r"wrap 0\.1 in Number"):
+    with pytest.raises(TypeError, match=r"wrap 0\.1 in number_of"):
         interpreted(compute, 1, torch.ones(2), torch.float32, 0.1, _plus, size=2)
 
 

@@ -7,7 +7,7 @@ import torch
 
 import tkernels
 from tests.support import meta
-from tkernels.tuning import provenance, store
+from tkernels.tuning import lookup, provenance, store
 from tkernels.tuning.entry import Entry
 from tkernels.tuning.gpus import stand_in
 
@@ -21,6 +21,7 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TKERNELS_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(store, "TABLES", tmp_path / "tables")
     monkeypatch.setattr(store, "_warned", set())
+    lookup.refresh()
     return tmp_path / "cache"
 
 
@@ -32,7 +33,7 @@ def choice_for(elements, dtype=torch.float32):
 
 def entry(elements=4096, cols=512, num_warps=2, **changes):
     """A current entry of elementwise_flat, with made-up times."""
-    kernels = ("tkernels.ops.elementwise.kernels:binary_kernel",)
+    kernels = ("tkernels.ops.elementwise.kernels.binary:binary_kernel",)
     made = Entry(
         GPU,
         "elementwise_flat",

@@ -15,7 +15,7 @@ import torch
 
 from tests.simulated_cuda import NAME, Cuda
 from tkernels.runtime import mode
-from tkernels.runtime.plan import Gpu
+from tkernels.runtime.call import Gpu
 from tkernels.tuning import timing
 from tkernels.tuning.space import spell
 
@@ -30,19 +30,17 @@ def favouring(config):
 class Simulated(mode.Mode):
     """Takes CPU tensors. `faults` says, by spelled configuration, how a candidate goes wrong."""
 
+    is_shared = True
+
     def __init__(self, name, microseconds, faults):
-        super().__init__()
         self.cuda, self.ran = Cuda(), []
         self._gpu, self._microseconds, self._faults = Gpu(name, 90, 132), microseconds, faults
 
-    def takes(self, device):
-        return device.type == "cpu"
+    def stand_in(self, device):
+        return mode.Target(self._gpu, self._load) if device.type == "cpu" else None
 
-    def target(self, device):
-        return mode.Target(self._gpu, self._load)
-
-    def bind(self, planner, device):
-        return self._load(planner(self._gpu))
+    def run(self, plan, args):
+        return self._load(plan)(*args)
 
     def _load(self, plan):
         from tkernels.testing import interpreter
@@ -55,14 +53,14 @@ class Simulated(mode.Mode):
 
         def run(*args):
             if self.cuda.capturing in self.cuda.graphs:
-                slots = [*args, *plan.allocate()]
+                values = [*args, *plan.allocate()]
                 self.cuda.capturing.runs.append(
                     types.SimpleNamespace(
                         microseconds=lambda: self._microseconds(config),
-                        pointers=[x.data_ptr() for x in slots if isinstance(x, torch.Tensor)],
+                        pointers=[x.data_ptr() for x in values if isinstance(x, torch.Tensor)],
                     )
                 )
-                return plan.collect(slots)
+                return plan.collect(values)
             self.ran.append(config)
             _misbehave(fault)
             output = interpreter.run_plan(plan, args, None)

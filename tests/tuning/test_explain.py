@@ -104,7 +104,7 @@ def test_errors_are_the_calls_own_and_leave_the_mode_as_it_was():
         tkernels.explain(tkernels.box_iou, meta(3, 5), meta(3, 4))
     with pytest.raises(TypeError, match="explain: fn must be callable, got Tensor"):
         tkernels.explain(torch.ones(1))
-    assert mode.current is mode.ORDINARY
+    assert mode.current() is mode.ORDINARY
 
 
 def test_copies_keep_values_strides_alignment_and_overlaps():

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -7,8 +8,9 @@ import torch
 import tkernels
 from tests.support import meta
 from tests.tuning.fixtures import choice_for, entry, ship
-from tkernels.runtime import compiler
-from tkernels.tuning import TuningWarning, provenance, store
+from tkernels.ops.elementwise.configs import FLAT, ROWS
+from tkernels.tuning import TuningWarning, lookup, provenance, store
+from tkernels.tuning.gpus import stand_in
 
 
 def found(elements):
@@ -105,15 +107,40 @@ def test_a_forced_configuration_beats_the_cache():
     assert launches.plans[0].choices[0].config == forced
 
 
-def test_a_cached_plan_looks_nothing_up(monkeypatch):
-    with tkernels.testing.record(compile=False) as launches:
-        tkernels.add(meta(4096), 1)
-        monkeypatch.delattr(store, "revision")
-        tkernels.add(meta(4096), 2)
-    assert len(launches) == 2
+def configured(space, *sizes):
+    """What a call on its way to a GPU gets."""
+    call = types.SimpleNamespace(plan=None, gpu=stand_in(90))
+    return lookup.configure(call, space, torch.float32, *sizes)
 
 
-def test_a_new_plan_reads_no_file_that_has_not_changed(monkeypatch):
+def test_ordinary_calls_get_the_configuration_that_explain_shows():
+    candidates = ROWS.candidates()
+    for number, (rows, cols) in enumerate((2 ** (4 + 9 * torch.rand(24, 2))).long().tolist()):
+        sizes, config = {"rows": rows, "cols": cols}, candidates[number % 3]
+        (ship if number % 4 else store.save)(entry(space=ROWS.name, sizes=sizes, config=config))
+    lookup.refresh()
+    sources = set()
+    for rows, cols in (4 * (2 ** (2 + 11 * torch.rand(300, 2))).long()).tolist():
+        with tkernels.testing.record(compile=False) as launches:
+            tkernels.add(meta(rows, cols), meta(cols))
+        (choice,) = launches.plans[0].choices
+        assert configured(ROWS, rows, cols) == choice.config
+        sources.add(choice.source)
+    assert sources == {"cache", "table", "nearest", "heuristic"}
+
+
+def test_ordinary_calls_look_at_the_files_once_a_second(monkeypatch):
+    monkeypatch.setattr(lookup, "monotonic", lambda: now)
+    now = 0.0
+    assert configured(FLAT, 4096)["COLS"] == 1024
+    store.save(entry())  # as another process would
+    now += lookup.RECHECK_SECONDS / 2
+    assert configured(FLAT, 4096)["COLS"] == 1024
+    now += lookup.RECHECK_SECONDS
+    assert configured(FLAT, 4096)["COLS"] == 512
+
+
+def test_a_new_size_reads_no_file_that_has_not_changed(monkeypatch):
     ship(entry())
     assert found(4096) == ("table", 512)
     monkeypatch.delattr(store, "shipped")
@@ -126,17 +153,19 @@ def test_a_table_with_a_new_winner_for_every_size_adds_two_forms():
     with tkernels.testing.record(compile=False) as launches:
         for n in range(1, 30):
             tkernels.add(meta(2**n + 1), 1)
-    assert len({compiler.specialisation(each.launch) for each in launches}) == 1 + space.departures
+    assert len({each.launch.signature for each in launches}) == 1 + space.departures
 
 
 def test_the_hash_follows_device_functions_and_ignores_prose(monkeypatch):
-    from tkernels.runtime import device
+    from tkernels.runtime.kernels import divide
 
     def digest_with(old, new):
-        assert old in device.divide.src
+        assert old in divide.src
         with monkeypatch.context() as patch:
-            patch.setattr(device.divide, "_src", device.divide.src.replace(old, new))
-            return provenance.source.__wrapped__(("tkernels.ops.boxes.kernels:iou_rows_kernel",))
+            patch.setattr(divide, "_src", divide.src.replace(old, new))
+            return provenance.source.__wrapped__(
+                ("tkernels.ops.boxes.kernels.overlap:iou_rows_kernel",)
+            )
 
     original = digest_with("", "")
     assert digest_with("Quotient and remainder", "The two parts") == original
@@ -146,7 +175,18 @@ def test_the_hash_follows_device_functions_and_ignores_prose(monkeypatch):
 
 def test_the_hash_covers_the_operator_that_is_passed_to_a_kernel():
     (plan,) = tkernels.explain(tkernels.maximum, torch.ones(2), torch.ones(2)).plans
-    assert "tkernels.ops.elementwise.functions:maximum" in provenance.kernels_of(plan)
+    assert "tkernels.ops.elementwise.kernels.functions:maximum" in provenance.kernels_of(plan)
+
+
+FORMER = "tkernels.ops.elementwise.functions:add", "tkernels.ops.elementwise.kernels:binary_kernel"
+
+
+def test_a_timing_outlives_the_renaming_of_its_kernels_but_not_a_change_to_them(monkeypatch):
+    names, kernel_hash = provenance.migrated(FORMER, "as it was")
+    assert names == provenance.kernels_of(tkernels.explain(tkernels.add, meta(2), meta(2)).plans[0])
+    assert kernel_hash == provenance.digest(names)
+    monkeypatch.setattr(provenance, "digest", lambda kernels: "changed since")
+    assert provenance.migrated.__wrapped__(FORMER, "as it was") == (FORMER, "as it was")
 
 
 def test_import_needs_no_triton_cuda_or_cache(cache):

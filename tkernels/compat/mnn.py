@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import tkernels
-from tkernels.ops.elementwise.table import NUMBERS
+from tkernels.ops.elementwise.definitions import NUMBERS
 from tkernels.runtime import checks, dtypes
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 import tkernels
-from tkernels.ops.elementwise.table import ALL, COMPARISONS
+from tkernels.ops.elementwise.definitions import ALL, COMPARISONS
 from tkernels.runtime import checks
 
 

@@ -1,1 +1,1 @@
-"""The four operator families. Each has the same parts: api, checks, plan, kernels, reference."""
+"""The four operator families. docs/architecture.md lists the files that each has."""

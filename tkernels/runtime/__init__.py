@@ -1,5 +1,5 @@
-"""What every operator shares: checks, torch registration, plans and the launcher.
+"""What every operator shares: checks, torch registration, layouts and the launcher.
 
-Only `compiler`, `cubin`, `launcher` and `device` import Triton, and nothing imports them until a
+Only `compiler`, `cubin`, `launcher` and `kernels` import Triton, and nothing imports them until a
 kernel is needed.
 """

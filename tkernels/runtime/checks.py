@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,23 @@ from torch import Tensor
 from tkernels.runtime import dtypes
 
 AXIS_LIMIT = 2**31 - 1
+_REALS = (numbers.Real, torch.SymFloat, torch.SymInt)
+
+Arguments = tuple[Any, ...]
+"""An operator's, in the order of its schema."""
+
+
+class Result(NamedTuple):
+    """A tensor that an operator returns, as its check describes it."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    order: tuple[int, ...] | None = None  # the axes, innermost first; None for row-major
+
+    def empty(self) -> Tensor:
+        order = range(len(self.shape)) if self.order is None else self.order[::-1]
+        return torch.empty_permuted(self.shape, [*order], dtype=self.dtype, device=self.device)
 
 
 class OverlapError(ValueError, RuntimeError):
@@ -23,10 +40,11 @@ class GradientError(ValueError, RuntimeError):
 def tensor(fn: str, name: str, value: object, allowed: Collection[torch.dtype]) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{fn}: {name} must be a tensor, got {type(value).__name__}")
-    if value.layout != torch.strided or value.is_nested:
+    if value.layout is not torch.strided or value.is_nested:
         kind = "a nested tensor" if value.is_nested else value.layout
         raise TypeError(f"{fn}: {name} must be a dense tensor, got {kind}")
-    dtype(fn, name, value.dtype, allowed)
+    if value.dtype not in allowed:
+        dtype(fn, name, value.dtype, allowed)
 
 
 def dtype(fn: str, name: str, value: object, allowed: Collection[torch.dtype]) -> None:
@@ -45,19 +63,26 @@ def real(fn: str, name: str, value: Any) -> float:
     """`value` as a Python float. Tensors are refused: reading one would synchronise."""
     if type(value) is float:
         return value
-    if not isinstance(value, numbers.Real | torch.SymFloat | torch.SymInt):
+    if type(value) is not int and not isinstance(value, _REALS):
         raise TypeError(f"{fn}: {name} must be a real number, got {type(value).__name__}")
     return float(value)
 
 
-def min_rank(fn: str, name: str, value: Tensor, rank: int, form: str) -> None:
+def threshold(fn: str, name: str, value: Any) -> float:
+    value = value if type(value) is float else real(fn, name, value)
+    if value != value:
+        raise ValueError(f"{fn}: {name} must be a number, got NaN")
+    return value
+
+
+def min_rank(fn: str, name: str, value: Tensor, rank: int, expected: str) -> None:
     if value.dim() < rank:
-        raise ValueError(f"{fn}: {name} must have shape {form}, got {list(value.shape)}")
+        raise ValueError(f"{fn}: {name} must have shape {expected}, got {list(value.shape)}")
 
 
-def rank(fn: str, name: str, value: Tensor, wanted: int, form: str) -> None:
+def rank(fn: str, name: str, value: Tensor, wanted: int, expected: str) -> None:
     if value.dim() != wanted:
-        raise ValueError(f"{fn}: {name} must have shape {form}, got {list(value.shape)}")
+        raise ValueError(f"{fn}: {name} must have shape {expected}, got {list(value.shape)}")
 
 
 def axis_limit(fn: str, name: str, size: int) -> None:
@@ -76,26 +101,31 @@ def at_least(size: Any, lowest: int) -> Any:
 
 def is_host_scalar(value: Tensor) -> bool:
     """A 0-d CPU tensor, which goes with tensors on any device."""
-    return value.dim() == 0 and value.device.type == "cpu"
+    return value.ndim == 0 and value.is_cpu
 
 
-def same_device(fn: str, **tensors: Tensor | None) -> torch.device:
-    given = [(name, value.device) for name, value in tensors.items() if value is not None]
-    first, device = given[0]
-    for name, other in given[1:]:
-        if other != device:
-            raise ValueError(f"{fn}: {name} must be on {device} like {first}, got {other}")
+def same_device(fn: str, names: Sequence[str], *tensors: Tensor | None) -> torch.device:
+    """The device of the first tensor, which the others must share unless they are None."""
+    device = tensors[0].device  # type: ignore[union-attr]
+    for other in tensors[1:]:
+        if other is not None and other.device != device:
+            name = next(name for name, x in zip(names, tensors, strict=True) if x is other)
+            raise ValueError(
+                f"{fn}: {name} must be on {device} like {names[0]}, got {other.device}"
+            )
     return device
 
 
 def broadcast(fn: str, what: str, a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
     """The shape that `a` and `b` broadcast to."""
-    rank = max(len(a), len(b))
-    shape = []
-    for x, y in zip([1] * (rank - len(a)) + list(a), [1] * (rank - len(b)) + list(b), strict=True):
-        if x != 1 and y != 1 and x != y:
+    if not b:
+        return tuple(a)
+    shape, shorter = ([*a], b) if len(a) >= len(b) else ([*b], a)
+    for axis, size in enumerate(shorter, len(shape) - len(shorter)):
+        if shape[axis] == 1:
+            shape[axis] = size
+        elif size != 1 and size != shape[axis]:
             raise ValueError(f"{fn}: {what} must broadcast, got {list(a)} and {list(b)}")
-        shape.append(y if x == 1 else x)
     return tuple(shape)
 
 

@@ -1,10 +1,7 @@
-"""From a planned launch to a compiled kernel, for any GPU, present or not.
-
-The signature is written from the plan rather than inferred from values. Triton's own inference
-compiles up to three variants for each integer, and inside tuples it cannot be turned off.
-"""
+"""From a launch to a compiled kernel, for any GPU, present or not."""
 
 import contextlib
+import os
 import subprocess
 import threading
 from collections.abc import Iterator
@@ -17,19 +14,17 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
 from tkernels.runtime import cubin, dtypes
-from tkernels.runtime.plan import (
-    VECTOR_BYTES,
-    Const,
-    Launch,
-    Multiple,
-    Number,
-    Operand,
-    Scalar,
-    map_leaves,
-)
+from tkernels.runtime.arguments import Const, Multiple, Number, map_leaves
+from tkernels.runtime.layout import VECTOR_BYTES
+from tkernels.runtime.plan import Launch, Operand
 
 LANGUAGE_LOCK = threading.RLock()
 """Held to compile and to interpret: the interpreter patches `triton.language` while it runs."""
+os.register_at_fork(  # so that no child starts with the language patched
+    before=LANGUAGE_LOCK.acquire,
+    after_in_parent=LANGUAGE_LOCK.release,
+    after_in_child=LANGUAGE_LOCK.release,
+)
 
 OPTIONS = {
     "enable_fp_fusion": False,  # the same formula gives the same bits in every kernel
@@ -40,17 +35,15 @@ OPTIONS = {
 NVIDIA_OPTIONS = {"enable_reflect_ftz": False}  # libdevice keeps subnormals
 
 _compiled: dict[object, CompiledKernel] = {}
-_specialisations: dict[object, tuple[str, int]] = {}
 
 
 def language_type(dtype: torch.dtype) -> tl.dtype:
     return tl.int1 if dtype == torch.bool else getattr(tl, dtypes.name(dtype))
 
 
-def constant(leaf: Const | None) -> Any:
+def constant(leaf: Const) -> Any:
     """The value of a compile-time argument, with torch dtypes translated."""
-    value = None if leaf is None else leaf.value
-    return language_type(value) if isinstance(value, torch.dtype) else value
+    return language_type(leaf.value) if isinstance(leaf.value, torch.dtype) else leaf.value
 
 
 def _type_name(dtype: torch.dtype) -> str:
@@ -61,9 +54,9 @@ def _leaf_type(leaf: Any, index_dtype: torch.dtype) -> str:
     match leaf:
         case Operand():
             return "*" + _type_name(leaf.dtype)
-        case Scalar() | Number():
+        case Number():
             return _type_name(leaf.dtype)
-        case Const() | None:
+        case Const():
             return "constexpr"
     return _type_name(index_dtype)
 
@@ -82,7 +75,7 @@ def source(launch: Launch) -> ASTSource:
     types = map_leaves(lambda leaf: _leaf_type(leaf, index_dtype), launch.args)
     constants, attributes = {}, {}
     for path, leaf in _paths(launch.args):
-        if leaf is None or isinstance(leaf, Const):
+        if isinstance(leaf, Const):
             constants[path] = constant(leaf)
         elif isinstance(leaf, Multiple):
             attributes[path] = [["tt.divisibility", leaf.of]]
@@ -90,14 +83,6 @@ def source(launch: Launch) -> ASTSource:
             attributes[path] = [["tt.divisibility", VECTOR_BYTES]]
     signature = dict(zip(launch.kernel.arg_names, types, strict=True))
     return ASTSource(launch.kernel, signature, constants, attributes)
-
-
-def specialisation(launch: Launch) -> tuple[str, int]:
-    """Equal for launches that share a compiled kernel."""
-    form = launch.parts.form  # finer than this, and far cheaper
-    if (known := _specialisations.get(form)) is None:
-        known = _specialisations[form] = source(launch).hash(), launch.num_warps
-    return known
 
 
 def target(arch: int | str) -> GPUTarget:
@@ -110,7 +95,7 @@ def target(arch: int | str) -> GPUTarget:
 def compile_launch(launch: Launch, arch: int | str, device: int | None = None) -> CompiledKernel:
     """Compile, once. A kernel is loaded onto one `device`, so each device has its own."""
     with LANGUAGE_LOCK:
-        key = (specialisation(launch), arch, device)
+        key = (launch.signature, arch, device)
         if key not in _compiled:
             _compiled[key] = _compile(launch, arch)
         return _compiled[key]

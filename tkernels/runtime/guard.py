@@ -1,56 +1,69 @@
-"""When may a call skip torch's dispatcher? Only if nothing in it would have acted on the call."""
+"""When may a call skip torch's dispatcher? Only if nothing in it would have acted on the call.
 
-import contextlib
-from collections.abc import Iterable, Iterator
-from typing import Any
+torch answers that only through private names. If one has gone, every call is dispatched.
+"""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+DISPATCHER, AUTOGRAD, DIRECT = range(3)
+
+_T = TypeVar("_T")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_is_tracing = torch._C._is_tracing
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_function_mode = torch._C._is_torch_function_mode_enabled
-_functorch = torch._C._are_functorch_transforms_active
 _DIFFERENTIATION_KEYS = (
     "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "FuncTorchGradWrapper",
     "AutogradCPU", "ADInplaceOrView", "PythonTLSSnapshot",
 )  # fmt: skip
 
-DISPATCHER, AUTOGRAD, NOBODY = range(3)
+_functorch: Callable[[], bool]
+try:
+    _is_tracing = torch._C._is_tracing
+    _dispatch_modes = torch._C._len_torch_dispatch_stack
+    _function_mode = torch._C._is_torch_function_mode_enabled
+    _is_zero_tensor, _ = Tensor._is_zerotensor, forward_ad._current_level
+    _functorch = torch._C._are_functorch_transforms_active
+except AttributeError:
+    _functorch = lambda: True  # noqa: E731 (it is always asked first)
 
 
-def who_acts(tensors: Iterable[Any]) -> int:
-    """Who must see a call on these tensors. Every call asks, so this calls no Python function."""
-    if _function_mode() or _dispatch_modes() or _is_tracing():
+def route(tensors: Iterable[Any]) -> int:
+    """DISPATCHER, AUTOGRAD or DIRECT. It runs on every call, so it calls only C functions."""
+    if _functorch() or _function_mode() or _dispatch_modes() or _is_tracing():
         return DISPATCHER
-    if _functorch() or forward_ad._current_level >= 0:
+    if forward_ad._current_level >= 0:
         return DISPATCHER
-    actor = NOBODY
+    way = DIRECT
     for x in tensors:
         if x is not None:
             # The memory of a negative view or a zero tensor does not hold its values.
-            if type(x) not in _PLAIN_TYPES or x.is_neg() or x._is_zerotensor():
+            if type(x) not in _PLAIN_TYPES or x.is_neg() or _is_zero_tensor(x):
                 return DISPATCHER
             if x.requires_grad and torch.is_grad_enabled():
-                actor = AUTOGRAD
-    return actor
+                way = AUTOGRAD
+    return way
 
 
 def is_transformed() -> bool:
-    """Whether a `torch.func` transform or forward-mode differentiation is active."""
+    """Whether a `torch.func` transform or forward-mode differentiation may be active."""
     return _functorch() or forward_ad._current_level >= 0
 
 
-@contextlib.contextmanager
-def differentiating() -> Iterator[None]:
-    """Lets a reference use `torch.func`. Below a dispatch mode, the keys that it needs are off."""
-    with contextlib.ExitStack() as stack:
-        for name in _DIFFERENTIATION_KEYS:
-            key = torch._C._dispatch_key_parse(name)
-            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
-        yield
+def differentiate(fn: Callable[[], _T]) -> _T:
+    """Run `fn`, which uses `torch.func`, below the dispatcher, where the keys for that are off."""
+    with ExitStack() as stack:
+        try:
+            for name in _DIFFERENTIATION_KEYS:
+                key = torch._C._dispatch_key_parse(name)
+                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        except (AttributeError, TypeError):  # a new thread has them all on
+            return stack.enter_context(ThreadPoolExecutor(1)).submit(fn).result()
+        return fn()
 
 
 def are_plain(tensors: Iterable[object]) -> bool:

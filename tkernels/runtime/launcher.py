@@ -1,7 +1,9 @@
-"""The one door to the GPU: runs a plan on its tensors' device and that device's current stream."""
+"""The one door to the GPU: runs a call on its tensors' device and that device's current stream."""
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,70 +12,123 @@ from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
 from tkernels.runtime import compiler
-from tkernels.runtime.plan import Gpu, Plan
-from tkernels.runtime.wrapper import Host, Loaded, wrap
+from tkernels.runtime.arguments import map_leaves
+from tkernels.runtime.call import Call, Gpu, launchers
+from tkernels.runtime.checks import Result
+from tkernels.runtime.plan import Launch, Operand, Plan
 
 DIRECT_LAUNCH = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "8"], ["3", "9"])
-"""Whether `CompiledKernel.run` is known to take its arguments in the order that `wrapper` uses."""
+"""Whether `CompiledKernel.run` is known to take its arguments in the order that `Call` uses."""
+
+_NO_KNOBS = SimpleNamespace(launch_enter_hook=None, launch_exit_hook=None)
+
+Loaded = tuple[Callable[..., object], object, object]
+"""A kernel on its device: `CompiledKernel.run`, and the function and metadata to give it."""
 
 
-@functools.cache
-def describe(device: torch.device) -> Gpu:
-    properties = torch.cuda.get_device_properties(device)
-    with torch.cuda.device(device):
-        arch = driver.active.get_current_target().arch
-    return Gpu(properties.name, arch, properties.multi_processor_count)
+class Launcher:
+    """One device, and the kernels that are loaded on it, by cache key."""
+
+    plan = None  # with `gpu`, all that `tuning.configure` reads of a call
+
+    def __init__(self, device: torch.device, gpu: Gpu, triton_driver: Any) -> None:
+        self.gpu, self._index = gpu, device.index or 0
+        self.kernels: dict[Hashable, Loaded] = {}
+        self._knobs = triton.knobs.runtime if DIRECT_LAUNCH else _NO_KNOBS
+        self.torch_step: Callable[..., object] = operator.call
+        self.is_profiled = False
+        self._current_stream = triton_driver.get_current_stream
+        self._current_device = triton_driver.get_current_device
+        if self._current_device is torch.cuda.current_device:  # by now CUDA needs no initialising
+            self._current_device = getattr(torch._C, "_cuda_getDevice", self._current_device)
+        try:  # Inductor's allocator skips argument parsing and the dispatcher, most of the cost
+            self.allocate = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+        except AttributeError:
+            self.allocate = lambda shape, strides, dtype: torch.empty_strided(
+                shape, strides, dtype=dtype, device=device
+            )
+
+    def stream(self) -> int | None:
+        """The stream to launch on, or None if another device is current."""
+        on_enter, on_exit = self._knobs.launch_enter_hook, self._knobs.launch_exit_hook
+        has_hooks = getattr(on_enter, "calls", on_enter) or getattr(on_exit, "calls", on_exit)
+        if bool(has_hooks) is not self.is_profiled:  # see `load`
+            self.is_profiled, self.kernels = not self.is_profiled, {}
+        return self._current_stream(self._index) if self._current_device() == self._index else None
+
+    def run(
+        self, name: str, launch: Callable[..., None], results: list[Result], args: Sequence[Any]
+    ) -> Any:
+        """Allocate the results, and call `launch(call, *results, *args)`."""
+        if (stream := self.stream()) is None:
+            with torch.cuda.device(self._index):
+                return self.run(name, launch, results, args)
+        call = Call(name, self, stream)
+        if len(results) == 1:
+            shape, dtype, _, order = results[0]
+            out = call.empty(shape, dtype, order)
+            launch(call, out, *args)
+            return out
+        outputs = [call.empty(shape, dtype, order) for shape, dtype, _, order in results]
+        launch(call, *outputs, *args)
+        return tuple(outputs) or None
+
+    def compile(
+        self, key: Hashable, kernel: Any, warps: int,
+        args: tuple[Any, ...], constants: tuple[Any, ...], wide: bool,
+    ) -> Loaded:  # fmt: skip
+        """For a key that is new. Keys are finer than kernels, so it may be compiled already."""
+        loaded = self.kernels[key] = self.prepare(
+            Launch.of(kernel, 1, warps, args, constants, wide)
+        )
+        return loaded
+
+    def prepare(self, launch: Launch) -> Loaded:
+        return self.load(compiler.compile_launch(launch, self.gpu.arch, self._index))
+
+    def load(self, kernel: CompiledKernel) -> Loaded:
+        if DIRECT_LAUNCH and not self.is_profiled and hasattr(kernel, "_init_handles"):
+            # Loads the binary onto the current device. `run` does too, but leaves `function`
+            # unset if an earlier load has failed, or another thread is in the middle of one.
+            kernel._init_handles()
+            return kernel.run, kernel.function, kernel.packed_metadata
+
+        def start(x: int, y: int, z: int, stream: int, *rest: Any) -> None:
+            """Triton's public launch, which also calls a profiler's hooks."""
+            kernel[x, y, z](*rest[5:], stream=stream)
+
+        return start, None, None
+
+    def replay(self, plan: Plan) -> Callable[..., Any]:
+        """Load a plan's kernels, and return a function that runs it on tensors like its own."""
+        with torch.cuda.device(self._index):
+            loaded = {id(launch): self.prepare(launch) for launch in plan.launches}
+
+        def run(*args: Any) -> Any:
+            values = [*args, *plan.allocate()]
+            with torch.cuda.device(self._index), torch.no_grad():
+                for step in plan.steps:
+                    if not isinstance(step, Launch):
+                        step(values)
+                        continue
+                    start, *handles = loaded[id(step)]
+                    passed = map_leaves(functools.partial(_tensor_for, values), step.args)
+                    stream = self._current_stream(self._index)
+                    start(step.programs, 1, 1, stream, *handles, None, None, None, *passed)
+            return plan.collect(values)
+
+        return run
 
 
-def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
-    """`empty(shape, strides, dtype)`, to be called while `device` is current."""
-
-    def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-    # Inductor's allocator skips argument parsing and the dispatcher, which are most of the cost.
-    return getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", empty)
+def _tensor_for(values: Sequence[Any], leaf: Any) -> Any:
+    return values[leaf.number] if type(leaf) is Operand else leaf
 
 
-def _direct(kernel: CompiledKernel) -> Loaded:
-    # Loads the binary onto the current device. `run` does too, but leaves `function` unset if an
-    # earlier load has failed, or another thread is in the middle of one.
-    kernel._init_handles()
-    return Loaded(kernel.run, kernel.function, kernel.packed_metadata)
-
-
-def _ordinary(kernel: CompiledKernel) -> Loaded:
-    """Triton's public launch, which also calls a profiler's hooks."""
-
-    def start(x: int, y: int, z: int, stream: int, *rest: Any) -> None:
-        kernel[x, y, z](*rest[5:], stream=stream)
-
-    return Loaded(start)
-
-
-def bind(plan: Plan) -> Callable[..., Any]:
-    """Compile and load a plan's kernels, and return the function that runs it."""
-    device, knobs = plan.device.index or 0, triton.knobs.runtime
-    current_device = driver.active.get_current_device
-    if current_device() != device:
+def for_device(device: torch.device) -> Launcher:
+    if device not in launchers:
+        properties = torch.cuda.get_device_properties(device)
         with torch.cuda.device(device):
-            return bind(plan)
-    if current_device is torch.cuda.current_device:  # by now CUDA needs no initialising
-        current_device = torch._C._cuda_getDevice
-
-    def is_diverted() -> object:
-        hooks = knobs.launch_enter_hook if DIRECT_LAUNCH else None
-        return current_device() != device or getattr(hooks, "calls", hooks)
-
-    def detour(*args: Any) -> Any:
-        if current_device() != device:
-            with torch.cuda.device(device):
-                return run(*args)
-        profiled = wrap(plan, host._replace(is_diverted=lambda: False), [*map(_ordinary, kernels)])
-        return profiled(*args)
-
-    kernels = [compiler.compile_launch(each, plan.gpu.arch, device) for each in plan.launches]
-    stream = driver.active.get_current_stream
-    host = Host(is_diverted, detour, allocator(plan.device), stream, device)
-    run = wrap(plan, host, [*map(_direct if DIRECT_LAUNCH else _ordinary, kernels)])
-    return run
+            arch = driver.active.get_current_target().arch
+        gpu = Gpu(properties.name, arch, properties.multi_processor_count)
+        launchers[device] = Launcher(device, gpu, driver.active)
+    return launchers[device]

@@ -1,16 +1,39 @@
 """How kernels see strided memory: any tensor as batch x rows x columns, read in place.
 
 Each of the three is a *composite axis*: some of the tensor's axes, numbered as one in row-major
-order and merged wherever the strides allow. `device.step` turns that number into an offset.
+order and merged wherever the strides allow. `kernels.step` turns that number into an offset.
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from tkernels.runtime.plan import Const, Multiple, Number, Operand
+from tkernels.runtime.arguments import const, multiple_of, number_of
+
+VECTOR_BYTES = 16
+"""The widest load or store, and the alignment that it needs."""
+
+NARROW_LIMIT = 2**31 - 2**24
+"""Index arithmetic is 32-bit below this. The margin is for lanes that overrun the last tile."""
+
+OUTERMOST = const(0)
+"""The size of the axis that takes what is left of an index.
+
+It must be a constant: Triton 3.6 tells instances of a device function apart by their arguments'
+leaves and by where the constants stand, and would otherwise mistake a row for a column.
+"""
+
+MEMO_SIZE = 1024
+memoised = functools.lru_cache(maxsize=MEMO_SIZE)
+"""For functions of sizes or strides. They have to be quick on a miss too."""
+
+new = tuple.__new__
+"""`new(Axis, (size, stride))` makes a named tuple in half the time of its constructor."""
+
+_UINT32 = number_of(torch.uint32)
 
 
 class Divisor(NamedTuple):
@@ -26,14 +49,6 @@ class Axis(NamedTuple):
     stride: Any
 
 
-OUTERMOST = Const(0)
-"""The size of the axis that takes what is left of an index.
-
-It must be a constant: Triton 3.6 tells instances of a device function apart by their arguments'
-leaves and by where the constants stand, and would otherwise mistake a row for a column.
-"""
-
-
 class Strided(NamedTuple):
     """A pointer and three composite axes, each innermost first and empty if nothing varies."""
 
@@ -41,6 +56,15 @@ class Strided(NamedTuple):
     batch: Any
     rows: Any
     cols: Any
+
+
+Axes = tuple[Axis, ...]
+Layout = tuple[Axes, Axes, Axes, str]
+"""The axes of a `Strided`, then its *layout class*: all that they compile in, as text.
+
+A stride is "" for 0, "1", "x4" for a multiple of 4, or "s"; "L" follows one that needs 64 bits.
+Contiguous float32 rows of 64 are ",x4,1".
+"""
 
 
 def cdiv(a: int, b: int) -> int:
@@ -51,72 +75,123 @@ def next_power_of_2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
-@functools.lru_cache(maxsize=4096)
+@memoised
 def divisor(value: int) -> Divisor:
     """Granlund and Montgomery's round-up method, exact for dividends below 2^31."""
-    value = max(value, 1)
+    value = value or 1
     shift = (value - 1).bit_length()
-    magic = (2**32 * (2**shift - value) // value + 1) % 2**32
-    return Divisor(value, Number(magic, torch.uint32), Number(shift, torch.uint32))
+    magic = (((1 << shift) - value << 32) // value + 1) & 0xFFFFFFFF
+    return new(Divisor, (value, _UINT32(magic), _UINT32(shift)))
 
 
-def multiple(value: int, of: int) -> int | Multiple:
-    """`value`, marked as a multiple of `of` if it is one."""
-    return Multiple(value, of) if of > 1 and value % of == 0 else value
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
+    """Strides without gaps. `order` lists the axes innermost first; the default is row-major."""
+    if order is None and 0 < len(shape) < 3:
+        return (1,) if len(shape) == 1 else (shape[1] or 1, 1)
+    strides, step = [0] * len(shape), 1
+    for axis in range(len(shape) - 1, -1, -1) if order is None else order:
+        strides[axis] = step
+        step *= shape[axis] or 1
+    return tuple(strides)
 
 
-def merge(operand: Operand, axes: Iterable[int]) -> list[tuple[int, int]]:
-    """(size, stride) of `axes`, innermost first, with neighbours joined where they continue."""
-    merged: list[tuple[int, int]] = []
-    for axis in reversed(list(axes)):
-        size, stride = operand.shape[axis], operand.strides[axis]
-        if size == 1:
-            continue
-        if merged and stride == merged[-1][0] * merged[-1][1]:
-            merged[-1] = (merged[-1][0] * size, merged[-1][1])
-        else:
-            merged.append((size, stride))
-    return merged
+def broadcast_strides(
+    shape: Sequence[int], strides: Sequence[int], to: Sequence[int]
+) -> Sequence[int]:
+    """Unlike `expand`, this keeps the stride of a lone element, and so its compiled kernel."""
+    if shape == to:
+        return strides
+    missing = len(to) - len(shape)
+    expanded = [0] * len(to)
+    for axis, size in enumerate(shape):
+        if size == to[missing + axis]:
+            expanded[missing + axis] = strides[axis]
+    return expanded
 
 
-def composite(operand: Operand, axes: Iterable[int], vector: int = 1) -> tuple[Axis, ...]:
-    """One composite axis. Strides 0 and 1 are compiled in, as is being a multiple of `vector`."""
-    if not (axes := list(axes)):
-        return ()
+@memoised
+def single_axis(stride: int, vector: int, may_be_constant: bool = True) -> tuple[Axes, str]:
+    """A composite axis of one stride, and its class. See `composite` for `vector`."""
+    step: Any
+    if stride <= 1 and may_be_constant:
+        if stride == 0:
+            return (), ""
+        step, kind = const(1), "1"
+    elif vector > 1 and stride % vector == 0:
+        step, kind = multiple_of(vector)(stride), f"x{vector}"
+    else:
+        step, kind = stride, "s"
+    return (new(Axis, (OUTERMOST, step)),), kind if stride < NARROW_LIMIT else kind + "L"
+
+
+UNIT_STRIDE, _ = single_axis(1, 1)
+
+
+def composite(
+    shape: Sequence[int], strides: Sequence[int], axes: Sequence[int],
+    vector: int = 1, may_be_constant: bool = True,
+) -> tuple[Axes, str]:  # fmt: skip
+    """One composite axis, and its class. Pass `vector` where the kernel streams through it."""
+    if len(axes) < 2:
+        return single_axis(strides[axes[0]] if axes else 0, vector, may_be_constant)
+    sizes: list[int] = []
+    steps: list[int] = []
+    for axis in reversed(axes):
+        if sizes and strides[axis] == sizes[-1] * steps[-1]:  # it continues the axis inside it
+            sizes[-1] *= shape[axis]
+        elif shape[axis] != 1:
+            sizes.append(shape[axis])
+            steps.append(strides[axis])
     # A single element keeps its stride, so that it shares a compiled kernel with other sizes.
-    merged = merge(operand, axes) or [(1, operand.strides[axis]) for axis in axes[-1:]]
-    if not any(stride for _, stride in merged):
-        return ()
-    return tuple(
-        Axis(
-            divisor(size) if position < len(merged) else OUTERMOST,
-            Const(stride) if stride <= 1 else multiple(stride, vector),
-        )
-        for position, (size, stride) in enumerate(merged, 1)
-    )
+    outermost = steps.pop() if steps else strides[axes[-1]]
+    if not steps:
+        return single_axis(outermost, vector, may_be_constant)
+    merged, kinds = [], ""
+    for size, stride in zip([*map(divisor, sizes[:-1]), OUTERMOST], [*steps, outermost]):  # noqa: B905
+        alone, kind = single_axis(stride, vector, may_be_constant)
+        merged.append(new(Axis, (size, alone[0].stride if alone else const(0))))
+        kinds += kind + " "
+    return tuple(merged), kinds
 
 
 def strided(
-    operand: Operand,
-    batch: Iterable[int] = (),
-    rows: Iterable[int] = (),
-    cols: Iterable[int] = (),
-    vector: int = 1,
-) -> Strided:
-    """Group the axes of `operand`. Pass `vector` where the kernel streams through it."""
-    return Strided(operand, *[composite(operand, axes, vector) for axes in (batch, rows, cols)])
+    shape: Sequence[int], strides: Sequence[int],
+    batch: Sequence[int], rows: Sequence[int], cols: Sequence[int], vector: int = 1,
+) -> Layout:  # fmt: skip
+    """Group a tensor's axes into the three."""
+    batch_axes, batch_class = composite(shape, strides, batch, vector)
+    row_axes, row_class = composite(shape, strides, rows, vector)
+    col_axes, col_class = composite(shape, strides, cols, vector)
+    return batch_axes, row_axes, col_axes, f"{batch_class},{row_class},{col_class}"
 
 
-def matrix(operand: Operand, vector: int = 1) -> Strided:
-    """`[..., rows, cols]`, compiled alike for all sizes: a single row or column is not special."""
-    *_, row_stride, col_stride = operand.strides
-    step = Const(1) if col_stride == 1 or operand.shape[-1] == 1 else col_stride
-    return Strided(
-        operand,
-        composite(operand, range(operand.ndim - 2), vector),
-        (Axis(OUTERMOST, multiple(row_stride, vector)),),
-        (Axis(OUTERMOST, step),),
-    )
+@memoised
+def row_major(stride: int, vector: int) -> Layout:
+    """A matrix whose columns are adjacent, and which every problem of the batch shares."""
+    rows, row_class = single_axis(stride, vector, False)
+    return (), rows, UNIT_STRIDE, f",{row_class},1"
+
+
+def matrix(
+    shape: Sequence[int], strides: Sequence[int], batch: Sequence[int],
+    vector: int = 1, may_be_constant: bool = True,
+) -> Layout:  # fmt: skip
+    """`[..., rows, cols]` broadcast to `batch`. A single row or column compiles as any other."""
+    step = 1 if shape[-1] == 1 else strides[-1]
+    rows, row_class = single_axis(strides[-2], vector, False)
+    cols, col_class = single_axis(step, 1, may_be_constant and step == 1)
+    if len(batch) < 2:
+        stride = strides[0] if len(shape) == 3 and shape[0] > 1 else 0
+        axes, batch_class = single_axis(stride, vector, may_be_constant)
+    else:
+        outer = broadcast_strides(shape[:-2], strides[:-2], batch)
+        axes, batch_class = composite(batch, outer, range(len(batch)), vector, may_be_constant)
+    return axes, rows, cols, f"{batch_class},{row_class},{col_class}"
+
+
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Elements from the first to the last, gaps included."""
+    return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -129,16 +204,15 @@ def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return True
 
 
-def byte_range(tensor: torch.Tensor) -> range:
+def byte_range(tensor: Tensor) -> range:
     """The addresses from a tensor's first element to the end of its last."""
     start = tensor.data_ptr()
     if tensor.is_contiguous():  # as empty tensors are
         return range(start, start + tensor.nbytes)
-    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return range(start, start + (last + 1) * tensor.element_size())
+    return range(start, start + extent(tensor.shape, tensor.stride()) * tensor.itemsize)
 
 
-def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+def may_overlap(a: Tensor, b: Tensor) -> bool:
     x, y = byte_range(a), byte_range(b)
     shared = x.start < y.stop and y.start < x.stop and bool(x) and bool(y)
     return shared and a.device == b.device and not a.is_meta

@@ -1,25 +1,29 @@
-"""The mode says where plans go: to the GPU, or to whatever `testing` or `tuning` has plugged in.
+"""The blocks of `testing` and `tuning`: modes, which stand in for a GPU, and observers of calls.
 
-It is one process-wide variable, read below the operator boundary. A `ContextVar` would break
-`torch.compile(fullgraph=True)`, and would not reach the threads on which backward passes run.
+The open blocks are one process-wide list, read below the operator boundary. A `ContextVar` would
+break `torch.compile(fullgraph=True)`, and would not reach the threads that run backward passes.
+Blocks may end in any order, and a forked child starts outside every mode.
 """
 
 import contextlib
 import importlib.util
+import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
-from tkernels.runtime.plan import Gpu, Plan, Result
+from tkernels.runtime.call import Gpu
+from tkernels.runtime.plan import Plan
 
-PLAN_CACHE_SIZE = 4096
+if TYPE_CHECKING:
+    from tkernels.runtime.launcher import Launcher
 
 
 class Planner(Protocol):
-    """Makes the plan for one call. `overrides` forces configurations, by name of search space."""
+    """Traces one call. `overrides` forces configurations, by name of search space."""
 
     def __call__(self, gpu: Gpu, **overrides: Any) -> Plan: ...
 
@@ -32,72 +36,82 @@ class Target(NamedTuple):
     configs: Mapping[str, Any] = {}  # forced, by name of search space
 
 
-@dataclass(slots=True)
-class Entry:
-    """A signature that has passed its check, and what runs it once it has been planned."""
-
-    results: list[Result]
-    run: Callable[..., Any] | None = None
-
-
 class Mode:
-    """The ordinary mode: kernels for GPU tensors only. Each mode has its own plan cache."""
+    """Decides where calls go. This one changes nothing."""
 
-    def __init__(self) -> None:
-        self.plans: dict[object, Entry] = {}
-        self._lock = threading.Lock()
+    is_shared = False  # with threads that are in no mode of their own; never if values are made up
+    is_observed = True
 
-    def takes(self, device: torch.device) -> bool:
-        """Whether tensors on `device` go through the kernels."""
-        return device.type == "cuda"
+    def stand_in(self, device: torch.device) -> Target | None:
+        """The target for tensors on `device`, if this mode takes their calls."""
+        return None
 
-    def target(self, device: torch.device) -> Target:
-        """For a device that this mode takes."""
-        require_triton("GPU tensors")
-        from tkernels.runtime import launcher
+    def run(self, plan: Plan, args: Sequence[Any]) -> Any:
+        """Serve a call that this mode has taken."""
+        raise NotImplementedError
 
-        return Target(launcher.describe(device), launcher.bind)
+    def target(self, device: torch.device) -> Target | None:
+        """The stand-in, or else the real GPU. None if such tensors reach no kernel."""
+        if (target := self.stand_in(device)) is None and device.type == "cuda":
+            launcher = launcher_for(device)
+            return Target(launcher.gpu, launcher.replay)
+        return target
 
-    def notice(self, planner: Planner, device: torch.device) -> None:
-        """Hears of each new signature, whether or not this mode takes its device."""
 
-    def around(self, entered: "Mode") -> "Mode":
-        """The mode that results from entering another while this one is current."""
-        return entered
+class Observer(Protocol):
+    """Hears of each call, from any thread, before it runs."""
 
-    def bind(self, planner: Planner, device: torch.device) -> Callable[..., Any]:
-        """The function that serves every call with one signature."""
-        require_triton("GPU tensors")
-        from tkernels.runtime import launcher
+    def notice(self, planner: Planner, device: torch.device, args: tuple[Any, ...]) -> None: ...
 
-        return launcher.bind(planner(launcher.describe(device)))
 
-    def remember(self, signature: object, entry: Entry) -> Entry:
-        with self._lock:
-            if len(self.plans) >= PLAN_CACHE_SIZE:
-                del self.plans[next(iter(self.plans))]
-            self.plans[signature] = entry
-        return entry
-
-    def forget(self) -> None:
-        with self._lock:
-            self.plans.clear()
+@dataclass(eq=False)
+class _Block:
+    owner: Mode | Observer
+    thread: threading.Thread
+    is_inherited: bool
 
 
 ORDINARY = Mode()
-current = ORDINARY
+blocks: list[_Block] = []  # outermost first
+_T = TypeVar("_T", bound=Mode | Observer)
 
-_M = TypeVar("_M", bound=Mode)
+
+def _leave_in_child() -> None:
+    blocks[:] = [block for block in blocks if block.is_inherited]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_in_child)
 
 
 @contextlib.contextmanager
-def use(mode: _M) -> Iterator[_M]:
-    global current
-    previous, current = current, current.around(mode)
+def use(owner: _T, *, inherited: bool = False) -> Iterator[_T]:
+    """An `inherited` block stays open in forked children. It must not change any call."""
+    blocks.append(block := _Block(owner, threading.current_thread(), inherited))
     try:
-        yield mode
+        yield owner
     finally:
-        current = previous
+        with contextlib.suppress(ValueError):  # this may be a forked child
+            blocks.remove(block)
+
+
+def current() -> Mode:
+    """This thread's innermost mode, or else the latest that another thread shares."""
+    modes = [(x.owner, x.thread) for x in blocks[::-1] if isinstance(x.owner, Mode)]
+    own = [mode for mode, thread in modes if thread is threading.current_thread()]
+    return (*own, *(mode for mode, _ in modes if mode.is_shared), ORDINARY)[0]
+
+
+def observers() -> list[Observer]:
+    """Innermost first."""
+    return [x.owner for x in blocks[::-1] if not isinstance(x.owner, Mode)]
+
+
+def launcher_for(device: torch.device) -> "Launcher":
+    require_triton("GPU tensors")
+    from tkernels.runtime import launcher
+
+    return launcher.for_device(device)
 
 
 def has_triton() -> bool:

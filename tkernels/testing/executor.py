@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from tkernels.runtime import compiler
-from tkernels.runtime.plan import Const, Launch, Multiple, Number, Operand, Plan, Scalar, leaves
+from tkernels.runtime.arguments import Const, Number, leaves
+from tkernels.runtime.plan import Launch, Operand, Plan
 from tkernels.testing.ptx.kernel import Kernel, Work
 from tkernels.testing.regions import Region, run_checked
 
@@ -21,10 +22,10 @@ def run_plan(
     rng: random.Random | None,
     report: Callable[[Launch, Work], None],
 ) -> Any:
-    def run(launch: Launch, slots: Sequence[Any], regions: dict[int, Region]) -> None:
+    def run(launch: Launch, regions: dict[int, Region]) -> None:
         compiled = compiler.compile_launch(launch, plan.gpu.arch)
-        passed = [x for x in leaves(launch.args) if x is not None and not isinstance(x, Const)]
-        parameters = [_bits(x, slots, regions) for x in passed]
+        passed = [x for x in leaves(launch.args) if not isinstance(x, Const)]
+        parameters = [_bits(x, regions) for x in passed]
         work = assemble(compiled.asm["ptx"]).launch(
             launch.programs,
             launch.num_warps,
@@ -38,14 +39,11 @@ def run_plan(
     return run_checked(plan, args, run)
 
 
-def _bits(leaf: Any, slots: Sequence[Any], regions: dict[int, Region]) -> int:
+def _bits(leaf: Any, regions: dict[int, Region]) -> int:
     """A kernel argument as it would lie in the launch's parameter buffer."""
     if isinstance(leaf, Operand):
-        return regions[leaf.slot].pointer
-    if not isinstance(leaf, Scalar | Number):
-        return leaf.value if isinstance(leaf, Multiple) else leaf
-    value = slots[leaf.slot] if isinstance(leaf, Scalar) else leaf.value
-    if not leaf.dtype.is_floating_point:
-        return int(value)
-    rounded = torch.tensor([float(value)], dtype=torch.float64, device="cpu").to(leaf.dtype)
+        return regions[leaf.number].pointer
+    if not isinstance(leaf, Number) or not leaf.dtype.is_floating_point:
+        return int(leaf)
+    rounded = torch.tensor([leaf], dtype=torch.float64, device="cpu").to(leaf.dtype)
     return int.from_bytes(rounded.view(torch.uint8).numpy().tobytes(), "little")

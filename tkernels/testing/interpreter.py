@@ -19,7 +19,8 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
 
 from tkernels.runtime import compiler
-from tkernels.runtime.plan import Const, Launch, Multiple, Number, Operand, Plan, Scalar, map_leaves
+from tkernels.runtime.arguments import Const, Number, map_leaves
+from tkernels.runtime.plan import Launch, Operand, Plan
 from tkernels.testing import repairs, schedule
 from tkernels.testing.faults import DeviceAssertion, KernelFault
 from tkernels.testing.memory import Memory
@@ -32,9 +33,9 @@ _NO_HINTS = [None] * (InterpreterBuilder.create_masked_load.__code__.co_argcount
 
 
 def run_plan(plan: Plan, args: Sequence[Any], rng: random.Random | None) -> Any:
-    def run(launch: Launch, slots: Sequence[Any], regions: dict[int, Region]) -> None:
+    def run(launch: Launch, regions: dict[int, Region]) -> None:
         order = schedule.InOrder() if rng is None else schedule.Interleaved(rng)
-        _Run(launch, slots, Memory(regions, launch.num_warps), order).start()
+        _Run(launch, Memory(regions, launch.num_warps), order).start()
 
     return run_checked(plan, args, run)
 
@@ -42,11 +43,8 @@ def run_plan(plan: Plan, args: Sequence[Any], rng: random.Random | None) -> Any:
 class _Run:
     """One launch. It stands between the interpreter and memory."""
 
-    def __init__(
-        self, launch: Launch, slots: Sequence[Any], memory: Memory, order: schedule.InOrder
-    ) -> None:
-        self._launch, self._slots, self._memory, self._order = launch, slots, memory, order
-        self._index_dtype = launch.index_dtype
+    def __init__(self, launch: Launch, memory: Memory, order: schedule.InOrder) -> None:
+        self._launch, self._memory, self._order = launch, memory, order
 
     def start(self) -> None:
         compiler.source(self._launch)  # refuses the arguments that compilation would
@@ -74,18 +72,15 @@ class _Run:
 
     def _argument(self, leaf: Any) -> Any:
         """The value as the compiled kernel would receive it, rounded to the signature's type."""
-        if leaf is None or isinstance(leaf, Const):
+        if isinstance(leaf, Const):
             return compiler.constant(leaf)
         if isinstance(leaf, Operand):
             pointer = tl.pointer_type(compiler.language_type(leaf.dtype))
-            address = np.array([self._memory.pointer(leaf.slot)], np.uint64)
+            address = np.array([self._memory.pointer(leaf.number)], np.uint64)
             return tl.tensor(TensorHandle(address, pointer), pointer)
-        if isinstance(leaf, Scalar):
-            leaf = Number(self._slots[leaf.slot], leaf.dtype)
-        elif not isinstance(leaf, Number):
-            leaf = Number(leaf.value if isinstance(leaf, Multiple) else leaf, self._index_dtype)
-        dtype = compiler.language_type(leaf.dtype)
-        value = float(leaf.value) if dtype.is_floating() else int(leaf.value)
+        is_index = not isinstance(leaf, Number)
+        dtype = compiler.language_type(self._launch.index_dtype if is_index else leaf.dtype)
+        value = float(leaf) if dtype.is_floating() else int(leaf)
         return tl.tensor(TensorHandle(np.array([value], stock._get_np_dtype(dtype)), dtype), dtype)
 
     @property

@@ -42,13 +42,13 @@ class Memory:
     """The tensors of one launch. Each access method checks its lanes and returns true addresses."""
 
     def __init__(self, regions: dict[int, Region], num_warps: int) -> None:
-        self._pointers = {slot: region.pointer for slot, region in regions.items()}
-        self._regions = {slot: _Tracked(region) for slot, region in regions.items()}
+        self._pointers = {number: region.pointer for number, region in regions.items()}
+        self._regions = {number: _Tracked(region) for number, region in regions.items()}
         self._barriers: dict[int, int] = {}
         self._num_warps = num_warps
 
-    def pointer(self, slot: int) -> int:
-        return self._pointers[slot]
+    def pointer(self, number: int) -> int:
+        return self._pointers[number]
 
     def barrier(self, program: int) -> None:
         self._barriers[program] = self._barriers.get(program, 0) + 1

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -12,7 +12,8 @@ import torch
 from triton.compiler import CompiledKernel
 
 from tkernels.runtime import compiler, mode
-from tkernels.runtime.plan import Gpu, Launch, Plan
+from tkernels.runtime.call import Gpu
+from tkernels.runtime.plan import Launch, Plan
 from tkernels.testing import executor, interpreter
 from tkernels.testing.ptx import native
 from tkernels.testing.ptx.kernel import Work
@@ -47,7 +48,7 @@ class Run(RecordedLaunch):
 
     Args:
         instructions: PTX instructions issued by warps, moves left out.
-        by_line: The same, by line of source, such as "kernels.py:41".
+        by_line: The same, by line of source, such as "atomic.py:41".
         longest: Those along the longest program's slowest warps, from barrier to barrier.
         sectors_read, sectors_written: 32-byte sectors of global memory, counted for each warp's
             access, before any cache. Atomics are not among them.
@@ -90,34 +91,23 @@ class _StandIn(mode.Mode):
         devices: tuple[str, ...],
         gpu: Gpu,
         configs: Mapping[str, Config] | None,
-        run_plan: Callable[[Plan, tuple[Any, ...]], Any],
+        run_plan: Callable[[Plan, Sequence[Any]], Any],
+        is_shared: bool,
     ) -> None:
-        super().__init__()
         self.launches = Launches[RecordedLaunch]()
-        self._gpu = gpu
-        self._devices, self._configs, self._run_plan = devices, configs or {}, run_plan
+        self.is_shared, self._devices, self._run_plan = is_shared, devices, run_plan
+        self._target = mode.Target(gpu, self._load if gpu == INTERPRETER else None, configs or {})
 
-    def takes(self, device: torch.device) -> bool:
-        return device.type in self._devices or super().takes(device)
+    def stand_in(self, device: torch.device) -> mode.Target | None:
+        return self._target if device.type in self._devices else None
 
-    def target(self, device: torch.device) -> mode.Target:
-        if device.type not in self._devices:
-            return super().target(device)
-        load = self._load if self._gpu == INTERPRETER else None
-        return mode.Target(self._gpu, load, self._configs)
+    def run(self, plan: Plan, args: Sequence[Any]) -> Any:
+        self.launches.plans.append(plan)
+        self.launches.extend(RecordedLaunch(launch, plan.gpu.arch) for launch in plan.launches)
+        return self._run_plan(plan, args)
 
     def _load(self, plan: Plan) -> Callable[..., Any]:
         return lambda *args: self._run_plan(plan, args)
-
-    def bind(self, planner: mode.Planner, device: torch.device) -> Callable[..., Any]:
-        if device.type not in self._devices:
-            return super().bind(planner, device)
-        return functools.partial(self._run, planner(self._gpu, **self._configs))
-
-    def _run(self, plan: Plan, *args: Any) -> Any:
-        self.launches.plans.append(plan)
-        self.launches.extend(RecordedLaunch(launch, self._gpu.arch) for launch in plan.launches)
-        return self._run_plan(plan, args)
 
 
 @contextlib.contextmanager
@@ -142,7 +132,7 @@ def interpret(
     """
     rng = None if seed is None else random.Random(seed)
     run_plan = functools.partial(interpreter.run_plan, rng=rng)
-    with mode.use(_StandIn(("cpu",), INTERPRETER, configs, run_plan)) as active:
+    with mode.use(_StandIn(("cpu",), INTERPRETER, configs, run_plan, is_shared=True)) as active:
         yield active.launches
 
 
@@ -177,7 +167,7 @@ def execute(
         runs.append(Run(launch, arch, *work))
 
     run_plan = functools.partial(executor.run_plan, rng=rng, report=report)
-    with mode.use(_StandIn(("cpu",), stand_in(arch), configs, run_plan)) as active:
+    with mode.use(_StandIn(("cpu",), stand_in(arch), configs, run_plan, is_shared=True)) as active:
         runs.plans = active.launches.plans
         yield runs
 
@@ -187,6 +177,8 @@ def record(
     arch: int | str = 90, *, configs: Mapping[str, Config] | None = None, compile: bool = True
 ) -> Iterator[Launches[RecordedLaunch]]:
     """Compile the launches for CPU or meta tensors, and run nothing. Results hold zeros.
+
+    Only this thread's calls are recorded, with the backward passes that it starts.
 
     Args:
         arch: An NVIDIA compute capability such as 90, or an AMD name such as "gfx942".
@@ -199,13 +191,11 @@ def record(
     True
     """
 
-    def run_plan(plan: Plan, args: tuple[Any, ...]) -> Any:
+    def run_plan(plan: Plan, args: Sequence[Any]) -> Any:
         for launch in plan.launches if compile else ():
             compiler.compile_launch(launch, arch)
-        slots = [*args, *plan.allocate()]
-        for result in plan.results:
-            slots[result.slot].zero_()
-        return plan.collect(slots)
+        return plan.zeros()
 
-    with mode.use(_StandIn(("cpu", "meta"), stand_in(arch), configs, run_plan)) as active:
-        yield active.launches
+    recording = _StandIn(("cpu", "meta"), stand_in(arch), configs, run_plan, is_shared=False)
+    with mode.use(recording):
+        yield recording.launches

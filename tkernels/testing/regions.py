@@ -1,6 +1,6 @@
 """The tensors of one call, as the interpreter and the emulator both check them.
 
-A pointer carries its tensor's slot in its top bits, so an access is checked against the tensor
+A pointer carries its tensor's number in its top bits, so an access is checked against the tensor
 that it was derived from: landing in a gap between strides, or inside a neighbour, is a fault too.
 """
 
@@ -21,7 +21,7 @@ TAG_SHIFT = 48
 
 @dataclass
 class Region:
-    slot: int
+    number: int
     name: str
     base: int
     itemsize: int
@@ -31,7 +31,7 @@ class Region:
 
     @property
     def pointer(self) -> int:
-        return (self.slot + 1) << TAG_SHIFT | self.base
+        return (self.number + 1) << TAG_SHIFT | self.base
 
     @property
     def writable(self) -> bool:
@@ -50,29 +50,29 @@ class Region:
             )
 
 
-Runner = Callable[[Launch, Sequence[Any], dict[int, Region]], None]
-"""Runs one launch, given the call's slots and their regions."""
+Runner = Callable[[Launch, dict[int, Region]], None]
+"""Runs one launch, given the regions by number."""
 
 
 def run_checked(plan: Plan, args: Sequence[Any], run: Runner) -> Any:
     """Run a plan on the CPU. Its buffers start out poisoned, and its results must be written."""
-    slots = [*args, *map(_poisoned, plan.allocate())]
+    values = [*args, *map(_poisoned, plan.allocate())]
     operands = [x for x in (*plan.arguments, *plan.buffers) if isinstance(x, Operand)]
-    regions = {x.slot: _region(plan, x, slots[x.slot].data_ptr()) for x in operands}
-    with _restored_on_bad_index([args[slot] for slot in plan.mutated]):
+    regions = {x.number: _region(plan, x, values[x.number].data_ptr()) for x in operands}
+    with _restored_on_bad_index([args[number] for number in plan.mutated]):
         for step in plan.steps:
             if isinstance(step, Launch):
-                run(step, slots, regions)
+                run(step, regions)
                 continue
             for operand in step.reads:
-                regions[operand.slot].require_written()
+                regions[operand.number].require_written()
             with torch.no_grad():
-                step(slots)
+                step(values)
             for operand in step.writes:
-                regions[operand.slot].mark_written()
+                regions[operand.number].mark_written()
     for result in plan.results:
-        regions[result.slot].require_written()
-    return plan.collect(slots)
+        regions[result.number].require_written()
+    return plan.collect(values)
 
 
 def _poisoned(tensor: torch.Tensor) -> torch.Tensor:
@@ -84,10 +84,10 @@ def _poisoned(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _region(plan: Plan, operand: Operand, base: int) -> Region:
-    fresh = operand.slot >= len(plan.arguments)
+    fresh = operand.number >= len(plan.arguments)
     kind = "result" if operand in plan.results else "scratch" if fresh else "argument"
-    name = f"{kind} {operand.slot} (shape {list(operand.shape)})"
-    region = Region(operand.slot, name, base, operand.dtype.itemsize, operand.numel)
+    name = f"{kind} {operand.number} (shape {list(operand.shape)})"
+    region = Region(operand.number, name, base, operand.dtype.itemsize, operand.numel)
     if region.size and not is_dense(operand.shape, operand.strides):
         offsets = np.zeros(1, np.int64)
         for size, stride in zip(operand.shape, operand.strides, strict=True):
@@ -95,7 +95,7 @@ def _region(plan: Plan, operand: Operand, base: int) -> Region:
                 offsets = np.add.outer(offsets, np.arange(size) * stride).ravel()
         region.offsets = np.unique(offsets)
         region.size = len(region.offsets)
-    if fresh or operand.slot in plan.mutated:
+    if fresh or operand.number in plan.mutated:
         region.unwritten = np.full(region.size, fresh)
     return region
 

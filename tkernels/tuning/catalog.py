@@ -11,10 +11,10 @@ _OPS = Path(__file__).parents[1] / "ops"
 
 @functools.cache
 def spaces() -> dict[str, Space]:
-    """By name. Each family declares its own in `spaces.py`, which needs no Triton."""
+    """By name. Each family declares its own in `configs.py`, which needs no Triton."""
     modules = [
         importlib.import_module(f"tkernels.ops.{path.parent.name}.{path.stem}")
-        for path in sorted(_OPS.glob("*/*spaces.py"))
+        for path in sorted(_OPS.glob("*/configs.py"))
     ]
     declared = (value for module in modules for value in vars(module).values())
     return {space.name: space for space in declared if isinstance(space, Space)}

@@ -5,15 +5,16 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from tkernels.runtime.plan import VECTOR_BYTES
+from tkernels.runtime.layout import VECTOR_BYTES
 
 _T = TypeVar("_T")
 
 
 def copy_tensors(arguments: _T) -> _T:
     """With each tensor in fresh memory: the same values, strides, alignment and overlaps."""
+    from torch.utils import _pytree as pytree  # private, so only tuning depends on it
+
     values, structure = pytree.tree_flatten(arguments)
     by_storage: defaultdict[int, list[Tensor]] = defaultdict(list)
     copies = {}

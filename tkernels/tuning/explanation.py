@@ -1,19 +1,16 @@
 """`explain()`: what a call would launch, with which configuration, and where that came from."""
 
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from tkernels.runtime import dtypes, mode
 from tkernels.runtime.plan import Launch, Plan
 from tkernels.tuning import gpus
 from tkernels.tuning.copies import copy_tensors
-from tkernels.tuning.layer import Layer
 from tkernels.tuning.lookup import Choice
 from tkernels.tuning.space import spell
 
@@ -63,12 +60,14 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     if not callable(fn):
         raise TypeError(f"explain: fn must be callable, got {type(fn).__name__}")
     mode.require_triton("explain()")
+    from torch.utils import _pytree as pytree  # private, so no call but this depends on it
+
     originals = (args, kwargs)
     args, kwargs = pytree.tree_map(_with_history, copy_tensors(originals), originals)
     explanation = Explanation()
     # Backward passes stay on this thread, which is the only one whose kernels are held back.
     with (
-        mode.use(_Explaining(explanation, mode.current, threading.get_ident())),
+        mode.use(_Explaining(explanation, mode.current())),
         torch.autograd.set_multithreading_enabled(False),
     ):
         fn(*args, **kwargs)
@@ -96,41 +95,22 @@ class _Computed(torch.autograd.Function):
         return None, None
 
 
-class _Explaining(Layer, threading.local):
-    """Each thread has a plan cache of its own here, and all but one carry on as before."""
+class _Explaining(mode.Mode):
+    """Takes every call of its thread, and plans it for where the `outer` mode would send it."""
 
-    def __init__(self, explanation: Explanation, below: mode.Mode, thread: int) -> None:
-        super().__init__()
-        self.below, self._explanation = below, explanation
-        self._holds_back = threading.get_ident() == thread
+    is_observed = False  # these calls never happen
 
-    def takes(self, device: torch.device) -> bool:
-        return self._holds_back or self.below.takes(device)
+    def __init__(self, explanation: Explanation, outer: mode.Mode) -> None:
+        self._explanation, self._outer = explanation, outer
 
-    def target(self, device: torch.device) -> mode.Target:
-        return gpus.target_for(self.below, device)._replace(load=None)
+    def stand_in(self, device: torch.device) -> mode.Target:
+        return gpus.target_for(device, self._outer)._replace(load=None)
 
-    def notice(self, planner: mode.Planner, device: torch.device) -> None:
-        """The layers below are not told of calls that never happen."""
-
-    def around(self, entered: mode.Mode) -> mode.Mode:
-        return entered
-
-    def bind(self, planner: mode.Planner, device: torch.device) -> Callable[..., Any]:
-        if not self._holds_back:
-            return self.below.bind(planner, device)
-        target = self.target(device)
-        plan = planner(target.gpu, **target.configs)
-        self._explanation.on_cpu |= device.type == "cpu" and not self.below.takes(device)
-
-        def note(*args: Any) -> Any:
-            self._explanation.plans.append(plan)
-            slots = [*args, *plan.allocate()]
-            for result in plan.results:
-                slots[result.slot].zero_()
-            return plan.collect(slots)
-
-        return note
+    def run(self, plan: Plan, args: Sequence[Any]) -> Any:
+        self._explanation.plans.append(plan)
+        if plan.device.type == "cpu" and self._outer.stand_in(plan.device) is None:
+            self._explanation.on_cpu = True
+        return plan.zeros()
 
 
 def _describe(plan: Plan) -> Iterator[str]:

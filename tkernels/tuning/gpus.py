@@ -3,7 +3,7 @@
 import torch
 
 from tkernels.runtime import mode
-from tkernels.runtime.plan import Gpu
+from tkernels.runtime.call import Gpu
 
 _MULTIPROCESSORS = 132  # an H100's, so that the heuristics choose as they would there
 
@@ -16,10 +16,10 @@ def stand_in(arch: int | str) -> Gpu:
     return Gpu(f"stand-in for {arch}", arch, _MULTIPROCESSORS)
 
 
-def target_for(active: mode.Mode, device: torch.device) -> mode.Target:
+def target_for(device: torch.device, active: mode.Mode | None = None) -> mode.Target:
     """Where tensors on `device` go. If not to the kernels, then where they would go on a GPU."""
-    if active.takes(device):
-        return active.target(device)
-    if torch.cuda.is_available():
-        return active.target(torch.device("cuda", torch.cuda.current_device()))
-    return mode.Target(stand_in(90), None)
+    active = active or mode.current()
+    target = active.target(device)
+    if target is None and torch.cuda.is_available():
+        target = active.target(torch.device("cuda", torch.cuda.current_device()))
+    return target or mode.Target(stand_in(90), None)

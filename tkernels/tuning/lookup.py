@@ -1,18 +1,24 @@
-"""The configuration look-up. It runs when a plan is made, so a cached call pays nothing for it."""
+"""Finds a configuration: the user's cache, the shipped table, the nearest entry, a heuristic."""
 
 import collections
 import functools
-from collections.abc import Hashable, Iterable, Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from time import monotonic
+from typing import Any, NamedTuple
 
 import torch
 
 from tkernels.runtime import dtypes
-from tkernels.runtime.plan import Gpu, Plan
+from tkernels.runtime.call import Call, Gpu
+from tkernels.runtime.plan import Plan
 from tkernels.tuning import store
 from tkernels.tuning.entry import Entry
-from tkernels.tuning.problem import Problem
+from tkernels.tuning.problem import Problem, distance, doublings
 from tkernels.tuning.space import Config, Space, spell
+
+RECHECK_SECONDS = 1.0
+"""How soon ordinary calls notice what another process has added to the cache."""
 
 REACH = 3
 """How far an entry serves beyond its own buckets: in doublings, summed over the sizes."""
@@ -30,13 +36,31 @@ class Choice(NamedTuple):
     passed_over: tuple[str, ...] = ()  # why other entries for these sizes were not used
 
 
+_EXPIRED: Any = None, -math.inf
+_recent: dict[tuple[Space, Gpu, torch.dtype], tuple[Callable[..., Config], float]] = {}
+"""A function from sizes to their configuration, and when to look at the files again."""
+
+refresh = _recent.clear
+
+
+def configure(call: Call, space: Space, dtype: torch.dtype, *sizes: int) -> Config:
+    """The configuration for a launch. `sizes` come in the order of the space's heuristic."""
+    if call.plan is not None:
+        return choose(call.plan, space, dtype, **dict(zip(space.sizes, sizes, strict=True)))
+    config_for, expiry = _recent.get(subject := (space, call.gpu, dtype), _EXPIRED)
+    if expiry < monotonic():
+        config_for = _entries(*subject, store.revision(call.gpu.name)).config_for
+        _recent[subject] = config_for, monotonic() + RECHECK_SECONDS
+    return config_for(*sizes)
+
+
 def choose(plan: Plan, space: Space, dtype: torch.dtype, **sizes: int) -> Config:
-    """The configuration of `space` for this problem, which is also noted in the plan."""
+    """`configure` for a call that is being traced: the choice and its source go in the plan."""
     if space.name in plan.overrides:
         choice = Choice(space, dtype, sizes, plan.overrides[space.name], "override")
     else:
-        shelf = _shelf(space, plan.gpu, dtype, store.revision(plan.gpu.name))
-        choice = shelf.look_up(Problem(space, plan.gpu, dtype, sizes))
+        entries = _entries(space, plan.gpu, dtype, store.revision(plan.gpu.name))
+        choice = entries.look_up(Problem(space, plan.gpu, dtype, sizes))
     if choice.config not in space:
         raise ValueError(f"{dict(choice.config)} is not in the search space of {space.name}")
     plan.choices.append(choice)
@@ -45,7 +69,7 @@ def choose(plan: Plan, space: Space, dtype: torch.dtype, **sizes: int) -> Config
 
 def served_by(table: Sequence[Entry], problem: Problem) -> Choice:
     """What a user with this table and an empty cache would get."""
-    return _Shelf(problem.space, problem.gpu, problem.dtype, [], table).look_up(problem)
+    return _Entries(problem.space, problem.gpu, problem.dtype, [], table).look_up(problem)
 
 
 class _Placed(NamedTuple):
@@ -53,7 +77,24 @@ class _Placed(NamedTuple):
     problem: Problem  # that it was timed on
 
 
-class _Shelf:
+class _Shortlist(NamedTuple):
+    """The entries that may serve a bucket, and where they come from."""
+
+    source: str
+    candidates: list[_Placed]
+
+    def nearest(self, sizes: Sequence[int]) -> Entry | None:
+        """`sizes` are in the order of the space's heuristic."""
+        if self.source != "nearest" and len(self.candidates) == 1:
+            return self.candidates[0].entry
+        point, best, least = doublings(sizes), None, math.inf
+        for entry, timed in self.candidates:
+            if (apart := distance(point, timed.doublings)) < least:
+                best, least = entry, apart
+        return best if least <= REACH or self.source != "nearest" else None
+
+
+class _Entries:
     """The entries of one space, GPU and dtype, sorted out once for all the sizes to come."""
 
     def __init__(
@@ -64,6 +105,8 @@ class _Shelf:
         cache: Sequence[Entry],
         table: Sequence[Entry],
     ) -> None:
+        self._subject = space, gpu, dtype
+        self._shortlists: dict[tuple[int, ...], _Shortlist] = {}  # by buckets and heuristic
         self._refused: list[tuple[_Placed, str]] = []
         usable: dict[str, list[_Placed]] = {"table": [], "cache": []}
         wanted = (gpu.name, space.name, dtypes.name(dtype))
@@ -74,36 +117,51 @@ class _Shelf:
                 placed = _Placed(entry, Problem(space, gpu, dtype, entry.sizes))
                 if objection := entry.objection(space):
                     self._refused.append((placed, objection))
+                    if not objection.startswith("stale"):  # which every upgrade brings about
+                        message = f"ignoring an entry that is {objection}: {entry}"
+                        store.warn_once(str(entry), message)
                 else:
                     usable[source].append(placed)
         self._own = usable["cache"]
         self._shared = _affordable([*usable["table"], *usable["cache"]], space.departures)
+        self._heuristic = functools.partial(space.heuristic, gpu, dtype)
+        self.config_for = self._config_for if self._own or self._shared else self._heuristic
+
+    def _config_for(self, *sizes: int) -> Config:
+        """The configuration of `look_up`, in a few microseconds."""
+        space, heuristic = self._subject[0], self._heuristic(*sizes)
+        key = (*map(space.bucket, sizes), *heuristic.values())
+        if key not in self._shortlists:
+            problem = Problem(*self._subject, dict(zip(space.sizes, sizes, strict=True)))
+            self._shortlists[key] = self._shortlist(problem)
+        entry = self._shortlists[key].nearest(sizes)
+        return heuristic if entry is None else entry.config
 
     def look_up(self, problem: Problem) -> Choice:
         asked = problem.space, problem.dtype, dict(problem.sizes)
-        passed_over = tuple(self._passed_over(problem))
-        shared = self._shared.get(problem.form, []) if self._shared else []
-        for source, entries in (("cache", self._own), ("table", shared), ("nearest", shared)):
-            if source == "nearest":
-                fitting = [each for each in entries if each.problem.distance(problem) <= REACH]
-            else:
-                fitting = [each for each in entries if each.problem.bucket == problem.bucket]
-            if fitting:
-                entry, _ = min(fitting, key=lambda each: each.problem.distance(problem))
-                return Choice(*asked, entry.config, source, entry, passed_over)
-        return Choice(*asked, problem.heuristic, "heuristic", None, passed_over)
+        passed_over, shortlist = tuple(self._passed_over(problem)), self._shortlist(problem)
+        if (entry := shortlist.nearest(problem.ordered_sizes)) is None:
+            return Choice(*asked, problem.heuristic, "heuristic", None, passed_over)
+        return Choice(*asked, entry.config, shortlist.source, entry, passed_over)
+
+    def _shortlist(self, problem: Problem) -> _Shortlist:
+        shared = self._shared.get(problem.form, [])
+        for source, entries in (("cache", self._own), ("table", shared)):
+            if same_bucket := [each for each in entries if each.problem.bucket == problem.bucket]:
+                return _Shortlist(source, same_bucket)
+        # Other sizes in these buckets lie up to a doubling each nearer to an entry.
+        reach = REACH + len(problem.sizes)
+        return _Shortlist("nearest", [x for x in shared if x.problem.distance(problem) <= reach])
 
     def _passed_over(self, problem: Problem) -> Iterable[str]:
         for (entry, timed), objection in self._refused:
             if timed.bucket == problem.bucket:
-                if not objection.startswith("stale"):  # which every upgrade brings about
-                    store.warn_once(str(entry), f"ignoring an entry that is {objection}: {entry}")
                 yield f"{spell(entry.config)} ({objection})"
 
 
 @functools.lru_cache(maxsize=256)
-def _shelf(space: Space, gpu: Gpu, dtype: torch.dtype, revision: Hashable) -> _Shelf:
-    return _Shelf(space, gpu, dtype, store.cached(gpu.name), store.shipped(gpu.name))
+def _entries(space: Space, gpu: Gpu, dtype: torch.dtype, revision: Hashable) -> _Entries:
+    return _Entries(space, gpu, dtype, store.cached(gpu.name), store.shipped(gpu.name))
 
 
 def _affordable(entries: Sequence[_Placed], departures: int) -> dict[Hashable, list[_Placed]]:

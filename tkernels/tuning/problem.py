@@ -2,12 +2,13 @@
 
 import functools
 import math
-from collections.abc import Hashable
+import operator
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from tkernels.runtime.plan import Gpu
+from tkernels.runtime.call import Gpu
 from tkernels.tuning.space import Config, Sizes, Space
 
 Move = tuple[Hashable, Hashable]
@@ -37,10 +38,22 @@ class Problem:
     def bucket(self) -> dict[str, int]:
         return {name: self.space.bucket(size) for name, size in self.sizes.items()}
 
+    @property
+    def ordered_sizes(self) -> list[int]:
+        return [self.sizes[name] for name in self.space.sizes]
+
     @functools.cached_property
-    def _doublings(self) -> list[float]:
-        return [math.log2(max(size, 1)) for _, size in sorted(self.sizes.items())]
+    def doublings(self) -> list[float]:
+        return doublings(self.ordered_sizes)
 
     def distance(self, other: "Problem") -> float:
-        """In doublings, summed over the sizes."""
-        return sum([abs(a - b) for a, b in zip(self._doublings, other._doublings, strict=True)])
+        return distance(self.doublings, other.doublings)
+
+
+def doublings(sizes: Sequence[int]) -> list[float]:
+    return [math.log2(size or 1) for size in sizes]
+
+
+def distance(a: Sequence[float], b: Sequence[float]) -> float:
+    """In doublings, summed over the sizes."""
+    return sum(map(abs, map(operator.sub, a, b)))

@@ -7,12 +7,15 @@ docstrings: only a change to the code itself costs a table its entries.
 import ast
 import functools
 import hashlib
+import json
 import pkgutil
 import types
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from tkernels.runtime.plan import Const, Plan, leaves
+from tkernels.runtime.arguments import Const, leaves
+from tkernels.runtime.plan import Plan
 
 _PACKAGES = ("tkernels.ops.", "tkernels.runtime.")  # a file may name no other module to import
 
@@ -57,10 +60,25 @@ def digest(kernels: tuple[str, ...]) -> str:
     return hashlib.sha256(source(kernels).encode()).hexdigest()[:16]
 
 
+@functools.cache
+def migrated(kernels: tuple[str, ...], kernel_hash: str) -> tuple[tuple[str, ...], str]:
+    """Today's names and hash for a timing of kernels that have only been moved or renamed since.
+
+    `renamed.json` gives each former name its new one, and its digest just after the move.
+    """
+    renamed = json.loads(Path(__file__).with_name("renamed.json").read_bytes())
+    moves = [renamed[name] for name in kernels if name in renamed]
+    if not moves or len(moves) < len(kernels) or any(digest((x,)) != then for x, then in moves):
+        return kernels, kernel_hash
+    names = tuple(sorted(name for name, _ in moves))
+    return names, digest(names)
+
+
 def staleness(triton: str, kernels: tuple[str, ...], kernel_hash: str) -> str | None:
     """Why a timing no longer holds, or None if it does."""
     if triton != triton_version():
         return f"stale: timed with Triton {triton}"
+    kernels, kernel_hash = migrated(kernels, kernel_hash)
     if not kernels or kernel_hash != digest(kernels):
         return "stale: the kernel has changed"
     return None

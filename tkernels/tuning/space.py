@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 
+from tkernels.runtime.call import Gpu
 from tkernels.runtime.layout import next_power_of_2
-from tkernels.runtime.plan import Gpu
 
 Config = Mapping[str, int]
 """Block sizes by the kernel's own parameter names, and `num_warps`."""
@@ -67,6 +67,6 @@ def spell(values: Mapping[str, int]) -> str:
     return " ".join(f"{name}={value}" for name, value in values.items())
 
 
-def fills(gpu: Gpu, programs: int) -> bool:
-    """Whether there are programs enough to hide memory latency on every multiprocessor."""
-    return programs >= 4 * gpu.multiprocessors
+def programs_to_fill(gpu: Gpu) -> int:
+    """Programs of four warps, enough to hide memory latency on every multiprocessor."""
+    return 4 * gpu.multiprocessors

@@ -46,7 +46,7 @@ def file_name(gpu: str) -> str:
 
 
 def revision(gpu: str) -> Hashable:
-    """Changes when the entries for `gpu` may have. Every new plan asks, so it makes no `Path`."""
+    """Changes when the entries for `gpu` may have."""
     paths = f"{_cache_folder()}/{file_name(gpu)}", f"{TABLES}/{file_name(gpu)}"
     return *paths, *map(_version, paths), sum(map(len, _unsaved.values()))
 

@@ -12,7 +12,6 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, cuda
-from torch.utils._pytree import tree_leaves
 
 from tkernels.runtime.plan import Plan
 from tkernels.tuning.copies import copy_tensors
@@ -104,6 +103,8 @@ class GraphTimer:
         self.nbytes = 0  # of the inputs and results of one run, as last captured
 
     def stopwatch(self, run: Run) -> Stopwatch:
+        from torch.utils._pytree import tree_leaves  # private, so only timing depends on it
+
         cuda = self._clock.cuda
         with cuda.device(self._clock.device):
             graph = cuda.CUDAGraph()

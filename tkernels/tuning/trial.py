@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tkernels.runtime import mode
-from tkernels.runtime.plan import Call, Plan
+from tkernels.runtime.plan import Plan, TorchStep
 from tkernels.tuning import agreement, provenance, timing
 from tkernels.tuning.copies import copy_tensors
 from tkernels.tuning.space import Config
@@ -63,11 +63,11 @@ class Trial:
 
     def _outputs(self, plan: Plan) -> list[Tensor]:
         """Results start out poisoned, or they could still hold the last candidate's answer."""
-        poisoning = [Call(_poison, (result,), ()) for result in plan.results]
+        poisoning = [TorchStep(_poison, (result,), ()) for result in plan.results]
         args = copy_tensors(self._args)
         output = self._load(dataclasses.replace(plan, steps=[*poisoning, *plan.steps]))(*args)
         results = [] if output is None else [output] if isinstance(output, Tensor) else output
-        return [*results, *(args[slot] for slot in plan.mutated)]
+        return [*results, *(args[number] for number in plan.mutated)]
 
 
 def _poison(tensor: Tensor) -> None:

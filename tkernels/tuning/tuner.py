@@ -2,16 +2,15 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from tkernels.runtime import dtypes, mode
 from tkernels.runtime.plan import Plan
-from tkernels.tuning import provenance, search, store, timing
+from tkernels.tuning import lookup, provenance, search, store, timing
 from tkernels.tuning.entry import Entry
-from tkernels.tuning.layer import Layer
 from tkernels.tuning.lookup import Choice
 from tkernels.tuning.search import Outcome
 from tkernels.tuning.space import spell
@@ -38,53 +37,37 @@ def tune(*, force: bool = False) -> Iterator[list[Entry]]:
     >>> [(entry.space, entry.gpu) for entry in entries]
     [('elementwise_flat', 'interpreter')]
     """
-    tuning = _Tuning(force)
-    try:
-        with mode.use(tuning):
-            yield tuning.entries
-    finally:
-        if tuning.entries:  # plans made earlier hold the configurations of their time
-            tuning.forget()
-            mode.ORDINARY.forget()
+    with mode.use(_Tuning(force)) as tuning:
+        yield tuning.entries
 
 
-class _Tuning(Layer):
+class _Tuning:
+    """An observer, which tunes a call's spaces just before the call looks them up."""
+
     def __init__(self, force: bool) -> None:
-        super().__init__()
         self.entries: list[Entry] = []
         self._force = force
+        self._tried: set[tuple[object, ...]] = set()  # so that a failed search is not repeated
 
-    def notice(self, planner: mode.Planner, device: torch.device) -> None:
-        super().notice(planner, device)
-        if device.type == "cpu" and not self.takes(device):
+    def notice(self, planner: mode.Planner, device: torch.device, args: tuple[Any, ...]) -> None:
+        target = mode.current().target(device)
+        if target is None and device.type == "cpu":
             message = "tune() has nothing to tune for CPU tensors, outside testing.interpret()"
             store.warn_once(message, message)
-
-    def bind(self, planner: mode.Planner, device: torch.device) -> Callable[..., Any]:
-        target = self.target(device)
-        if target.load is None:
-            return self.below.bind(planner, device)
-        run: Callable[..., Any] | None = None
-
-        def tune_and_run(*args: Any) -> Any:
-            nonlocal run
-            if run is None:
-                plan = planner(target.gpu, **target.configs)
-                if timing.is_capturing(plan):
-                    return self.below.bind(planner, device)(*args)
-                with _ONE_AT_A_TIME, torch.no_grad():
-                    self._tune(planner, target, args)
-                run = self.below.bind(planner, device)
-            return run(*args)
-
-        return tune_and_run
+        if target is not None and target.load is not None:
+            with _ONE_AT_A_TIME, torch.no_grad():
+                self._tune(planner, target, args)
 
     def _tune(self, planner: mode.Planner, target: mode.Target, args: tuple[Any, ...]) -> None:
         """Each of the call's spaces in turn, with the others at their best so far."""
         plan = planner(target.gpu, **target.configs)
+        if not plan.launches or timing.is_capturing(plan):
+            return
         for choice in {choice.space.name: choice for choice in plan.choices}.values():
-            if not plan.launches or self._is_settled(choice):
+            problem = plan.gpu, choice.space, choice.dtype, *choice.sizes.values()
+            if self._is_settled(choice) or problem in self._tried:
                 continue
+            self._tried.add(problem)
             try:
                 entry = _search(planner, target, args, plan, choice)
             except Exception as error:  # if the call itself is at fault, it will raise in its turn
@@ -92,6 +75,7 @@ class _Tuning(Layer):
                 store.warn_once((choice.space.name, type(error)), message)
             else:
                 store.save(entry)
+                lookup.refresh()
                 self.entries.append(entry)
             torch.cuda.empty_cache()  # the memory of dead graphs is not reused until then
 

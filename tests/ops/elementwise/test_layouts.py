@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import tkernels
 from tests.support import assert_equal, far_apart, meta
-from tkernels.ops.elementwise import spaces
+from tkernels.ops.elementwise import configs
 
 rand = torch.rand
 
@@ -15,32 +15,32 @@ def channels_last(*shape):
 
 
 LAYOUTS = {
-    "whole and partial tiles": (spaces.FLAT, lambda: (rand(2700), rand(2700))),
-    "misaligned": (spaces.FLAT, lambda: (rand(1100)[1:], rand(1099))),
+    "whole and partial tiles": (configs.FLAT, lambda: (rand(2700), rand(2700))),
+    "misaligned": (configs.FLAT, lambda: (rand(1100)[1:], rand(1099))),
     "one permutation": (
-        spaces.FLAT,
+        configs.FLAT,
         lambda: (channels_last(2, 3, 4, 5), channels_last(2, 3, 4, 5)),
     ),
-    "one element": (spaces.FLAT, lambda: (rand(3, 4), rand(1, 1))),
-    "0-d": (spaces.FLAT, lambda: (rand(()), rand(()))),
-    "every other": (spaces.FLAT, lambda: (rand(3, 8)[:, ::2], rand(3, 4))),
-    "row": (spaces.ROWS, lambda: (rand(21, 132), rand(132))),
-    "column": (spaces.ROWS, lambda: (rand(21, 1), rand(21, 132))),
-    "outer": (spaces.ROWS, lambda: (rand(42, 2)[::2, :1], rand(264)[::2])),
-    "channel": (spaces.ROWS, lambda: (rand(2, 5, 8, 8), rand(5, 1, 1))),
-    "channels last": (spaces.ROWS, lambda: (rand(32, 1, 1), channels_last(2, 32, 5, 5))),
-    "sliced": (spaces.ROWS, lambda: (rand(3, 9, 70)[:, 1:, 3:], rand(3, 8, 67))),
-    "odd row": (spaces.GATHERED, lambda: (rand(9, 131), rand(131))),
-    "odd channel": (spaces.GATHERED, lambda: (rand(3, 5, 7, 7), rand(5, 1, 1))),
+    "one element": (configs.FLAT, lambda: (rand(3, 4), rand(1, 1))),
+    "0-d": (configs.FLAT, lambda: (rand(()), rand(()))),
+    "every other": (configs.FLAT, lambda: (rand(3, 8)[:, ::2], rand(3, 4))),
+    "row": (configs.ROWS, lambda: (rand(21, 132), rand(132))),
+    "column": (configs.ROWS, lambda: (rand(21, 1), rand(21, 132))),
+    "outer": (configs.ROWS, lambda: (rand(42, 2)[::2, :1], rand(264)[::2])),
+    "channel": (configs.ROWS, lambda: (rand(2, 5, 8, 8), rand(5, 1, 1))),
+    "channels last": (configs.ROWS, lambda: (rand(32, 1, 1), channels_last(2, 32, 5, 5))),
+    "sliced": (configs.ROWS, lambda: (rand(3, 9, 70)[:, 1:, 3:], rand(3, 8, 67))),
+    "odd row": (configs.GATHERED, lambda: (rand(9, 131), rand(131))),
+    "odd channel": (configs.GATHERED, lambda: (rand(3, 5, 7, 7), rand(5, 1, 1))),
     "rank 8": (
-        spaces.GATHERED,
+        configs.GATHERED,
         lambda: (rand([2] * 8), rand([2] * 8).permute(7, 2, 5, 0, 3, 6, 1, 4)),
     ),
-    "transposed": (spaces.TRANSPOSED, lambda: (rand(70, 45), rand(45, 70).T)),
-    "three channels": (spaces.TRANSPOSED, lambda: (rand(2, 3, 9, 31), channels_last(2, 3, 9, 31))),
-    "small transposed": (spaces.GATHERED, lambda: (rand(9, 3, 20), rand(9, 20, 3).mT)),
+    "transposed": (configs.TRANSPOSED, lambda: (rand(70, 45), rand(45, 70).T)),
+    "three channels": (configs.TRANSPOSED, lambda: (rand(2, 3, 9, 31), channels_last(2, 3, 9, 31))),
+    "small transposed": (configs.GATHERED, lambda: (rand(9, 3, 20), rand(9, 20, 3).mT)),
     "two memory formats": (
-        spaces.TRANSPOSED,
+        configs.TRANSPOSED,
         lambda: (channels_last(2, 32, 6, 6), rand(2, 32, 6, 6)),
     ),
 }

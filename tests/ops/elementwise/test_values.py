@@ -88,6 +88,9 @@ def by_torch(name, a, b):
 
 
 def check(backend, name, a, b):
+    if name == "pow" and backend.name == "execute" and torch.result_type(a, b) == torch.float32:
+        kept = a.double() ** b.double() != 2.0**128  # see test_a_power_that_just_overflows
+        a, b = (x.expand_as(kept)[kept] for x in (a, b))
     expected, ours = by_torch(name, a, b), function(tkernels, name)
     if expected is None:
         with pytest.raises(TypeError, match=name.partition(":")[0]):

@@ -13,8 +13,7 @@ from tkernels import scatter, scatter_max, scatter_nd_, scatter_softmax, segment
 
 pytest.importorskip("triton")
 
-from tkernels.runtime import compiler
-from tkernels.testing import MachineCode, audit, execute, interpret, interpreter, record
+from tkernels.testing import MachineCode, audit, execute, interpret, interpreter, memory, record
 
 pytestmark = pytest.mark.kernel
 ROWS, SLOTS = 2_000_000, 100_000
@@ -42,22 +41,33 @@ def test_launches_with_the_fill(fn, dtype, budget):
     assert len(plan.steps) <= budget
 
 
-@pytest.mark.parametrize("cols", [1, 16, 128])
-@pytest.mark.parametrize("order", ["sorted", "hot"])
-def test_collisions_are_combined_before_the_atomics(cols, order):
-    rows = 20_000
-    if order == "sorted":
-        index = torch.arange(rows) // 50
-    else:
-        index = torch.randint(1, 1000, (rows,)).where(torch.rand(rows) < 0.5, 0)
-    with execute(seed=0) as runs:
-        out = scatter(torch.ones(rows, cols), index, 0, 1000)
+def scatter_ones(index, cols):
+    out = scatter(torch.ones(len(index), cols), index, 0, 1000)
     assert_equal(out, index.bincount(minlength=1000).float()[:, None].expand_as(out))
-    (run,) = runs
-    if order == "sorted":
-        assert 8 * run.atomics * min(cols, 4) <= rows * cols  # an atomic adds up to 4 columns
-    else:
-        assert 8 * run.hottest <= out[0, 0]
+    return out
+
+
+@pytest.mark.parametrize("cols", [1, 16, 128])
+def test_runs_are_combined_before_the_atomics(monkeypatch, cols):
+    """The interpreter counts elements, however many of them make one instruction."""
+    rows, elements, atomic = 2048 if cols == 1 else 512, [], memory.Memory.atomic
+
+    def counting(self, program, pointers, mask):
+        elements.append(mask.sum())
+        return atomic(self, program, pointers, mask)
+
+    monkeypatch.setattr(memory.Memory, "atomic", counting)
+    with interpret():
+        scatter_ones(torch.arange(rows) // 50, cols)
+    assert 0 < 8 * sum(elements) <= rows * cols
+
+
+@pytest.mark.parametrize("cols", [1, 16, 128])
+def test_a_hot_slot_is_combined_before_the_atomics(cols):
+    index = torch.randint(1, 1000, (20_000,)).where(torch.rand(20_000) < 0.5, 0)
+    with execute(seed=0) as runs:
+        out = scatter_ones(index, cols)
+    assert 0 < 8 * runs[0].hottest <= out[0, 0]
 
 
 def accumulation(fn, shape, dtype=torch.float32):
@@ -171,7 +181,7 @@ def test_changing_sizes_cause_few_compilations(call, dtype):
         for rows, slots in [(1, 1), (2, 17), (16, 16), (1001, 3), (ROWS, SLOTS)]:
             for cols in (1, 2, 4, 7, 8, 12, 16, 17, 52, 64, 65, 512):
                 call(meta(rows, cols, dtype=dtype), meta(rows, dtype=torch.long), slots)
-    variants = {(each.name, compiler.specialisation(each.launch)) for each in launches}
+    variants = {(each.name, each.launch.signature) for each in launches}
     assert max(collections.Counter(name for name, _ in variants).values()) <= 12
 
 

@@ -3,17 +3,12 @@
 Unlike torchvision, these give equal scores to the lowest index and never keep a NaN score.
 """
 
-import math
-
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 import tkernels
 from tkernels.ops.boxes.checks import COORDINATES
-from tkernels.ops.nms import checks as nms_checks
 from tkernels.runtime import checks, dtypes
-from tkernels.runtime.layout import next_power_of_2
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
@@ -51,11 +46,5 @@ def _kept(
     for name, value, rank, form in (("boxes", boxes, 2, "[N, 4]"), ("scores", scores, 1, "[N]")):
         checks.tensor(fn, name, value, COORDINATES)
         checks.rank(fn, name, value, rank, form)
-    if not torch.compiler.is_compiling():
-        # N changes with every image, and a new N needs a new plan, which costs more than a call.
-        nms_checks.nms(boxes, scores, labels, None, threshold, None, "xyxy")
-        extra = next_power_of_2(len(boxes)) - len(boxes)
-        boxes, scores = pad(boxes, (0, 0, 0, extra)), pad(scores, (0, extra), value=math.nan)
-        labels = None if labels is None else pad(labels, (0, extra))
     indices, count = tkernels.nms(boxes, scores, threshold, labels=labels)
     return indices[: count.item()]  # type: ignore[misc]

@@ -1,1 +1,1 @@
-"""Overlap measures between axis-aligned boxes."""
+"""Overlap between axis-aligned boxes, and non-maximum suppression."""

@@ -1,39 +1,53 @@
-"""Box overlap, and target assignment by it."""
+"""Box overlap, its losses, and non-maximum suppression (NMS)."""
 
-from collections.abc import Sequence
+from types import ModuleType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tkernels.ops.boxes import checks, gradients, lists, reference
-from tkernels.ops.matching.api import Assignment
-from tkernels.ops.matching.checks import thresholds
-from tkernels.runtime.checks import at_least, option, real
-from tkernels.runtime.gradient import refused
-from tkernels.runtime.operator import Operator
+from tkernels.ops.boxes import autograd, checks, nms_reference, reference
+from tkernels.runtime.autograd import refused
+from tkernels.runtime.checks import at_least, option, real, threshold
+from tkernels.runtime.operator import Operator, exportable
+
+
+def _launches() -> ModuleType:
+    from tkernels.ops.boxes import launch  # which imports Triton
+
+    return launch
+
 
 _PAIRS = "Tensor boxes1, Tensor boxes2, Scalar? offset, Scalar eps, str fmt, str mode, str pairing"
 _BOX_IOU_BACKWARD = Operator(
     f"box_iou_backward(Tensor grad, {_PAIRS}, bool first, bool second) -> (Tensor, Tensor)",
     check=checks.box_iou_backward,
     reference=reference.box_iou_backward,
-    plan="tkernels.ops.boxes.plan:box_iou_backward",
+    launch=lambda: _launches().box_iou_backward,
     gradient=refused("box_iou: second derivatives are not supported"),
 )
 _BOX_IOU = Operator(
     f"box_iou({_PAIRS}, ScalarType? out_dtype) -> Tensor",
     check=checks.box_iou,
     reference=reference.box_iou,
-    plan="tkernels.ops.boxes.plan:box_iou",
-    gradient=gradients.gradient(_BOX_IOU_BACKWARD),
+    launch=lambda: _launches().box_iou,
+    gradient=autograd.gradient(_BOX_IOU_BACKWARD),
 )
-_ASSIGN_BOXES = Operator(
-    "assign_boxes(Tensor gt, Tensor anchors, Tensor? gt_mask, Tensor? anchor_mask, Scalar? offset,"
-    " Scalar high, Scalar low, Scalar force_above, str force, str fmt) -> (Tensor, Tensor)",
-    check=checks.assign_boxes,
-    reference=reference.assign_boxes,
-    plan="tkernels.ops.boxes.plan:assign_boxes",
+_NMS = Operator(
+    "nms(Tensor boxes, Tensor scores, Tensor? labels, Tensor? mask, Scalar iou_threshold,"
+    " SymInt? max_out, str fmt) -> (Tensor, Tensor)",
+    check=checks.nms,
+    reference=nms_reference.nms,
+    launch=lambda: _launches().nms,
 )
+
+
+@exportable
+class Kept(NamedTuple):
+    """The boxes kept in each image, best first and padded with -1, and how many they are."""
+
+    indices: Tensor
+    counts: Tensor
 
 
 def box_iou(
@@ -100,34 +114,32 @@ def box_iou_loss(
     return loss.sum() if reduction == "sum" else loss.sum() / at_least(loss.numel(), 1)
 
 
-def assign_boxes(
-    gt: Tensor | Sequence[Tensor],
-    anchors: Tensor | Sequence[Tensor],
-    high: float = 0.5,
-    low: float | None = None,
+def nms(
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
     *,
-    force: str = "none",
-    force_above: float = 0.0,
-    gt_mask: Tensor | None = None,
-    anchor_mask: Tensor | None = None,
+    labels: Tensor | None = None,
+    mask: Tensor | None = None,
+    max_out: int | None = None,
     fmt: str = "xyxy",
-    offset: float = 0,
-) -> Assignment:
-    """`argmax_match(box_iou(gt, anchors), ...)` bit for bit, with no matrix stored on a GPU.
+) -> Kept:
+    """Non-maximum suppression of `[..., N, 4]` boxes with `[..., N]` scores. Batch axes broadcast.
 
-    Each of `gt` and `anchors` is `[n, 4]`, padded `[B, n, 4]` with an optional mask that is True
-    for real boxes, or a list of `[n_i, 4]`. Results are `[A]` or `[B, A]`. With a list of anchors,
-    A is the longest and the padding holds -2. An image with no boxes gives -1 throughout.
+    The result is exactly that of the serial rule: go through the boxes by falling score, lowest
+    index first among equals, and drop each whose `box_iou` with a kept box of the same label is
+    strictly above the threshold. A NaN score is never kept. N is at most 2^20.
 
-    >>> anchors = torch.tensor([[0, 0, 4, 4], [4, 0, 8, 4]])
-    >>> gt = [torch.tensor([[0, 0, 1, 1], [4, 0, 8, 3]]), torch.zeros(0, 4)]
-    >>> tkernels.assign_boxes(gt, anchors, 0.5).indices
-    tensor([[-1,  1],
-            [-1, -1]])
+    Args:
+        iou_threshold: Rounded to float32, or float64 for float64 boxes, and compared exactly.
+        labels: Integers, `[..., N]`. None puts all boxes in one class.
+        mask: bool `[..., N]`, True for the boxes that take part.
+        max_out: Stop at this many boxes an image. `indices` is `[..., max_out]`; None means N.
+        fmt: "xyxy", "xywh" or "cxcywh".
+
+    >>> boxes = torch.tensor([[0, 0, 10, 10], [1, 0, 11, 10], [20, 0, 30, 10]])
+    >>> tkernels.nms(boxes, torch.tensor([0.8, 0.9, 0.3]), 0.5)
+    Kept(indices=tensor([ 1,  2, -1]), counts=tensor(2))
     """
-    fn = "assign_boxes"
-    limits, offset = thresholds(fn, high, low, force_above), real(fn, "offset", offset)
-    gt, anchors, gt_mask, anchor_mask = lists.as_batch(gt, anchors, gt_mask, anchor_mask)
-    return Assignment(
-        *_ASSIGN_BOXES(gt, anchors, gt_mask, anchor_mask, offset or None, *limits, force, fmt)
-    )
+    iou_threshold = threshold("nms", "iou_threshold", iou_threshold)
+    return Kept(*_NMS(boxes, scores, labels, mask, iou_threshold, checks.max_out(max_out), fmt))

@@ -1,27 +1,36 @@
 """What the box operators accept, and what they return."""
 
+import numbers
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tkernels.ops.matching import checks as matching_checks
 from tkernels.runtime import checks, dtypes
-from tkernels.runtime.plan import Result
+from tkernels.runtime.checks import Result
 
 FORMATS = ("xyxy", "xywh", "cxcywh")
 MODES = ("iou", "iof", "giou", "diou", "ciou")
 COORDINATES = (*dtypes.FLOATS, *dtypes.INTEGERS, *dtypes.WIDE_UNSIGNED)
 
+_IOU_NAMES = "box_iou", "boxes1", "boxes2", "the leading axes of boxes1 and boxes2"
+_LOSS_NAMES = "box_iou_loss", "pred", "target", "the leading axes of pred and target"
 
-def boxes(fn: str, name: str, value: Tensor, rank: int = 2) -> None:
+MAX_NMS_BOXES = 2**20
+"""In one image. The number of launches grows with N, and the work with its square."""
+
+
+def boxes(fn: str, name: str, value: Tensor, rank: int = 2) -> tuple[int, ...]:
+    """Returns the shape without its axis of coordinates."""
     checks.tensor(fn, name, value, COORDINATES)
-    checks.min_rank(fn, name, value, rank, "[..., N, 4]" if rank == 2 else "[..., 4]")
-    if value.shape[-1] != 4:
+    shape = tuple(value.shape)
+    if len(shape) < rank or shape[-1] != 4:
+        checks.min_rank(fn, name, value, rank, "[..., N, 4]" if rank == 2 else "[..., 4]")
         raise ValueError(
             f"{fn}: {name} must have 4 coordinates in its last axis, got shape "
-            f"{list(value.shape)}; if more columns follow them, pass {name}[..., :4]"
+            f"{list(shape)}; if more columns follow them, pass {name}[..., :4]"
         )
+    return shape[:-1]
 
 
 def box_iou(
@@ -29,26 +38,24 @@ def box_iou(
     fmt: str, mode: str, pairing: str, out_dtype: torch.dtype | None,
 ) -> list[Result]:  # fmt: skip
     """`pairing` is "pairwise", "aligned", or "loss", which is aligned too."""
-    fn, first, second = (
-        ("box_iou_loss", "pred", "target") if pairing == "loss" else ("box_iou", "boxes1", "boxes2")
-    )
-    own_axes = 2 if pairing == "pairwise" else 1
-    boxes(fn, first, boxes1, own_axes)
-    boxes(fn, second, boxes2, own_axes)
+    fn, first, second, what = _LOSS_NAMES if pairing == "loss" else _IOU_NAMES
+    rank = 2 if pairing == "pairwise" else 1
+    a, b = boxes(fn, first, boxes1, rank), boxes(fn, second, boxes2, rank)
     checks.option(fn, "fmt", fmt, FORMATS)
     checks.option(fn, "mode", mode, MODES)
     if out_dtype is not None:
         checks.dtype(fn, "out_dtype", out_dtype, dtypes.FLOATS)
-    device = checks.same_device(fn, **{first: boxes1, second: boxes2})
-    what = f"the leading axes of {first} and {second}"
-    shape = checks.broadcast(fn, what, boxes1.shape[:-own_axes], boxes2.shape[:-own_axes])
-    if pairing == "pairwise":
-        shape = (*shape, boxes1.shape[-2], boxes2.shape[-2])
+    device = checks.same_device(fn, (first, second), boxes1, boxes2)
+    batches, matrix = ((a[:-1], b[:-1]), (a[-1], b[-1])) if rank == 2 else ((a, b), ())
+    shape = checks.broadcast(fn, what, *batches) + matrix
     return [Result(shape, out_dtype or dtypes.working_float(boxes1.dtype, boxes2.dtype), device)]
 
 
-def box_iou_backward(grad: Tensor, boxes1: Tensor, boxes2: Tensor, *options: Any) -> list[Result]:
-    (forward,) = box_iou(boxes1, boxes2, *options[:-2], None)  # type: ignore[call-arg]
+def box_iou_backward(
+    grad: Tensor, boxes1: Tensor, boxes2: Tensor, offset: float | None, eps: float,
+    fmt: str, mode: str, pairing: str, first: bool, second: bool,
+) -> list[Result]:  # fmt: skip
+    (forward,) = box_iou(boxes1, boxes2, offset, eps, fmt, mode, pairing, None)
     if tuple(grad.shape) != forward.shape:
         raise ValueError(
             f"box_iou: grad must have shape {list(forward.shape)}, got {list(grad.shape)}"
@@ -57,31 +64,52 @@ def box_iou_backward(grad: Tensor, boxes1: Tensor, boxes2: Tensor, *options: Any
         Result(tuple(x.shape), x.dtype, forward.device)
         if wanted
         else Result((0,), forward.dtype, forward.device)
-        for x, wanted in zip((boxes1, boxes2), options[-2:], strict=True)
+        for x, wanted in ((boxes1, first), (boxes2, second))
     ]
 
 
-def assign_boxes(
-    gt: Tensor, anchors: Tensor, gt_mask: Tensor | None, anchor_mask: Tensor | None, *options: Any
-) -> list[Result]:
-    fn = "assign_boxes"
-    *_, force, fmt = options
-    boxes(fn, "gt", gt)
-    boxes(fn, "anchors", anchors)
-    checks.option(fn, "force", force, matching_checks.FORCES)
+def max_out(value: Any) -> int | torch.SymInt | None:
+    if value is None or type(value) is int or isinstance(value, torch.SymInt):
+        return value
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"nms: max_out must be an integer or None, got {type(value).__name__}")
+    return int(value)
+
+
+def nms(
+    corners: Tensor, scores: Tensor, labels: Tensor | None, mask: Tensor | None,
+    iou_threshold: float, max_out: int | None, fmt: str,
+) -> list[Result]:  # fmt: skip
+    fn = "nms"
+    shape = boxes(fn, "boxes", corners)
     checks.option(fn, "fmt", fmt, FORMATS)
-    checks.axis_limit(fn, "the number of boxes in gt", gt.shape[-2])
-    checks.axis_limit(fn, "the number of anchors", anchors.shape[-2])
-    batch = checks.broadcast(
-        fn, "the batch axes of gt and anchors", gt.shape[:-2], anchors.shape[:-2]
-    )
-    matching_checks.mask(fn, "gt_mask", gt_mask, batch, gt.shape[-2])
-    matching_checks.mask(fn, "anchor_mask", anchor_mask, batch, anchors.shape[-2])
+    n = shape[-1]
+    if isinstance(n, int) and n > MAX_NMS_BOXES:  # a symbolic size is checked when the call runs
+        raise ValueError(f"{fn}: boxes must number at most {MAX_NMS_BOXES} an image, got {n}")
+    if isinstance(max_out, int) and not 0 <= max_out <= checks.AXIS_LIMIT:
+        raise ValueError(f"{fn}: max_out must be from 0 to 2^31 - 1, got {max_out}")
+
+    batch = _by_box("scores", scores, dtypes.FLOATS, shape[:-1], n)
+    if labels is not None:
+        batch = _by_box("labels", labels, dtypes.INTEGERS, batch, n)
+    if mask is not None:
+        batch = _by_box("mask", mask, (torch.bool,), batch, n)
     device = checks.same_device(
-        fn, gt=gt, anchors=anchors, gt_mask=gt_mask, anchor_mask=anchor_mask
+        fn, ("boxes", "scores", "labels", "mask"), corners, scores, labels, mask
     )
-    shape = (*batch, anchors.shape[-2])
     return [
-        Result(shape, torch.int64, device),
-        Result(shape, dtypes.working_float(gt.dtype, anchors.dtype), device),
+        Result((*batch, n if max_out is None else max_out), torch.int64, device),
+        Result(batch, torch.int64, device),
     ]
+
+
+def _by_box(
+    name: str, value: Tensor, allowed: tuple[torch.dtype, ...], batch: tuple[int, ...], n: int
+) -> tuple[int, ...]:
+    """Check a tensor with one entry for each box, and return the batch shape with it included."""
+    checks.tensor("nms", name, value, allowed)
+    if value.dim() == 0 or value.shape[-1] != n:
+        raise ValueError(
+            f"nms: {name} must have shape [..., {n}], one for each box, got {list(value.shape)}"
+        )
+    return checks.broadcast("nms", f"the batch axes of boxes and {name}", batch, value.shape[:-1])

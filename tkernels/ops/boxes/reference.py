@@ -1,13 +1,10 @@
 """Box overlap in plain torch: the CPU path and the definition. It is differentiable as written."""
 
-import itertools
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from tkernels.ops.matching.reference import argmax_match
 from tkernels.runtime import dtypes, guard
 
 
@@ -24,53 +21,19 @@ def box_iou(
 
 
 def box_iou_backward(
-    grad: Tensor, boxes1: Tensor, boxes2: Tensor, *options: Any
-) -> tuple[Tensor, ...]:
+    grad: Tensor, boxes1: Tensor, boxes2: Tensor, offset: float | None, eps: float,
+    fmt: str, mode: str, pairing: str, first: bool, second: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Autograd's own gradient of the definition, and an empty tensor where none is wanted."""
     dtype = dtypes.working_float(boxes1.dtype, boxes2.dtype)
 
     def forward(a: Tensor, b: Tensor) -> Tensor:
-        return box_iou(a, b, *options[:-2], None)  # type: ignore[call-arg]
+        return box_iou(a, b, offset, eps, fmt, mode, pairing, None)
 
-    with guard.differentiating():
-        grads = torch.func.vjp(forward, boxes1.to(dtype), boxes2.to(dtype))[1](grad.to(dtype))
-    return tuple(
-        each if wanted else each.new_empty(0)
-        for each, wanted in zip(grads, options[-2:], strict=True)
+    grad1, grad2 = guard.differentiate(
+        lambda: torch.func.vjp(forward, boxes1.to(dtype), boxes2.to(dtype))[1](grad.to(dtype))
     )
-
-
-def assign_boxes(
-    gt: Tensor, anchors: Tensor, gt_mask: Tensor | None, anchor_mask: Tensor | None,
-    offset: float | None, high: float, low: float, force_above: float, force: str, fmt: str,
-) -> tuple[Tensor, ...]:  # fmt: skip
-    """An image at a time, and its real boxes only, so that the matrix stays small."""
-    batch = torch.broadcast_shapes(gt.shape[:-2], anchors.shape[:-2])
-    shape = (*batch, anchors.shape[-2])
-    indices = torch.empty(shape, dtype=torch.int64)
-    scores = torch.empty(shape, dtype=dtypes.working_float(gt.dtype, anchors.dtype))
-    gt, anchors = gt.expand(*batch, -1, 4), anchors.expand(*batch, -1, 4)
-    for image in itertools.product(*map(range, batch)):
-        rows = torch.arange(gt.shape[-2])
-        if gt_mask is not None:
-            rows = rows[gt_mask.expand(gt.shape[:-1])[image]]
-        col_mask = None if anchor_mask is None else anchor_mask.expand(shape)[image]
-        iou = _in_pieces(gt[image][rows], anchors[image], offset, fmt)
-        found, scores[image] = argmax_match(
-            iou, None, None, col_mask, high, low, force_above, force
-        )
-        indices[image] = rows[found.clamp(min=0)].where(found >= 0, found) if len(rows) else found
-    return indices, scores
-
-
-def _in_pieces(gt: Tensor, anchors: Tensor, offset: float | None, fmt: str) -> Tensor:
-    """The IoU matrix, with temporaries the size of a few rows rather than of all."""
-    out = torch.empty(len(gt), len(anchors), dtype=dtypes.working_float(gt.dtype, anchors.dtype))
-    step = max(2**21 // max(len(anchors), 1), 1)
-    for start in range(0, len(gt), step):
-        rows = slice(start, start + step)
-        out[rows] = box_iou(gt[rows], anchors, offset, 0, fmt, "iou", "pairwise", None)
-    return out
+    return grad1 if first else grad1.new_empty(0), grad2 if second else grad2.new_empty(0)
 
 
 def _corners(boxes: Tensor, fmt: str) -> tuple[Tensor, ...]:

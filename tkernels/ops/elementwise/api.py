@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from tkernels.ops.elementwise import checks, quantization, reference
-from tkernels.ops.elementwise.call import QUANTIZED, apply
-from tkernels.ops.elementwise.table import FIXED_POWERS, Number
+from tkernels.ops.elementwise.definitions import FIXED_POWERS, Number
+from tkernels.ops.elementwise.operators import QUANTIZED, apply
 from tkernels.runtime import checks as shared_checks
 
 Value = Tensor | Number
@@ -27,7 +27,7 @@ def add(a: Value, b: Value, *, alpha: Number = 1, out: Tensor | None = None) -> 
     tensor([[11, 21],
             [12, 22]])
     """
-    return apply("add", a, b, out, alpha=alpha)
+    return apply("add", a, b, out, None, alpha)
 
 
 def sub(a: Value, b: Value, *, alpha: Number = 1, out: Tensor | None = None) -> Tensor:
@@ -36,7 +36,7 @@ def sub(a: Value, b: Value, *, alpha: Number = 1, out: Tensor | None = None) -> 
     >>> tkernels.sub(10, torch.tensor([1, 2]), alpha=2)
     tensor([8, 6])
     """
-    return apply("sub", a, b, out, alpha=alpha)
+    return apply("sub", a, b, out, None, alpha)
 
 
 def div(

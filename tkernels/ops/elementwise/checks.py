@@ -1,53 +1,73 @@
 """What the elementwise operators accept, and the shape, dtype and layout of what they return."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from tkernels.ops.elementwise import table
-from tkernels.ops.elementwise.table import Number, Typed
+from tkernels.ops.elementwise import definitions
+from tkernels.ops.elementwise.definitions import ALL, OPERATORS, Number, Operands
 from tkernels.runtime import checks, dtypes
+from tkernels.runtime.checks import Arguments, Result
 from tkernels.runtime.layout import byte_range, is_dense, may_overlap
-from tkernels.runtime.plan import Result
 
 QUANTIZED = (torch.uint8, torch.int8)
+_CASTS = {dtype: [to for to in ALL if torch.can_cast(dtype, to)] for dtype in ALL}
+
+
+def public_name(op: str) -> str:
+    return OPERATORS[op].public or op
 
 
 def binary(
-    a: Tensor | None,
-    b: Tensor | None,
-    number: Number | None,
-    alpha: Number | None,
-    op: str,
-    out_dtype: torch.dtype | None,
-) -> list[Result]:
+    a: Tensor | None, b: Tensor | None, number: Number | None, alpha: Number | None,
+    op: str, out_dtype: torch.dtype | None,
+) -> list[Result]:  # fmt: skip
     """An operand that is None stands for `number`."""
-    row = table.TABLE[op]
-    fn = row.public or op
-    tensors = {name: x for name, x in (("a", a), ("b", b)) if x is not None}
-    for name, x in tensors.items():
-        checks.tensor(fn, name, x, table.ALL)
-    operands: list[Any] = [number if x is None else x for x in (a, b)]
-    typed = [Typed.of(x) for x in operands]
-    types = table.promote(op, typed[0], typed[1])
-    checks.dtype(fn, "a and b, once promoted,", types.common, row.promotes_to)
-    if op == "sub" and torch.bool in (typed[0].dtype, typed[1].dtype):
-        raise TypeError("sub: a and b must be numbers, got bool; use logical_xor")
-    if alpha is not None:
-        _alpha(fn, alpha, types.common)
+    promoted = _promoted if is_dynamo_compiling() else _promoted_before
+    fn, dtype = promoted(op, definitions.operands(a, b, number), type(alpha))
+    if a is not None and (a.is_nested or a.layout is not torch.strided):
+        checks.tensor(fn, "a", a, ALL)
+    if b is not None and (b.is_nested or b.layout is not torch.strided):
+        checks.tensor(fn, "b", b, ALL)
     if out_dtype is not None:
-        checks.dtype(fn, "out_dtype", out_dtype, table.ALL)
-    return [_result(fn, tensors, out_dtype or types.result)]
+        checks.dtype(fn, "out_dtype", dtype := out_dtype, ALL)
+    return [_result(fn, b if a is None else a, a if b is None else b, dtype)]  # type: ignore[arg-type]
 
 
-def binary_out(out: Tensor, a: Tensor | None, b: Tensor | None, *rest: Any) -> list[Result]:
-    *_, op = rest
-    fn = table.TABLE[op].public or op
-    (result,) = binary(a, b, *rest, None)  # type: ignore[call-arg]
-    checks.tensor(fn, "out", out, [to for to in table.ALL if _can_cast(result.dtype, to)])
-    on_host = all(x is None or checks.is_host_scalar(x) for x in (a, b))
+def _promoted(op: str, operands: Operands, alpha_type: type) -> tuple[str, torch.dtype]:
+    """All that depends on dtypes alone. Returns the name for messages, and the result's dtype."""
+    fn, (a_kind, _, b_kind, _, default) = public_name(op), operands
+    a, b = definitions.dtype_of(a_kind, default), definitions.dtype_of(b_kind, default)
+    checks.dtype(fn, "a", a, ALL)
+    checks.dtype(fn, "b", b, ALL)
+    types = definitions.promote(op, operands)
+    checks.dtype(fn, "a and b, once promoted,", types.common, OPERATORS[op].promotes_to)
+    if op == "sub" and torch.bool in (a, b):
+        raise TypeError("sub: a and b must be numbers, got bool; use logical_xor")
+    alpha = definitions.dtype_of(alpha_type, default)  # int64 for None, which suits all
+    if (alpha.is_floating_point and not types.common.is_floating_point) or (
+        alpha == torch.bool and types.common != torch.bool
+    ):
+        raise TypeError(
+            f"{fn}: alpha must suit a result of {dtypes.name(types.common)}, "
+            f"got {alpha_type.__name__}"
+        )
+    return fn, types.result
+
+
+_promoted_before = functools.cache(_promoted)  # which torch.compile would warn of
+
+
+def binary_out(
+    out: Tensor, a: Tensor | None, b: Tensor | None,
+    number: Number | None, alpha: Number | None, op: str,
+) -> list[Result]:  # fmt: skip
+    fn, (result,) = public_name(op), binary(a, b, number, alpha, op, None)
+    checks.tensor(fn, "out", out, _CASTS[result.dtype])
+    on_host = (a is None or checks.is_host_scalar(a)) and (b is None or checks.is_host_scalar(b))
     if out.device != result.device and not on_host:
         raise ValueError(
             f"{fn}: out must be on {result.device} like the operands, got {out.device}"
@@ -58,12 +78,13 @@ def binary_out(out: Tensor, a: Tensor | None, b: Tensor | None, *rest: Any) -> l
     return []
 
 
-def separate_from_out(out: Tensor, a: Any, b: Any, *rest: Any) -> tuple[Any, ...] | None:
+def separate_from_out(name: str, args: Arguments) -> Arguments | None:
     """Operands that are safe to read while `out` is written, if these are not.
 
     As in torch, an operand may be `out` itself, and a partial overlap of dense tensors is an
     error. Where gaps make the overlap hard to decide torch takes the risk; this takes a copy.
     """
+    out, a, b, number, alpha, op = args
 
     def separate(name: str, x: Tensor | None) -> Tensor | None:
         if x is None or x is out or not may_overlap(out, x):
@@ -71,25 +92,26 @@ def separate_from_out(out: Tensor, a: Any, b: Any, *rest: Any) -> tuple[Any, ...
         if byte_range(x) == byte_range(out) and _steps(x) == _steps(out):
             return x
         if is_dense(x.shape, x.stride()) and is_dense(out.shape, out.stride()):
-            op = rest[-1]
             raise checks.OverlapError(
-                f"{table.TABLE[op].public or op}: out must be {name} itself or lie apart from it, "
+                f"{public_name(op)}: out must be {name} itself or lie apart from it, "
                 f"got a partial overlap; clone {name} first"
             )
         return x.clone()
 
     x, y = separate("a", a), separate("b", b)
-    return None if x is a and y is b else (out, x, y, *rest)
+    return None if x is a and y is b else (out, x, y, number, alpha, op)
 
 
-def quantized(a: Tensor, b: Tensor, *rest: Any) -> list[Result]:
-    *_, op, out_dtype = rest
+def quantized(
+    a: Tensor, b: Tensor, a_zero_point: int, a_multiplier: int, a_shift: int,
+    b_zero_point: int, b_multiplier: int, b_shift: int, op: str, out_dtype: torch.dtype,
+) -> list[Result]:  # fmt: skip
     fn = "quantized_compare"
     checks.tensor(fn, "a", a, QUANTIZED)
     checks.tensor(fn, "b", b, QUANTIZED)
-    checks.option(fn, "op", op, table.COMPARISONS)
-    checks.dtype(fn, "out_dtype", out_dtype, table.ALL)
-    return [_result(fn, {"a": a, "b": b}, out_dtype)]
+    checks.option(fn, "op", op, definitions.COMPARISONS)
+    checks.dtype(fn, "out_dtype", out_dtype, ALL)
+    return [_result(fn, a, b, out_dtype)]
 
 
 def _steps(x: Tensor) -> list[tuple[int, int, int]]:
@@ -98,38 +120,22 @@ def _steps(x: Tensor) -> list[tuple[int, int, int]]:
     return [(place, n, stride * x.element_size()) for place, (n, stride) in axes if n > 1]
 
 
-def _can_cast(source: torch.dtype, to: torch.dtype) -> bool:
-    return (
-        to.is_floating_point
-        or source == torch.bool
-        or (to != torch.bool and not source.is_floating_point)
-    )
-
-
-def _alpha(fn: str, alpha: Number, dtype: torch.dtype) -> None:
-    kind = Typed.of(alpha).dtype
-    if (kind.is_floating_point and not dtype.is_floating_point) or (
-        kind == torch.bool and dtype != torch.bool
-    ):
-        raise TypeError(
-            f"{fn}: alpha must suit a result of {dtypes.name(dtype)}, got {type(alpha).__name__}"
-        )
-
-
-def _result(fn: str, tensors: dict[str, Tensor], dtype: torch.dtype) -> Result:
-    placed = {name: x for name, x in tensors.items() if not checks.is_host_scalar(x)}
-    device = checks.same_device(fn, **(placed or tensors))
-    operands = list(tensors.values())
-    shape = checks.broadcast(fn, "the shapes of a and b", operands[0].shape, operands[-1].shape)
-    return Result(shape, dtype, device, _memory_order(shape, operands))
+def _result(fn: str, a: Tensor, b: Tensor, dtype: torch.dtype) -> Result:
+    device, shape = a.device, a.shape
+    if b.device != device and not checks.is_host_scalar(b):
+        device = b.device if checks.is_host_scalar(a) else checks.same_device(fn, "ab", a, b)
+    if len(shape) == len(other := b.shape) and shape == other:
+        sizes = tuple(shape)
+    else:
+        sizes = checks.broadcast(fn, "the shapes of a and b", shape, other)
+    order = None if a.is_contiguous() and b.is_contiguous() else _memory_order(sizes, [a, b])
+    return Result(sizes, dtype, device, order)
 
 
 def _memory_order(shape: Sequence[int], operands: list[Tensor]) -> tuple[int, ...]:
     """The result's axes, innermost first, by torch's rule: the first operand to tell decides."""
     rank = len(shape)
     order = list(reversed(range(rank)))
-    if all(x.is_contiguous() for x in operands):
-        return tuple(order)
     all_strides = [
         [0] * (rank - x.dim())
         + [

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels.ops.elementwise import table
+from tkernels.ops.elementwise import definitions
+from tkernels.ops.elementwise.definitions import Number
 from tkernels.ops.elementwise.quantization import Rescale
-from tkernels.ops.elementwise.table import Number, Typed
 
 
 def binary(
@@ -19,8 +19,8 @@ def binary(
     out_dtype: torch.dtype | None,
 ) -> Tensor:
     device = (b if a is None else a).device
+    types = definitions.promote(op, definitions.operands(a, b, number))
     a, b = number if a is None else a, number if b is None else b
-    types = table.promote(op, Typed.of(a), Typed.of(b))
     x = _as_tensor(a, device).to(types.a).to(types.math)
     y = _as_tensor(b, device).to(types.b).to(types.math)
     if x.device != y.device:  # one is a 0-d tensor on the host
@@ -29,7 +29,7 @@ def binary(
             if x.is_cpu
             else (x, y.to(x.device, non_blocking=True))
         )
-    definition = table.TABLE[op].definition
+    definition = definitions.OPERATORS[op].in_torch
     if alpha is None:
         value = definition(x, y)
     elif types.math.is_floating_point:
@@ -43,10 +43,13 @@ def binary_out(out: Tensor, a: Any, b: Any, number: Any, alpha: Any, op: str) ->
     out.copy_(binary(a, b, number, alpha, op, None))
 
 
-def quantized(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
-    op, out_dtype = rest[6:]
-    x, y = _rescale(a, Rescale(*rest[:3])), _rescale(b, Rescale(*rest[3:6]))
-    return table.TABLE[op].definition(x, y).to(out_dtype)
+def quantized(
+    a: Tensor, b: Tensor, a_zero_point: int, a_multiplier: int, a_shift: int,
+    b_zero_point: int, b_multiplier: int, b_shift: int, op: str, out_dtype: torch.dtype,
+) -> Tensor:  # fmt: skip
+    x = _rescale(a, Rescale(a_zero_point, a_multiplier, a_shift))
+    y = _rescale(b, Rescale(b_zero_point, b_multiplier, b_shift))
+    return definitions.OPERATORS[op].in_torch(x, y).to(out_dtype)
 
 
 def _as_tensor(x: Tensor | Number, device: torch.device) -> Tensor:

@@ -1,8 +1,8 @@
-"""Matching.
+"""Greedy, optimal (Hungarian) and argmax matching, and the assignment of boxes to anchors.
 
 Scores are `[..., R, C]` of any float dtype, and no gradient flows. Ties go to the lowest index.
 Thresholds are rounded to float32 (float64 for float64 scores) and compared exactly, and NaN never
-matches. These arguments are common to all:
+matches. These arguments are common to those that take scores:
 
 row_mask, col_mask: bool `[..., R]` and `[..., C]`, True for the entries that are real.
 row_offsets: B + 1 integers from 0 to R, a list or a tensor, that cut `[R, C]` into B problems.
@@ -10,29 +10,54 @@ row_offsets: B + 1 integers from 0 to R, a list or a tensor, that cut `[R, C]` i
     `row_mask` is `[R]`, and `col_mask` is `[C]` or `[B, C]`.
 """
 
+from collections.abc import Sequence
+from types import ModuleType
 from typing import NamedTuple
 
 from torch import Tensor
 
-from tkernels.ops.matching import checks, reference
+from tkernels.ops.matching import checks, hungarian_reference, lists, reference
 from tkernels.ops.matching.checks import Offsets
+from tkernels.runtime.checks import real, threshold
 from tkernels.runtime.operator import Operator, exportable
+
+
+def _launches() -> ModuleType:
+    from tkernels.ops.matching import launch  # which imports Triton
+
+    return launch
+
 
 _PROBLEMS = "Tensor score, Tensor? row_offsets, Tensor? row_mask, Tensor? col_mask"
 _BIPARTITE_MATCH = Operator(
     f"bipartite_match({_PROBLEMS}, Scalar min_score) -> (Tensor, Tensor, Tensor)",
     check=checks.bipartite_match,
-    prepare=checks.host_offsets("bipartite_match"),
+    prepare=checks.host_offsets,
     reference=reference.bipartite_match,
-    plan="tkernels.ops.matching.plan:bipartite_match",
+    launch=lambda: _launches().bipartite_match,
 )
 _ARGMAX_MATCH = Operator(
     f"argmax_match({_PROBLEMS}, Scalar high, Scalar low, Scalar force_above, str force)"
     " -> (Tensor, Tensor)",
     check=checks.argmax_match,
-    prepare=checks.host_offsets("argmax_match"),
+    prepare=checks.host_offsets,
     reference=reference.argmax_match,
-    plan="tkernels.ops.matching.plan:argmax_match",
+    launch=lambda: _launches().argmax_match,
+)
+_ASSIGN_BOXES = Operator(
+    "assign_boxes(Tensor gt, Tensor anchors, Tensor? gt_mask, Tensor? anchor_mask, Scalar? offset,"
+    " Scalar high, Scalar low, Scalar force_above, str force, str fmt) -> (Tensor, Tensor)",
+    check=checks.assign_boxes,
+    reference=reference.assign_boxes,
+    launch=lambda: _launches().assign_boxes,
+)
+_LINEAR_ASSIGNMENT = Operator(
+    "linear_assignment(Tensor cost, Tensor? row_offsets, Tensor? row_mask, Tensor? col_mask,"
+    " bool maximize) -> (Tensor, Tensor, Tensor)",
+    check=checks.linear_assignment,
+    prepare=checks.host_offsets,
+    reference=hungarian_reference.linear_assignment,
+    launch=lambda: _launches().linear_assignment,
 )
 
 
@@ -76,8 +101,33 @@ def bipartite_match(
     """
     fn = "bipartite_match"
     offsets = checks.offsets_tensor(fn, row_offsets)
-    min_score = checks.threshold(fn, "min_score", min_score)
+    min_score = threshold(fn, "min_score", min_score)
     return Matching(*_BIPARTITE_MATCH(score, offsets, row_mask, col_mask, min_score))
+
+
+def linear_assignment(
+    cost: Tensor,
+    maximize: bool = False,
+    *,
+    row_offsets: Offsets = None,
+    row_mask: Tensor | None = None,
+    col_mask: Tensor | None = None,
+) -> Matching:
+    """The one-to-one matching of `[..., R, C]` with the lowest total cost, or the highest.
+
+    This is the Hungarian algorithm, as in SciPy's `linear_sum_assignment`.
+    Every row or every column is matched, whichever are fewer. NaN and the infinity on the bad side
+    forbid a pair; as many pairs as can be are then matched, at the best total among such matchings.
+    Which of equal optima comes back is the same on every device.
+
+    A problem has at most 4,096 rows and 4,096 columns, masked ones included.
+
+    >>> score = torch.tensor([[0.9, 0.8, 0.0], [0.7, 0.0, 0.1]])
+    >>> tkernels.linear_assignment(score, maximize=True).row_to_col
+    tensor([1, 0])
+    """
+    offsets = checks.offsets_tensor("linear_assignment", row_offsets)
+    return Matching(*_LINEAR_ASSIGNMENT(cost, offsets, row_mask, col_mask, bool(maximize)))
 
 
 def argmax_match(
@@ -113,3 +163,37 @@ def argmax_match(
     offsets = checks.offsets_tensor(fn, row_offsets)
     thresholds = checks.thresholds(fn, high, low, force_above)
     return Assignment(*_ARGMAX_MATCH(score, offsets, row_mask, col_mask, *thresholds, force))
+
+
+def assign_boxes(
+    gt: Tensor | Sequence[Tensor],
+    anchors: Tensor | Sequence[Tensor],
+    high: float = 0.5,
+    low: float | None = None,
+    *,
+    force: str = "none",
+    force_above: float = 0.0,
+    gt_mask: Tensor | None = None,
+    anchor_mask: Tensor | None = None,
+    fmt: str = "xyxy",
+    offset: float = 0,
+) -> Assignment:
+    """`argmax_match(box_iou(gt, anchors), ...)` bit for bit, with no matrix stored on a GPU.
+
+    Each of `gt` and `anchors` is `[n, 4]`, padded `[B, n, 4]` with an optional mask that is True
+    for real boxes, or a list of `[n_i, 4]`. Results are `[A]` or `[B, A]`. With a list of anchors,
+    A is the longest and the padding holds -2. An image with no boxes gives -1 throughout.
+    `fmt` and `offset` are as in `box_iou`.
+
+    >>> anchors = torch.tensor([[0, 0, 4, 4], [4, 0, 8, 4]])
+    >>> gt = [torch.tensor([[0, 0, 1, 1], [4, 0, 8, 3]]), torch.zeros(0, 4)]
+    >>> tkernels.assign_boxes(gt, anchors, 0.5).indices
+    tensor([[-1,  1],
+            [-1, -1]])
+    """
+    fn = "assign_boxes"
+    limits, offset = checks.thresholds(fn, high, low, force_above), real(fn, "offset", offset)
+    gt, anchors, gt_mask, anchor_mask = lists.as_batch(gt, anchors, gt_mask, anchor_mask)
+    return Assignment(
+        *_ASSIGN_BOXES(gt, anchors, gt_mask, anchor_mask, offset or None, *limits, force, fmt)
+    )

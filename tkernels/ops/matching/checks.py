@@ -2,27 +2,24 @@
 
 import itertools
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tkernels.ops.boxes import checks as box_checks
 from tkernels.runtime import checks, dtypes
+from tkernels.runtime.checks import Arguments, Result, threshold
 from tkernels.runtime.host import send
-from tkernels.runtime.plan import Result
 
 FORCES = ("none", "ties", "best", "bipartite")
 
+MAX_SIDE = 4096
+"""Of a problem for `linear_assignment`: one program holds its longer side in registers."""
+
 Offsets = Tensor | Sequence[int] | None
-
-
-def threshold(fn: str, name: str, value: float) -> float:
-    value = checks.real(fn, name, value)
-    if value != value:
-        raise ValueError(f"{fn}: {name} must be a number, got NaN")
-    return value
 
 
 def thresholds(fn: str, high: float, low: float | None, force_above: float) -> tuple[float, ...]:
@@ -63,14 +60,16 @@ def mask(fn: str, name: str, value: Tensor | None, batch: Sequence[int], length:
 
 
 def _problems(
-    fn: str, name: str, score: Tensor, offsets: Tensor | None, row_mask: Any, col_mask: Any
-) -> list[Result]:
+    fn: str, name: str, score: Tensor,
+    offsets: Tensor | None, row_mask: Tensor | None, col_mask: Tensor | None,
+) -> list[Result]:  # fmt: skip
     """The indices by row, the indices by column and the scores by column."""
     checks.tensor(fn, name, score, dtypes.FLOATS)
     checks.min_rank(fn, name, score, 2, "[..., R, C]")
     *batch, rows, cols = score.shape
     checks.axis_limit(fn, "the number of rows", rows)
     checks.axis_limit(fn, "the number of columns", cols)
+    by_row = (*batch, rows)
     mask(fn, "row_mask", row_mask, batch, rows)
     if offsets is not None:
         checks.tensor(fn, "row_offsets", offsets, dtypes.INDICES)
@@ -85,39 +84,81 @@ def _problems(
             )
         batch = [offsets.shape[0] - 1]
     mask(fn, "col_mask", col_mask, batch, cols)
-    placed = None if offsets is None or offsets.device.type == "cpu" else offsets
-    tensors = {name: score, "row_offsets": placed, "row_mask": row_mask, "col_mask": col_mask}
-    device = checks.same_device(fn, **tensors)
+    placed = None if offsets is None or offsets.is_cpu else offsets
+    names = name, "row_offsets", "row_mask", "col_mask"
+    device = checks.same_device(fn, names, score, placed, row_mask, col_mask)
     return [
-        Result(tuple(score.shape[:-1]), torch.int64, device),
+        Result(by_row, torch.int64, device),
         Result((*batch, cols), torch.int64, device),
         Result((*batch, cols), score.dtype, device),
     ]
 
 
-def bipartite_match(*args: Any) -> list[Result]:
-    return _problems("bipartite_match", "score", *args[:4])
+def bipartite_match(
+    score: Tensor, offsets: Tensor | None, row_mask: Tensor | None, col_mask: Tensor | None,
+    min_score: float,
+) -> list[Result]:  # fmt: skip
+    return _problems("bipartite_match", "score", score, offsets, row_mask, col_mask)
 
 
-def argmax_match(*args: Any) -> list[Result]:
-    checks.option("argmax_match", "force", args[-1], FORCES)
-    return _problems("argmax_match", "score", *args[:4])[1:]
+def argmax_match(
+    score: Tensor, offsets: Tensor | None, row_mask: Tensor | None, col_mask: Tensor | None,
+    high: float, low: float, force_above: float, force: str,
+) -> list[Result]:  # fmt: skip
+    checks.option("argmax_match", "force", force, FORCES)
+    return _problems("argmax_match", "score", score, offsets, row_mask, col_mask)[1:]
 
 
-def host_offsets(fn: str) -> Callable[..., tuple[Any, ...] | None]:
-    """The step that validates offsets on the host, and sends them to the scores' device."""
+def assign_boxes(
+    gt: Tensor, anchors: Tensor, gt_mask: Tensor | None, anchor_mask: Tensor | None,
+    offset: float | None, high: float, low: float, force_above: float, force: str, fmt: str,
+) -> list[Result]:  # fmt: skip
+    fn = "assign_boxes"
+    rows, cols = box_checks.boxes(fn, "gt", gt), box_checks.boxes(fn, "anchors", anchors)
+    checks.option(fn, "force", force, FORCES)
+    checks.option(fn, "fmt", fmt, box_checks.FORMATS)
+    checks.axis_limit(fn, "the number of boxes in gt", rows[-1])
+    checks.axis_limit(fn, "the number of anchors", cols[-1])
+    batch = checks.broadcast(fn, "the batch axes of gt and anchors", rows[:-1], cols[:-1])
+    mask(fn, "gt_mask", gt_mask, batch, rows[-1])
+    mask(fn, "anchor_mask", anchor_mask, batch, cols[-1])
+    names = "gt", "anchors", "gt_mask", "anchor_mask"
+    device = checks.same_device(fn, names, gt, anchors, gt_mask, anchor_mask)
+    shape, dtype = (*batch, cols[-1]), dtypes.working_float(gt.dtype, anchors.dtype)
+    return [Result(shape, torch.int64, device), Result(shape, dtype, device)]
 
-    def prepare(score: Tensor, offsets: Tensor | None, *rest: Any) -> tuple[Any, ...] | None:
-        if offsets is None or not offsets.is_cpu:
-            return None
-        values, rows = offsets.tolist(), score.shape[0]
-        if values[0] != 0 or values[-1] != rows:
-            raise ValueError(
-                f"{fn}: row_offsets must run from 0 to {rows}, got {values[0]} to {values[-1]}"
-            )
-        for before, after in itertools.pairwise(values):
-            if after < before:
-                raise ValueError(f"{fn}: row_offsets must not decrease, got {before} then {after}")
-        return None if score.is_cpu else (score, send(offsets, score.device), *rest)
 
-    return prepare
+def _side(what: str, size: int) -> None:
+    if isinstance(size, int) and size > MAX_SIDE:  # a symbolic size is checked when the call runs
+        raise ValueError(
+            f"linear_assignment: cost must have at most {MAX_SIDE} {what} a problem, got {size}"
+        )
+
+
+def linear_assignment(
+    cost: Tensor, offsets: Tensor | None, row_mask: Tensor | None, col_mask: Tensor | None,
+    maximize: bool,
+) -> list[Result]:  # fmt: skip
+    results = _problems("linear_assignment", "cost", cost, offsets, row_mask, col_mask)
+    _side("columns", cost.shape[-1])
+    if offsets is None:
+        _side("rows", cost.shape[-2])
+    return results
+
+
+def host_offsets(fn: str, args: Arguments) -> Arguments | None:
+    """Validate offsets that are on the host, and send them to the scores' device."""
+    score, offsets = args[:2]
+    if offsets is None or not offsets.is_cpu:
+        return None
+    values, rows = offsets.tolist(), score.shape[0]
+    if values[0] != 0 or values[-1] != rows:
+        raise ValueError(
+            f"{fn}: row_offsets must run from 0 to {rows}, got {values[0]} to {values[-1]}"
+        )
+    for before, after in itertools.pairwise(values):
+        if after < before:
+            raise ValueError(f"{fn}: row_offsets must not decrease, got {before} then {after}")
+    if fn == "linear_assignment" and rows > MAX_SIDE:  # the kernel checks offsets on the GPU
+        _side("rows", int(offsets.diff().max()))
+    return None if score.is_cpu else (score, send(offsets, score.device), *args[2:])

@@ -1,4 +1,4 @@
-"""Matching in plain torch: the CPU path and the definition."""
+"""Greedy and argmax matching in plain torch: the CPU path and the definition."""
 
 import itertools
 import math
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tkernels.ops.boxes.reference import box_iou
 from tkernels.runtime import dtypes
 
 UNMATCHED, IGNORED = -1, -2
@@ -39,6 +40,39 @@ def argmax_match(
         return indices if col_mask is None else indices.masked_fill(~col_mask, IGNORED), best
 
     return for_each_problem(solve, score, offsets, row_mask, col_mask, per_row=0)
+
+
+def assign_boxes(
+    gt: Tensor, anchors: Tensor, gt_mask: Tensor | None, anchor_mask: Tensor | None,
+    offset: float | None, high: float, low: float, force_above: float, force: str, fmt: str,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """An image at a time, and its real boxes only, so that the matrix stays small."""
+    batch = torch.broadcast_shapes(gt.shape[:-2], anchors.shape[:-2])
+    shape = (*batch, anchors.shape[-2])
+    indices = torch.empty(shape, dtype=torch.int64)
+    scores = torch.empty(shape, dtype=dtypes.working_float(gt.dtype, anchors.dtype))
+    gt, anchors = gt.expand(*batch, -1, 4), anchors.expand(*batch, -1, 4)
+    for image in itertools.product(*map(range, batch)):
+        rows = torch.arange(gt.shape[-2])
+        if gt_mask is not None:
+            rows = rows[gt_mask.expand(gt.shape[:-1])[image]]
+        col_mask = None if anchor_mask is None else anchor_mask.expand(shape)[image]
+        iou = _in_pieces(gt[image][rows], anchors[image], offset, fmt)
+        found, scores[image] = argmax_match(
+            iou, None, None, col_mask, high, low, force_above, force
+        )
+        indices[image] = rows[found.clamp(min=0)].where(found >= 0, found) if len(rows) else found
+    return indices, scores
+
+
+def _in_pieces(gt: Tensor, anchors: Tensor, offset: float | None, fmt: str) -> Tensor:
+    """The IoU matrix, with temporaries the size of a few rows rather than of all."""
+    out = torch.empty(len(gt), len(anchors), dtype=dtypes.working_float(gt.dtype, anchors.dtype))
+    step = max(2**21 // max(len(anchors), 1), 1)
+    for start in range(0, len(gt), step):
+        rows = slice(start, start + step)
+        out[rows] = box_iou(gt[rows], anchors, offset, 0, fmt, "iou", "pairwise", None)
+    return out
 
 
 def for_each_problem(

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tkernels.ops.scatter import checks, gradients, reference
+from tkernels.ops.scatter import autograd, checks, reference
+from tkernels.ops.scatter.autograd import launches
 from tkernels.runtime import guard
 from tkernels.runtime.operator import Operator, exportable
 
@@ -17,15 +18,15 @@ _SCATTER_ND = Operator(
     check=checks.scatter_nd,
     prepare=checks.place_updates,
     reference=reference.scatter_nd,
-    plan="tkernels.ops.scatter.plan:scatter_nd",
-    gradient=gradients.SCATTER_ND,
+    launch=lambda: launches().scatter_nd,
+    gradient=autograd.SCATTER_ND,
 )
 _SCATTER_ND_INTO = Operator(
     f"scatter_nd_into(Tensor(a!) data, {_ARGUMENTS}) -> ()",
     check=checks.scatter_nd_,
-    prepare=checks.separate_from_data,
+    prepare=checks.separate_from_target,
     reference=reference.scatter_nd_,
-    plan="tkernels.ops.scatter.plan:scatter_nd_",
+    launch=lambda: launches().scatter_nd_,
 )
 
 _ALONG = "Tensor src, Tensor index, int dim"
@@ -34,36 +35,36 @@ _SCATTER = Operator(
     f"scatter({_ALONG}, SymInt dim_size, {_OPTIONS}) -> Tensor",
     check=checks.scatter,
     reference=reference.scatter,
-    plan="tkernels.ops.scatter.plan:scatter",
-    gradient=gradients.SCATTER,
+    launch=lambda: launches().scatter,
+    gradient=autograd.SCATTER,
 )
 _SCATTER_INTO = Operator(
     f"scatter_into(Tensor(a!) into, {_ALONG}, {_OPTIONS}) -> ()",
     check=checks.scatter_into,
-    prepare=checks.separate_from_into,
+    prepare=checks.separate_from_target,
     reference=reference.scatter_into,
-    plan="tkernels.ops.scatter.plan:scatter_into",
+    launch=lambda: launches().scatter_into,
 )
 _SCATTER_ARG = Operator(
     f"scatter_arg({_ALONG}, SymInt dim_size, str reduce, str out_of_range) -> (Tensor, Tensor)",
     check=checks.scatter_arg,
     reference=reference.scatter_arg,
-    plan="tkernels.ops.scatter.plan:scatter_arg",
-    gradient=gradients.SCATTER_ARG,
+    launch=lambda: launches().scatter_arg,
+    gradient=autograd.SCATTER_ARG,
 )
 _SCATTER_EXP = Operator(
     f"scatter_exp({_ALONG}, SymInt dim_size, str form, bool deterministic) -> Tensor",
     check=checks.scatter_exp,
     reference=reference.scatter_exp,
-    plan="tkernels.ops.scatter.plan:scatter_exp",
-    gradient=gradients.SCATTER_EXP,
+    launch=lambda: launches().scatter_exp,
+    gradient=autograd.SCATTER_EXP,
 )
 _SEGMENT_CSR = Operator(
     "segment_csr(Tensor src, Tensor indptr, str reduce) -> Tensor",
     check=checks.segment_csr,
     reference=reference.segment_csr,
-    plan="tkernels.ops.scatter.plan:segment_csr",
-    gradient=gradients.SEGMENT_CSR,
+    launch=lambda: launches().segment_csr,
+    gradient=autograd.SEGMENT_CSR,
 )
 
 
@@ -131,15 +132,15 @@ def scatter_nd_(
     """
     reduce = checks.reduction("scatter_nd_", reduce, checks.ND_REDUCTIONS)
     deterministic = checks.is_deterministic(deterministic)
-    rest = (indices, updates, reduce, bool(zero_init), out_of_range, deterministic)
+    options = reduce, bool(zero_init), out_of_range, deterministic
     if guard.wants_gradient((data, updates)) or guard.is_transformed():
-        checks.scatter_nd_(data, *rest)
+        checks.scatter_nd_(data, indices, updates, *options)
         # Backward may need these values, and the copy would overwrite them.
         start, values = (
             x.clone() if reduce in ("mul", "max", "min") else x for x in (data, updates)
         )
-        return data.copy_(_SCATTER_ND(start, indices, values, *rest[2:]))
-    _SCATTER_ND_INTO(data, *rest)
+        return data.copy_(_SCATTER_ND(start, indices, values, *options))
+    _SCATTER_ND_INTO(data, indices, updates, *options)
     return data
 
 
@@ -229,14 +230,14 @@ def scatter_min(
 
 
 def _exponential(
-    form: str, src: Tensor, index: Tensor, dim: int, dim_size: int | None,
+    function: str, src: Tensor, index: Tensor, dim: int, dim_size: int | None,
     deterministic: bool | None,
 ) -> Tensor:  # fmt: skip
-    fn = f"scatter_{form}"
+    fn = f"scatter_{function}"
     rows, index, dim = checks.along(fn, src, index, dim)
     dim_size = checks.size(fn, index, dim_size)
-    out = _SCATTER_EXP(rows, index, dim, dim_size, form, checks.is_deterministic(deterministic))
-    return out[0] if src.dim() == 0 and form != "logsumexp" else out
+    out = _SCATTER_EXP(rows, index, dim, dim_size, function, checks.is_deterministic(deterministic))
+    return out[0] if src.dim() == 0 and function != "logsumexp" else out
 
 
 def scatter_softmax(

@@ -1,19 +1,23 @@
-"""Shapes of a scatter along one axis, for tensors and for a plan's operands alike."""
+"""Shapes of a scatter along one axis."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
-_T = TypeVar("_T", bound=Any)
+from torch import Tensor
 
 
 def resized(shape: Sequence[int], dim: int, size: int) -> tuple[int, ...]:
-    return (*shape[:dim], size, *shape[dim + 1 :])
+    sizes = [*shape]
+    sizes[dim : dim + 1] = (size,)
+    return tuple(sizes)
 
 
-def aligned(index: _T, rank: int, dim: int) -> _T:
+def aligned(index: Tensor, rank: int, dim: int) -> Tensor:
     """`index` with `rank` axes: a vector lies along `dim`, and any other broadcasts."""
-    for _ in range(rank - 1 - dim if index.ndim == 1 else 0):
-        index = index.unsqueeze(-1)
-    while index.ndim < rank:
-        index = index.unsqueeze(0)
-    return index
+    return index[aligned_sizes([slice(None)] * index.ndim, None, rank, dim)]
+
+
+def aligned_sizes(sizes: Sequence[Any], new: Any, rank: int, dim: int) -> tuple[Any, ...]:
+    """The sizes or strides of `aligned`, with `new` for each axis that it adds."""
+    after = rank - 1 - dim if len(sizes) == 1 else 0
+    return (new,) * (rank - len(sizes) - after) + (*sizes,) + (new,) * after

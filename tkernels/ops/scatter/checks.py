@@ -10,9 +10,9 @@ from torch import Tensor
 from tkernels.ops.scatter import axis
 from tkernels.ops.scatter.formulas import FORMULAS
 from tkernels.runtime import checks, dtypes, guard
+from tkernels.runtime.checks import Arguments, Result
 from tkernels.runtime.host import send
 from tkernels.runtime.layout import may_overlap
-from tkernels.runtime.plan import Result
 
 DTYPES = (*dtypes.FLOATS, *dtypes.INTEGERS, *dtypes.WIDE_UNSIGNED, torch.bool)
 OUT_OF_RANGE = ("error", "wrap", "skip")
@@ -64,42 +64,48 @@ def scatter_nd(
     if list(updates.shape) != wanted:
         raise ValueError(f"{fn}: updates must have shape {wanted}, got {list(updates.shape)}")
     checks.axis_limit(fn, "the number of indices", math.prod(batch))
-    others = {"indices": indices, "updates": None if checks.is_host_scalar(updates) else updates}
-    return [Result(tuple(data.shape), data.dtype, checks.same_device(fn, data=data, **others))]
+    placed = None if checks.is_host_scalar(updates) else updates
+    device = checks.same_device(fn, ("data", "indices", "updates"), data, indices, placed)
+    return [Result(tuple(data.shape), data.dtype, device)]
 
 
-def scatter_nd_(data: Tensor, *rest: Any) -> list[Result]:
-    scatter_nd(data, *rest, fn="scatter_nd_")  # type: ignore[misc]
+def scatter_nd_(
+    data: Tensor, indices: Tensor, updates: Tensor,
+    reduce: str, zero_init: bool, out_of_range: str, deterministic: bool,
+) -> list[Result]:  # fmt: skip
+    scatter_nd(
+        data, indices, updates, reduce, zero_init, out_of_range, deterministic, "scatter_nd_"
+    )
     checks.writable("scatter_nd_", "data", data)
     return []
 
 
-def place_updates(
-    data: Tensor, indices: Tensor, updates: Tensor, *rest: Any
-) -> tuple[Any, ...] | None:
+def place_updates(name: str, args: Arguments) -> Arguments | None:
     """A single update may come as a 0-d tensor on the host."""
+    data, indices, updates = args[:3]
     if updates.device == data.device:
         return None
-    return data, indices, send(updates, data.device), *rest
+    return data, indices, send(updates, data.device), *args[3:]
 
 
-def separate_from_data(
-    data: Tensor, indices: Tensor, updates: Tensor, *rest: Any
-) -> tuple[Any, ...] | None:
-    """Copies of the arguments that share memory with `data`, which changes while they are read."""
-    if may_overlap(data, indices) or may_overlap(data, updates):
-        return data, indices.clone(), updates.clone(), *rest
-    return place_updates(data, indices, updates, *rest)
+def separate_from_target(name: str, args: Arguments) -> Arguments | None:
+    """Copies of the two inputs if they share memory with the target, which changes meanwhile."""
+    target, first, second = args[:3]
+    if may_overlap(target, first) or may_overlap(target, second):
+        return target, first.clone(), second.clone(), *args[3:]
+    return place_updates(name, args)
 
 
 def _integer(fn: str, name: str, value: Any) -> int:
+    if type(value) is int:
+        return value
     if isinstance(value, bool) or not isinstance(value, int | torch.SymInt | numbers.Integral):
         raise TypeError(f"{fn}: {name} must be an integer, got {type(value).__name__}")
     return value if isinstance(value, int | torch.SymInt) else int(value)  # type: ignore[return-value]
 
 
 def dimension(fn: str, src: Tensor, dim: int) -> int:
-    rank, dim = max(src.dim(), 1), _integer(fn, "dim", dim)
+    rank, dim = src.ndim or 1, _integer(fn, "dim", dim)
     if not -rank <= dim < rank:
         raise DimensionError(f"{fn}: dim must be from {-rank} to {rank - 1}, got {dim}")
     return dim % rank
@@ -133,9 +139,11 @@ def size(fn: str, index: Tensor, dim_size: int | None) -> int:
 
 
 def _scattered(fn: str, src: Tensor, index: Tensor, dim: int, dim_size: int) -> Result:
-    shape = axis.aligned(index, src.dim(), dim).shape
-    if len(shape) > src.dim() or any(
-        a != b and a != 1 for a, b in zip(shape, src.shape, strict=True)
+    shape = src.shape
+    sizes = axis.aligned_sizes(index.shape, 1, len(shape), dim)
+    is_vector = index.ndim == 1 and sizes[dim] == shape[dim]
+    if not is_vector and (
+        len(sizes) > len(shape) or any(a != b and a != 1 for a, b in zip(sizes, shape, strict=True))
     ):
         raise ValueError(
             f"{fn}: index must have shape [{src.shape[dim]}] or broadcast to {list(src.shape)}, "
@@ -143,13 +151,13 @@ def _scattered(fn: str, src: Tensor, index: Tensor, dim: int, dim_size: int) -> 
         )
     if isinstance(dim_size, int) and dim_size < 0:
         raise ValueError(f"{fn}: dim_size must be at least 0, got {dim_size}")
-    checks.axis_limit(fn, "the size of src along dim", src.shape[dim])
-    device = checks.same_device(fn, src=src, index=index)
-    return Result(axis.resized(src.shape, dim, dim_size), src.dtype, device)
+    checks.axis_limit(fn, "the size of src along dim", shape[dim])
+    device = checks.same_device(fn, ("src", "index"), src, index)
+    return Result(axis.resized(shape, dim, dim_size), src.dtype, device)
 
 
 def _averages_numbers(fn: str, src: Tensor, reduce: str) -> None:
-    if src.dtype == torch.bool and reduce == "mean":
+    if reduce == "mean" and src.dtype == torch.bool:
         raise TypeError(f"{fn}: src must be numbers for reduce='mean', got torch.bool")
 
 
@@ -171,7 +179,7 @@ def target(fn: str, name: str, value: Tensor, src: Tensor, dim: int) -> None:
             f"{fn}: {name} must have the shape of src, {list(src.shape)}, except along axis "
             f"{dim}, got {list(value.shape)}"
         )
-    checks.same_device(fn, src=src, **{name: value})
+    checks.same_device(fn, ("src", name), src, value)
 
 
 def into(into: Tensor, src: Tensor, dim: int, dim_size: int | None) -> None:
@@ -188,19 +196,14 @@ def into(into: Tensor, src: Tensor, dim: int, dim_size: int | None) -> None:
         )
 
 
-def scatter_into(into: Tensor, src: Tensor, index: Tensor, dim: int, *options: Any) -> list[Result]:
+def scatter_into(
+    into: Tensor, src: Tensor, index: Tensor, dim: int,
+    reduce: str, out_of_range: str, deterministic: bool,
+) -> list[Result]:  # fmt: skip
     target("scatter", "into", into, src, dim)
-    scatter(src, index, dim, into.shape[dim], *options)
+    scatter(src, index, dim, into.shape[dim], reduce, out_of_range, deterministic)
     checks.writable("scatter", "into", into)
     return []
-
-
-def separate_from_into(
-    into: Tensor, src: Tensor, index: Tensor, *rest: Any
-) -> tuple[Any, ...] | None:
-    if may_overlap(into, src) or may_overlap(into, index):
-        return into, src.clone(), index.clone(), *rest
-    return None
 
 
 def scatter_arg(
@@ -209,16 +212,16 @@ def scatter_arg(
     fn = f"scatter_{reduce}"
     checks.option(fn, "out_of_range", out_of_range, OUT_OF_RANGE)
     values = _scattered(fn, src, index, dim, dim_size)
-    return [values, values._replace(dtype=torch.int64)]
+    return [values, Result(values.shape, torch.int64, values.device)]
 
 
 def scatter_exp(
-    src: Tensor, index: Tensor, dim: int, dim_size: int, form: str, deterministic: bool
+    src: Tensor, index: Tensor, dim: int, dim_size: int, function: str, deterministic: bool
 ) -> list[Result]:
-    fn = f"scatter_{form}"
+    fn = f"scatter_{function}"
     checks.tensor(fn, "src", src, dtypes.FLOATS)
     result = _scattered(fn, src, index, dim, dim_size)
-    return [result if form == "logsumexp" else result._replace(shape=tuple(src.shape))]
+    return [result if function == "logsumexp" else result._replace(shape=tuple(src.shape))]
 
 
 def segment_csr(src: Tensor, indptr: Tensor, reduce: str) -> list[Result]:
@@ -230,21 +233,21 @@ def segment_csr(src: Tensor, indptr: Tensor, reduce: str) -> list[Result]:
     if indptr.dim() != 1 or indptr.shape[0] == 0:
         raise ValueError(f"{fn}: indptr must have shape [segments + 1], got {list(indptr.shape)}")
     checks.axis_limit(fn, "the number of rows in src", src.shape[0])
-    device = checks.same_device(fn, src=src, indptr=indptr)
+    device = checks.same_device(fn, ("src", "indptr"), src, indptr)
     return [Result(axis.resized(src.shape, 0, indptr.shape[0] - 1), src.dtype, device)]
 
 
-def tally(
-    index: Tensor, a: Tensor | None, b: Tensor | None, table: Tensor | None,
-    dim: int, dim_size: int, name: str, *options: Any,
+def scatter_term(
+    index: Tensor, a: Tensor | None, b: Tensor | None, p: Tensor | None,
+    dim: int, dim_size: int, name: str, out_of_range: str, deterministic: bool,
 ) -> list[Result]:  # fmt: skip
     like = index if a is None else a
-    dtype = FORMULAS[name].tallied_as(like.dtype)
+    dtype = FORMULAS[name].scattered_as(like.dtype)
     return [Result(axis.resized(like.shape, dim, dim_size), dtype, like.device)]
 
 
-def spread(
+def gather_term(
     index: Tensor, a: Tensor | None, b: Tensor | None, p: Tensor, q: Tensor | None,
-    dim: int, length: int, *options: Any,
+    dim: int, length: int, name: str, out_of_range: str,
 ) -> list[Result]:  # fmt: skip
     return [Result(axis.resized(p.shape, dim, length), (p if a is None else a).dtype, p.device)]

@@ -1,4 +1,4 @@
-"""The terms that gradients are made of, in torch. `terms.py` has each under the same name."""
+"""The terms that gradients are made of, in torch. `kernels/terms.py` has their twins."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,10 +12,10 @@ from tkernels.runtime import dtypes
 class Formula(NamedTuple):
     fn: Callable[..., Tensor]
     positioned: bool = False  # whether its first argument is the row's position
-    reduce: str = "add"  # how it is tallied
+    reduce: str = "add"  # how it is scattered
     integer: bool = False
 
-    def tallied_as(self, dtype: torch.dtype) -> torch.dtype:
+    def scattered_as(self, dtype: torch.dtype) -> torch.dtype:
         return torch.int32 if self.integer else dtypes.working_float(dtype)
 
     def __call__(self, *operands: Tensor) -> Tensor:
@@ -35,8 +35,8 @@ def _cofactor(x: Tensor, product: Tensor, zeros: Tensor) -> Tensor:
     return (product / _factor(x)).masked_fill(zeros > (x == 0), 0)
 
 
-def _logsumexp_gradient(x: Tensor, peak: Tensor, grad: Tensor) -> Tensor:
-    return ((x - peak).exp() * grad).masked_fill(x == -torch.inf, 0)
+def _logsumexp_gradient(x: Tensor, maximum: Tensor, grad: Tensor) -> Tensor:
+    return ((x - maximum).exp() * grad).masked_fill(x == -torch.inf, 0)
 
 
 FORMULAS = {
@@ -50,7 +50,7 @@ FORMULAS = {
     "is_zero": Formula(lambda x: x == 0, integer=True),
     "factor": Formula(_factor, reduce="mul"),
     "cofactor": Formula(_cofactor),
-    "weight": Formula(lambda x, peak: (x - peak).exp()),
+    "weight": Formula(lambda x, maximum: (x - maximum).exp()),
     "times": Formula(torch.mul),
     "softmax_gradient": Formula(lambda grad, y, dot: y * (grad - dot)),
     "log_softmax_gradient": Formula(lambda grad, y, total: grad - y.exp() * total),

@@ -1,163 +1,185 @@
-"""A call as the kernels see it: rows x columns going to slots x columns."""
+"""From tensors of any rank to the arguments of the scatter kernels."""
 
-import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from tkernels import tuning
-from tkernels.ops.scatter import axis, spaces
-from tkernels.ops.scatter.slots import Along, Slots, Tiling
-from tkernels.ops.scatter.terms import Operands
+from tkernels.ops.scatter import axis, configs
+from tkernels.ops.scatter.kernels.slots import Along, Slots, Tiling
+from tkernels.ops.scatter.kernels.terms import Operands
+from tkernels.runtime import layout
+from tkernels.runtime.call import Call
 from tkernels.runtime.checks import AXIS_LIMIT
-from tkernels.runtime.layout import Strided, cdiv, divisor, multiple, strided
-from tkernels.runtime.plan import Const, Multiple, Operand, Plan, map_leaves
+from tkernels.runtime.layout import NARROW_LIMIT, Layout, Strided, cdiv, divisor
+from tkernels.tuning import Config, configure
 
 VECTOR = 4
 """Columns in one access: a full vector of the narrowest accumulator."""
 
+Matrix = tuple[Tensor, Sequence[int] | None]
+"""A tensor, and the shape that it broadcasts to; None for scratch, which is a matrix already."""
+
 
 class Term(NamedTuple):
-    """A function of `terms.py`, with its arguments."""
+    """A function of `kernels/terms.py`, with its arguments."""
 
     fn: Any
-    operands: Operands
-
-    @classmethod
-    def of(cls, fn: Any, rows: Sequence[Strided] = (), tables: Sequence[Strided] = ()) -> "Term":
-        positioned = fn.arg_names[0] == "position"
-        return cls(fn, Operands(Const(positioned), tuple(rows), tuple(tables)))
+    per_row: Sequence[Matrix] = ()
+    per_slot: Sequence[Matrix] = ()
 
 
-def _rule(out_of_range: str) -> tuple[Const, Const]:
-    return Const(out_of_range == "wrap"), Const(out_of_range != "skip")
+@layout.memoised
+def _contiguous(cols: int | None, vector: int) -> Layout:
+    """Of a row-major matrix; None for one that has no axis of columns."""
+    return layout.strided((), (cols or 1, 1), (), [0], () if cols is None else [1], vector)
 
 
-def _broadcast(operand: Operand, shape: Sequence[int]) -> Operand:
-    """Unlike `expand`, this keeps the stride of a lone element, and so its compiled kernel."""
-    axes = zip(operand.shape, shape, operand.strides, strict=True)
-    strides = tuple(stride if own == size else 0 for own, size, stride in axes)
-    return replace(operand, shape=tuple(shape), strides=strides)
-
-
-def _widths(args: tuple[Any, ...], vector: int) -> tuple[Any, ...]:
-    """`args` marked for accesses of `vector` columns instead of VECTOR."""
-    return map_leaves(lambda x: multiple(x.value, vector) if isinstance(x, Multiple) else x, args)
-
-
-def _row_axes(index: Operand, dim: int) -> list[int]:
+def _row_axes(shape: Sequence[int], index_strides: Sequence[int], dim: int) -> list[int]:
     """`dim` and the axes along which the index varies.
 
     Axes before `dim` are rows too, if the later columns fill a vector: joined to those, they would
     hide from the compiler that columns are contiguous.
     """
-    varies = [i == dim or (index.strides[i] != 0 and n != 1) for i, n in enumerate(index.shape)]
-    wide = math.prod(n for i, n in enumerate(index.shape) if i > dim and not varies[i]) >= VECTOR
-    rows = [i for i, n in enumerate(index.shape) if varies[i] or (wide and i < dim and n > 1)]
-    if math.prod(index.shape[i] for i in rows) > AXIS_LIMIT:  # too many to sort
+    varies = [i == dim or (index_strides[i] != 0 and n != 1) for i, n in enumerate(shape)]
+    wide = math.prod([n for i, n in enumerate(shape) if i > dim and not varies[i]]) >= VECTOR
+    rows = [i for i, n in enumerate(shape) if varies[i] or (wide and i < dim and n > 1)]
+    if math.prod([shape[i] for i in rows]) > AXIS_LIMIT:  # too many to sort
         return [i for i in rows if varies[i]]
     return rows
 
 
-@dataclass(frozen=True)
+def _slots(
+    call: Call, indices: Strided, bounds: tuple[int, ...], along: Any,
+    out_of_range: str, n_rows: int, n_slots: int,
+) -> Slots:  # fmt: skip
+    call.key += len(bounds), len(along), out_of_range
+    call.wide |= max(n_rows, n_slots, *bounds) >= NARROW_LIMIT  # some kernels see only the indices
+    wraps, asserts = out_of_range == "wrap", out_of_range != "skip"
+    return Slots(indices, bounds, along, wraps, asserts, n_rows, n_slots)
+
+
 class Problem:
-    plan: Plan
-    dtype: torch.dtype
-    row_shape: tuple[int, ...]
-    slot_shape: tuple[int, ...]
-    col_axes: Sequence[int]  # counted from the end, where both shapes have them
-    slots: Any = None  # None if offsets stand in for an index
+    """One scatter, seen as a matrix of rows x columns that is reduced into slots x columns.
+
+    `col_axes` are negative, so they index both `row_shape` and `slot_shape`. `slots` is None for
+    `segment_csr`, which has offsets and no index.
+    """
+
+    def __init__(
+        self, call: Call, dtype: torch.dtype, row_shape: Sequence[int], slot_shape: Sequence[int],
+        col_axes: Sequence[int], slots: Any = None, config: Config | None = None,
+    ) -> None:  # fmt: skip
+        self.call, self.dtype, self.slots, self._config = call, dtype, slots, config
+        self.row_shape, self.slot_shape, self._col_axes = row_shape, slot_shape, col_axes
+        self.cols = 1
+        for col_axis in col_axes:
+            self.cols *= slot_shape[col_axis]
 
     @classmethod
     def by_coordinates(
-        cls, plan: Plan, data: Operand, indices: Operand, updates: Operand, out_of_range: str
+        cls, call: Call, data: Tensor, indices: Tensor, updates: Tensor, out_of_range: str
     ) -> "Problem":
-        *batch, k = indices.shape
-        view = strided(indices, rows=range(len(batch)), cols=[len(batch)])
-        bounds = data.shape[:k]
-        slots = Slots(view, bounds, (), *_rule(out_of_range), math.prod(batch), math.prod(bounds))
-        return cls(plan, data.dtype, updates.shape, data.shape, range(k - data.ndim, 0), slots)
+        *batch, k = shape = indices.shape
+        axes = layout.strided(shape, indices.stride(), (), range(len(batch)), [len(batch)])
+        bounds, n_rows = tuple(data.shape[:k]), math.prod(batch)
+        view = call.view(indices, axes)
+        slots = _slots(call, view, bounds, (), out_of_range, n_rows, math.prod(bounds))
+        return cls(call, data.dtype, updates.shape, data.shape, range(k - data.ndim, 0), slots)
 
     @classmethod
     def along(
-        cls, plan: Plan, dtype: torch.dtype, shape: tuple[int, ...], index: Operand,
+        cls, call: Call, dtype: torch.dtype, shape: Sequence[int], index: Tensor,
         dim: int, dim_size: int, out_of_range: str,
     ) -> "Problem":  # fmt: skip
-        rank = len(shape)
-        index = _broadcast(axis.aligned(index, rank, dim), shape)
-        row_axes = _row_axes(index, dim)
-        outer = math.prod(shape[i] for i in row_axes if i < dim)
-        inner = math.prod(shape[i] for i in row_axes if i > dim)
-        slots = Slots(
-            strided(index, rows=row_axes),
-            (dim_size,),
-            Along(divisor(shape[dim]), divisor(inner)) if len(row_axes) > 1 else (),
-            *_rule(out_of_range),
-            outer * shape[dim] * inner,
-            outer * dim_size * inner,
-        )
-        col_axes = [i - rank for i in range(rank) if i not in row_axes]
-        return cls(plan, dtype, shape, axis.resized(shape, dim, dim_size), col_axes, slots)
-
-    @property
-    def cols(self) -> int:
-        return math.prod(self.slot_shape[i] for i in self.col_axes)
-
-    def _view(self, operand: Operand, shape: tuple[int, ...]) -> Strided:
-        cols = [len(shape) + i for i in self.col_axes]
-        rows = [i for i in range(len(shape)) if i not in cols]
-        return strided(_broadcast(operand, shape), (), rows, cols, VECTOR)
-
-    def rows(self, operand: Operand) -> Strided:
-        return self._view(operand, self.row_shape)
-
-    def table(self, operand: Operand) -> Strided:
-        return self._view(operand, self.slot_shape)
-
-    def scratch(self, dtype: torch.dtype, rows: int | None = None) -> Strided:
-        """A table, or that many rows."""
-        shape = [self.slots.n_slots if rows is None else rows, self.cols]
-        return strided(self.plan.scratch(shape, dtype), (), [0], [1], VECTOR)
-
-    def scratch_column(self) -> Strided:
-        """One int32 for each slot."""
-        return strided(self.plan.scratch([self.slots.n_slots], torch.int32), rows=[0])
-
-    def choose(self, space: tuning.Space, rows: int) -> tuning.Config:
-        return tuning.choose(self.plan, space, self.dtype, rows=rows, cols=self.cols)
-
-    @functools.cached_property
-    def config(self) -> tuning.Config:
-        return self.choose(spaces.TILE, self.slots.n_rows)
-
-    def launch(
-        self, kernel: Any, rows: int, *args: Any,
-        config: tuning.Config | None = None, vector: int = VECTOR, **named: Any,
-    ) -> None:  # fmt: skip
-        """Tiles over `rows` and all columns. With no columns, the indices are still checked."""
-        config = config or self.config
-        if vector == 1 or self.cols % VECTOR:
-            config = spaces.without_vectors(config)
-        col_tiles = max(cdiv(self.cols, config["COLS"]), 1)
-        tiling = Tiling(rows, multiple(self.cols, VECTOR), divisor(col_tiles))
-        programs = cdiv(rows, config["ROWS"]) * col_tiles
-        self.plan.launch(kernel, programs, *_widths((*args, tiling), vector), **named, **config)
-
-    def launch_on_slots(self, kernel: Any, in_place: bool, *args: Any, **named: Any) -> None:
-        """A pass over all slots; in place, only over those touched if that is shorter."""
-        slots = self.slots
-        rows = min(slots.n_rows, slots.n_slots) if in_place else slots.n_slots
-        self.launch(kernel, rows, *args, slots if in_place else None, **named)
+        rank, length, along = len(shape), shape[dim], ()
+        col_axes: Sequence[int]
+        if dim == 0 and index.shape == (length,):  # one index for each row, as in a graph
+            rows, row_class = layout.single_axis(index.stride()[0], 1)
+            axes: Layout = (), rows, (), row_class
+            col_axes, others = range(1 - rank, 0), 1
+        else:
+            index_shape = axis.aligned_sizes(index.shape, 1, rank, dim)
+            index_strides = axis.aligned_sizes(index.stride(), 0, rank, dim)
+            strides = layout.broadcast_strides(index_shape, index_strides, shape)
+            row_axes = _row_axes(shape, strides, dim)
+            axes = layout.strided(shape, strides, (), row_axes, ())
+            col_axes = [i - rank for i in range(rank) if i not in row_axes]
+            others = math.prod([shape[i] for i in row_axes if i != dim])
+            if len(row_axes) > 1:
+                inner = math.prod([shape[i] for i in row_axes if i > dim])
+                along = Along(divisor(length), divisor(inner))  # type: ignore[assignment]
+        view, counts = call.view(index, axes), (others * length, others * dim_size)
+        slots = _slots(call, view, (dim_size,), along, out_of_range, *counts)
+        return cls(call, dtype, shape, axis.resized(shape, dim, dim_size), col_axes, slots)
 
     def indices_only(self) -> "Problem":
         """The same slots with a single column."""
-        return _IndicesOnly(self.plan, torch.int32, (), (), (), self.slots)
+        return Problem(self.call, torch.int32, (), (), (), self.slots, configs.INDICES_ONLY)
 
+    def per_row(self, x: Tensor) -> Matrix:
+        return x, self.row_shape
 
-class _IndicesOnly(Problem):
-    @functools.cached_property
-    def config(self) -> tuning.Config:
-        return {**spaces.ROW_BLOCK, "COLS": 1}
+    def per_slot(self, x: Tensor) -> Matrix:
+        return x, self.slot_shape
+
+    def scratch(self, dtype: torch.dtype, rows: int | None = None) -> Matrix:
+        """A row for each slot, or that many rows."""
+        rows = self.slots.n_slots if rows is None else rows
+        return self.call.empty((rows, self.cols), dtype), None
+
+    def scratch_column(self) -> Matrix:
+        """One int32 for each slot."""
+        return self.call.empty((self.slots.n_slots,), torch.int32), None
+
+    def view(self, matrix: Matrix, vector: int = VECTOR) -> Strided:
+        """As a kernel argument, for accesses of `vector` columns."""
+        (x, shape), col_axes = matrix, self._col_axes
+        if shape is None:
+            return self.call.view(x, _contiguous(self.cols if x.ndim == 2 else None, vector))
+        columns_come_last = not col_axes or col_axes[0] == -len(col_axes)
+        if columns_come_last and x.shape == shape and x.is_contiguous():
+            return self.call.view(x, _contiguous(self.cols if col_axes else None, vector))
+        cols = [len(shape) + i for i in col_axes]
+        rows = [i for i in range(len(shape)) if i not in cols]
+        strides = layout.broadcast_strides(x.shape, x.stride(), shape)
+        return self.call.view(x, layout.strided(shape, strides, (), rows, cols, vector))
+
+    def operands(self, term: Term, vector: int = VECTOR) -> Operands:
+        fn, per_row, per_slot = term
+        self.call.key.append(len(per_row))
+        return Operands(
+            fn.arg_names[0] == "position",
+            tuple([self.view(each, vector) for each in per_row]),
+            tuple([self.view(each, vector) for each in per_slot]) if per_slot else (),
+        )
+
+    def launch(
+        self, kernel: Any, rows: int, args: tuple[Any, ...], *constants: Hashable,
+        vector: int = VECTOR, config: Config | None = None,
+    ) -> None:  # fmt: skip
+        """Tiles over `rows` and all columns. With no columns, the indices are still checked."""
+        call, cols = self.call, self.cols
+        if config is None:
+            if self._config is None:
+                self._config = configure(call, configs.TILE, self.dtype, self.slots.n_rows, cols)
+            config = self._config
+        height, width, warps = config["ROWS"], config["COLS"], config["num_warps"]
+        if (vector == 1 or cols % VECTOR) and height * width > 32 * 8 * warps:
+            # Without vectors each value has an address of its own, and over 8 a thread can spill.
+            warps = height * width // (32 * 8)
+        col_tiles = cdiv(cols, width) or 1
+        tiling = Tiling(rows, call.index(cols, vector), divisor(col_tiles))
+        programs = cdiv(rows, height) * col_tiles
+        call.launch(kernel, programs, warps, (*args, tiling), *constants, height, width)
+
+    def launch_on_slots(
+        self, kernel: Any, in_place: bool, args: tuple[Any, ...], *constants: Hashable
+    ) -> None:
+        """A pass over all slots; in place, only over those touched if that is shorter."""
+        slots = self.slots
+        self.call.key.append(in_place)
+        rows = min(slots.n_rows, slots.n_slots) if in_place else slots.n_slots
+        self.launch(kernel, rows, (*args, slots if in_place else None), *constants)

@@ -16,9 +16,12 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 _TOP_BIT = -(2**63)
 
 
-def scatter_nd(data: Tensor, indices: Tensor, updates: Tensor, *options: Any) -> Tensor:
+def scatter_nd(
+    data: Tensor, indices: Tensor, updates: Tensor,
+    reduce: str, zero_init: bool, out_of_range: str, deterministic: bool,
+) -> Tensor:  # fmt: skip
     out = data.clone(memory_format=torch.contiguous_format)
-    scatter_nd_(out, indices, updates, *options, fn="scatter_nd")  # type: ignore[misc]
+    scatter_nd_(out, indices, updates, reduce, zero_init, out_of_range, deterministic, "scatter_nd")
     return out
 
 
@@ -129,9 +132,9 @@ class _Slots:
         self.position = axis.aligned(torch.arange(shape[dim]), len(shape), dim)
         self._dim, self._size = dim, size
 
-    def _pad(self, table: Tensor) -> Tensor:
+    def _pad(self, of_slots: Tensor) -> Tensor:
         return torch.cat(
-            [table, table.new_zeros(axis.resized(table.shape, self._dim, 1))], self._dim
+            [of_slots, of_slots.new_zeros(axis.resized(of_slots.shape, self._dim, 1))], self._dim
         )
 
     def reduce_into(self, start: Tensor, src: Tensor, reduce: str, include: bool = True) -> Tensor:
@@ -145,16 +148,16 @@ class _Slots:
         start = src.new_full(axis.resized(self.slot.shape, self._dim, self._size), empty)
         return self.reduce_into(start, src, reduce, include=False)
 
-    def gather(self, table: Tensor) -> Tensor:
+    def gather(self, of_slots: Tensor) -> Tensor:
         shape = axis.resized(self.slot.shape, self._dim, self._size)
-        return self._pad(table.expand(shape)).gather(self._dim, self.slot)
+        return self._pad(of_slots.expand(shape)).gather(self._dim, self.slot)
 
-    def evaluate(self, name: str, rows: Sequence[Any], tables: Sequence[Any]) -> Tensor:
+    def evaluate(self, name: str, rows: Sequence[Any], per_slot: Sequence[Any]) -> Tensor:
         formula = FORMULAS[name]
         return formula(
             *([self.position] if formula.positioned else []),
             *(row for row in rows if row is not None),
-            *(self.gather(table) for table in tables if table is not None),
+            *(self.gather(of_slots) for of_slots in per_slot if of_slots is not None),
         )
 
 
@@ -185,19 +188,19 @@ def scatter_arg(
 
 
 def scatter_exp(
-    src: Tensor, index: Tensor, dim: int, dim_size: int, form: str, deterministic: bool
+    src: Tensor, index: Tensor, dim: int, dim_size: int, function: str, deterministic: bool
 ) -> Tensor:
-    slots = _Slots(f"scatter_{form}", index, src.shape, dim, dim_size, "error")
+    slots = _Slots(f"scatter_{function}", index, src.shape, dim, dim_size, "error")
     x = _widen(src, "max")
-    peak = slots.reduce(x, "max")
-    shifted = x - slots.gather(peak)
+    maximum = slots.reduce(x, "max")
+    shifted = x - slots.gather(maximum)
     total = slots.reduce(shifted.exp(), "add")
-    if form == "softmax":
+    if function == "softmax":
         out = shifted.exp() / slots.gather(total)
-    elif form == "log_softmax":
+    elif function == "log_softmax":
         out = shifted - slots.gather(total.log())
     else:
-        out = peak.where(peak.isinf() | (total == 0), peak + total.log())
+        out = maximum.where(maximum.isinf() | (total == 0), maximum + total.log())
     return out.to(src.dtype)
 
 
@@ -207,18 +210,18 @@ def segment_csr(src: Tensor, indptr: Tensor, reduce: str) -> Tensor:
     return scatter(src, index, 0, len(indptr) - 1, reduce, "skip", True)
 
 
-def tally(
-    index: Tensor, a: Tensor | None, b: Tensor | None, table: Tensor | None,
+def scatter_term(
+    index: Tensor, a: Tensor | None, b: Tensor | None, p: Tensor | None,
     dim: int, dim_size: int, name: str, out_of_range: str, deterministic: bool,
 ) -> Tensor:  # fmt: skip
     like, formula = index if a is None else a, FORMULAS[name]
     slots = _Slots("scatter", index, like.shape, dim, dim_size, out_of_range)
-    values = slots.evaluate(name, (a, b), (table,)).to(formula.tallied_as(like.dtype))
+    values = slots.evaluate(name, (a, b), (p,)).to(formula.scattered_as(like.dtype))
     lowest = torch.iinfo(torch.int32).min
     return slots.reduce(values, formula.reduce, lowest if formula.reduce == "max" else None)
 
 
-def spread(
+def gather_term(
     index: Tensor, a: Tensor | None, b: Tensor | None, p: Tensor, q: Tensor | None,
     dim: int, length: int, name: str, out_of_range: str,
 ) -> Tensor:  # fmt: skip

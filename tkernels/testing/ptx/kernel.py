@@ -109,9 +109,9 @@ class Kernel:
         """`parameters` are bit patterns. Pointers come from `Region.pointer`."""
         regions, values = dict(regions), dict(self._constants)
         for name, array in self._data.items():
-            slot = max(regions, default=-1) + 1
-            regions[slot] = Region(slot, name, array.ctypes.data, 1, array.size)
-            values[name] = regions[slot].pointer
+            number = max(regions, default=-1) + 1
+            regions[number] = Region(number, name, array.ctypes.data, 1, array.size)
+            values[name] = regions[number].pointer
         values.update(zip(self._module.parameters, parameters, strict=True))
         values.update({"%nctaid.x": programs, "%ntid.x": 32 * warps})
 
@@ -120,10 +120,10 @@ class Kernel:
             ctypes.c_uint64.in_dll(machine, f"ptx_{x}_bytes").value for x in ("program", "shadow")
         )
         table, shadows = (_Region * (max(regions, default=0) + 1))(), []
-        for slot, r in regions.items():
+        for number, r in regions.items():
             shadows.append(np.zeros(r.size * shadow_bytes, np.uint8) if r.writable else None)
             arrays = map(_address, (r.offsets, r.unwritten, shadows[-1]))
-            table[slot] = _Region(r.name.encode(), r.base, r.itemsize, r.size, *arrays)
+            table[number] = _Region(r.name.encode(), r.base, r.itemsize, r.size, *arrays)
         constants = np.array([value % 2**64 for value in values.values()], np.uint64)
         issued = np.zeros(len(self._code), np.uint64)
         resident = 1 if seed is None else min(RESIDENT, programs)

@@ -89,7 +89,7 @@ class _Inliner:
                 self._module.labels[rename(label)] = len(self._module.code)
             elif text.startswith((".reg", ".param")):
                 scopes[-1].update(self._declare(text))
-            elif not text.startswith(".pragma"):
+            elif not text.startswith((".pragma", ".local")):  # any use of local memory is refused
                 text = " ".join(text.split())
                 negated, guard, opcode, rest = _INSTRUCTION.findall(text)[0]
                 guard = rename(guard) if guard else None

@@ -1,1 +1,0 @@
-"""Optimal one-to-one assignment."""

@@ -1,0 +1,156 @@
+"""The overlap measures as device functions. Every kernel uses these, so all agree to the bit.
+
+The operations are torchvision's, in its order. A NaN coordinate travels through every minimum and
+maximum into the result.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from tkernels.runtime.kernels import address, convert, exact_divide, maximum, minimum, step
+from tkernels.runtime.layout import Strided
+
+ASPECT_WEIGHT = tl.constexpr(4 / math.pi**2)
+
+
+class Measure(NamedTuple):
+    """What to compute. `offset` and `eps` also carry the dtype to compute in."""
+
+    mode: Any
+    fmt: Any
+    has_offset: Any
+    offset: Any
+    eps: Any
+    is_loss: Any  # 1 - the measure, with `eps` in every denominator
+
+
+class Box(NamedTuple):
+    x1: Any
+    y1: Any
+    x2: Any
+    y2: Any
+    area: Any
+
+
+@triton.jit
+def length(low: tl.tensor, high: tl.tensor, measure: Measure) -> tl.tensor:
+    return high - low + measure.offset if measure.has_offset else high - low
+
+
+@triton.jit
+def side(low: tl.tensor, high: tl.tensor, measure: Measure) -> tl.tensor:
+    return maximum(length(low, high, measure), 0.0)
+
+
+@triton.jit
+def load_boxes(
+    boxes: Strided, batch: tl.tensor, index: tl.tensor, mask: tl.tensor, measure: Measure
+) -> Box:
+    """Boxes as corners. The rows of `boxes` are the boxes, and its columns their coordinates."""
+    ptr = address(boxes, batch, index, 0)
+    other: tl.constexpr = None if mask is None else 0
+    x1 = convert(tl.load(ptr, mask, other), measure.eps.dtype)
+    y1 = convert(tl.load(step(ptr, boxes.cols, 1), mask, other), measure.eps.dtype)
+    x2 = convert(tl.load(step(ptr, boxes.cols, 2), mask, other), measure.eps.dtype)
+    y2 = convert(tl.load(step(ptr, boxes.cols, 3), mask, other), measure.eps.dtype)
+    return _as_corners(x1, y1, x2, y2, measure)
+
+
+@triton.jit
+def load_whole_boxes(boxes: Strided, index: tl.tensor, mask: tl.tensor, measure: Measure) -> Box:
+    """`load_boxes` for a block that is used once: a box is one vector, if it is laid out as one."""
+    ptr = address(boxes, 0, index[:, None], tl.arange(0, 4)[None, :])
+    values = convert(tl.load(ptr, mask[:, None], 0), measure.eps.dtype)
+    xs, ys = tl.split(tl.reshape(values, [index.shape[0], 2, 2]))
+    x1, x2 = tl.split(xs)
+    y1, y2 = tl.split(ys)
+    return _as_corners(x1, y1, x2, y2, measure)
+
+
+@triton.jit
+def _as_corners(
+    x1: tl.tensor, y1: tl.tensor, x2: tl.tensor, y2: tl.tensor, measure: Measure
+) -> Box:
+    if measure.fmt == "xywh":
+        x2, y2 = x1 + x2, y1 + y2
+    elif measure.fmt == "cxcywh":
+        x1, y1, x2, y2 = x1 - 0.5 * x2, y1 - 0.5 * y2, x1 + 0.5 * x2, y1 + 0.5 * y2
+    return Box(x1, y1, x2, y2, side(x1, x2, measure) * side(y1, y2, measure))
+
+
+@triton.jit
+def share(part: tl.tensor, whole: tl.tensor) -> tl.tensor:
+    """part / whole, where `whole` is 0 only if `part` is, and 0 / 0 is 0.
+
+    Exact division calls a slow routine for unusual operands, and most boxes do not overlap at all,
+    so a zero is kept away from it.
+    """
+    nothing = part == 0
+    return tl.where(nothing, 0.0, exact_divide(tl.where(nothing, 1.0, part), whole))
+
+
+@triton.jit
+def ratio(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """a / b, or 0 where b is 0."""
+    return share(tl.where(b == 0, 0.0, a), b)
+
+
+@triton.jit
+def _angle(box: Box, measure: Measure) -> tl.tensor:
+    """atan(width / height), signs and all: a right angle for a horizontal line, 0 for a point."""
+    width, height = length(box.x1, box.x2, measure), length(box.y1, box.y2, measure)
+    return libdevice.atan2(tl.where(height < 0, -width, width), tl.abs(height))
+
+
+@triton.jit
+def turn(a: Box, b: Box, measure: Measure) -> tl.tensor:
+    return _angle(a, measure) - _angle(b, measure)
+
+
+@triton.jit
+def centre_gap(a: Box, b: Box) -> tl.tuple:
+    return (a.x1 + a.x2) * 0.5 - (b.x1 + b.x2) * 0.5, (a.y1 + a.y2) * 0.5 - (b.y1 + b.y2) * 0.5
+
+
+@triton.jit
+def common_sides(a: Box, b: Box, measure: Measure) -> tl.tuple:
+    width = side(maximum(a.x1, b.x1), minimum(a.x2, b.x2), measure)
+    return width, side(maximum(a.y1, b.y1), minimum(a.y2, b.y2), measure)
+
+
+@triton.jit
+def hull_sides(a: Box, b: Box, measure: Measure) -> tl.tuple:
+    """Of the smallest box around both."""
+    width = side(minimum(a.x1, b.x1), maximum(a.x2, b.x2), measure)
+    return width, side(minimum(a.y1, b.y1), maximum(a.y2, b.y2), measure)
+
+
+@triton.jit
+def denominator(area: tl.tensor, measure: Measure) -> tl.tensor:
+    return area + measure.eps if measure.is_loss else area
+
+
+@triton.jit
+def overlap(a: Box, b: Box, measure: Measure) -> tl.tensor:
+    """The measure between boxes whose fields broadcast against each other."""
+    width, height = common_sides(a, b, measure)
+    common = width * height
+    union = a.area + b.area - common
+    iou = share(common, denominator(a.area if measure.mode == "iof" else union, measure))
+    value = iou
+    if measure.mode == "giou":
+        width, height = hull_sides(a, b, measure)
+        value -= share(width * height - union, denominator(width * height, measure))
+    elif measure.mode == "diou" or measure.mode == "ciou":
+        width, height = hull_sides(a, b, measure)
+        dx, dy = centre_gap(a, b)
+        value -= ratio(dx * dx + dy * dy, width * width + height * height + measure.eps)
+    if measure.mode == "ciou":
+        angle = turn(a, b, measure)
+        aspect = ASPECT_WEIGHT * (angle * angle)
+        value -= ratio(aspect, 1 - iou + aspect + measure.eps) * aspect
+    return 1 - value if measure.is_loss else value

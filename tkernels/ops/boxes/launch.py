@@ -1,0 +1,241 @@
+"""The launches of the box operators. A forward overlap is always one, with no scratch."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tkernels.ops.boxes import configs
+from tkernels.ops.boxes.kernels import nms as nms_kernels
+from tkernels.ops.boxes.kernels import overlap, overlap_backward
+from tkernels.ops.boxes.kernels.measures import Measure
+from tkernels.ops.boxes.kernels.sorted_boxes import WORD, Output, SortedBoxes
+from tkernels.runtime import dtypes, layout
+from tkernels.runtime.arguments import multiple_of, number_of
+from tkernels.runtime.call import Call, stable_sort
+from tkernels.runtime.layout import VECTOR_BYTES, Strided, cdiv, divisor
+from tkernels.tuning import configure
+
+_NARROW = 64  # with fewer columns, over half of the smallest tile would be idle
+_MIN_STEPS = 16  # tiles in a split of a gradient's sum, which keeps the partial sums small
+_WORD = WORD.value
+_whole_words = multiple_of(_WORD)
+
+
+def measure_of(
+    call: Call, dtype: torch.dtype, fmt: str,
+    mode: str = "iou", offset: float | None = None, eps: float = 0, is_loss: bool = False,
+) -> Measure:  # fmt: skip
+    measure, compiled_in = _measure(dtype, fmt, mode, offset, eps, is_loss)
+    call.key.append(compiled_in)
+    return measure
+
+
+@layout.memoised
+def _measure(
+    dtype: torch.dtype, fmt: str, mode: str, offset: float | None, eps: float, is_loss: bool
+) -> tuple[Measure, str]:
+    number, has_offset = number_of(dtype), offset is not None
+    measure = Measure(mode, fmt, has_offset, number(offset or 0), number(eps), is_loss)
+    return measure, f"{dtype} {mode} {fmt} {has_offset} {is_loss}"
+
+
+def _paired_strides(
+    boxes: Tensor, pairs: Sequence[int], pairing: str, is_first: bool
+) -> Sequence[int]:
+    """The strides of `boxes` as `[*pairs, 4]`: in a matrix, it is repeated along one axis."""
+    shape, strides = [*boxes.shape], [*boxes.stride()]
+    if pairing == "pairwise":
+        shape.insert(-1 if is_first else -2, 1)
+        strides.insert(-1 if is_first else -2, 0)
+    return layout.broadcast_strides(shape, strides, [*pairs, 4])
+
+
+def _by_pair(call: Call, boxes: Tensor, pairs: Sequence[int], pairing: str, first: bool) -> Strided:
+    """A row for each pair, and a column for each coordinate."""
+    strides, rank = _paired_strides(boxes, pairs, pairing, first), len(pairs)
+    return call.view(boxes, layout.strided((*pairs, 4), strides, (), range(rank), [rank], 4))
+
+
+def box_iou(
+    call: Call, out: Tensor, boxes1: Tensor, boxes2: Tensor, offset: float | None, eps: float,
+    fmt: str, mode: str, pairing: str, out_dtype: torch.dtype | None,
+) -> None:  # fmt: skip
+    n_pairs, shape, dtype = out.numel(), out.shape, out.dtype
+    if n_pairs == 0:
+        return
+    working = dtypes.working_float(boxes1.dtype, boxes2.dtype)
+    measure = measure_of(call, working, fmt, mode, offset, eps, pairing == "loss")
+
+    if pairing != "pairwise" or shape[-1] < _NARROW:
+        config = configure(call, configs.IOU_PAIRS, dtype, n_pairs)
+        first = _by_pair(call, boxes1, shape, pairing, True)
+        second = _by_pair(call, boxes2, shape, pairing, False)
+        call.launch(
+            overlap.iou_pairs_kernel, cdiv(n_pairs, config["BLOCK"]), config["num_warps"],
+            (out, first, second, measure, n_pairs), config["BLOCK"],
+        )  # fmt: skip
+        return
+
+    *batch, rows, cols = shape
+    config = configure(call, configs.IOU_ROWS, dtype, n_pairs // cols, cols)
+    vector, rows_each = VECTOR_BYTES // dtype.itemsize, config["rows_each"]
+    skew = vector if cols % vector else 1  # see the kernel
+    whole_groups, left_over = divmod(rows, skew * rows_each)
+    row_groups = whole_groups * skew + min(left_over, skew)
+    col_tiles = cdiv(cols + skew - 1, config["COLS"])
+    args = (
+        out, call.matrix(boxes1, batch), call.matrix(boxes2, batch), measure,
+        rows, call.index(cols, vector), rows_each, divisor(row_groups), divisor(col_tiles),
+    )  # fmt: skip
+    programs = n_pairs // (rows * cols) * row_groups * col_tiles
+    call.launch(overlap.iou_rows_kernel, programs, config["num_warps"], args, config["COLS"], skew)
+
+
+def box_iou_backward(
+    call: Call, grad1: Tensor, grad2: Tensor, grad: Tensor, boxes1: Tensor, boxes2: Tensor,
+    offset: float | None, eps: float, fmt: str, mode: str, pairing: str, first: bool, second: bool,
+) -> None:  # fmt: skip
+    """`first` and `second` say which of the two gradients are wanted."""
+    n_pairs, shape = grad.numel(), grad.shape
+    working = dtypes.working_float(boxes1.dtype, boxes2.dtype)
+    measure = measure_of(call, working, fmt, mode, offset, eps, pairing == "loss")
+    if n_pairs == 0:
+        call.torch_step(Tensor.zero_, [grad1])
+        call.torch_step(Tensor.zero_, [grad2])
+    elif boxes1.numel() == boxes2.numel() == 4 * n_pairs:  # each box is in one pair
+        config = configure(call, configs.IOU_PAIRS_BACKWARD, grad.dtype, n_pairs)
+        call.key += first, second
+        args = (
+            grad1 if first else None,
+            grad2 if second else None,
+            call.view(grad, layout.strided(shape, grad.stride(), (), range(grad.ndim), ())),
+            _by_pair(call, boxes1, shape, pairing, True),
+            _by_pair(call, boxes2, shape, pairing, False),
+            measure,
+            n_pairs,
+        )
+        programs, kernel = (
+            cdiv(n_pairs, config["BLOCK"]),
+            overlap_backward.iou_pairs_backward_kernel,
+        )
+        call.launch(kernel, programs, config["num_warps"], args, config["BLOCK"])
+    else:
+        if first:
+            _sum_backward(call, grad1, grad, boxes1, boxes2, measure, pairing, own_is_first=True)
+        if second:
+            _sum_backward(call, grad2, grad, boxes2, boxes1, measure, pairing, own_is_first=False)
+
+
+def _sum_backward(
+    call: Call, out: Tensor, grad: Tensor, own: Tensor, others: Tensor,
+    measure: Measure, pairing: str, own_is_first: bool,
+) -> None:  # fmt: skip
+    """The gradient of `own`: for each of its boxes, a sum over the boxes that it is paired with."""
+    shape, rank, dtype = (*grad.shape, 4), grad.ndim, measure.eps.dtype
+    sizes = [*own.shape[:-1]]
+    if pairing == "pairwise":
+        sizes.insert(len(sizes) if own_is_first else -1, 1)
+    kept = [axis for axis, size in enumerate(sizes, rank - len(sizes)) if size > 1]
+    summed = [axis for axis in range(rank) if axis not in kept]
+    n_own = own.numel() // 4
+    n_partners = grad.numel() // n_own
+    tile = configs.sum_backward_tile(dtype, n_own, n_partners, rank - 1 in summed)
+    own_tiles, steps = cdiv(n_own, tile["OWN"]), cdiv(n_partners, tile["PARTNERS"])
+    steps_each = max(cdiv(steps * own_tiles, configs.SUM_BACKWARD_PROGRAMS), _MIN_STEPS)
+    splits = cdiv(steps, steps_each)
+    own_strides = _paired_strides(own, grad.shape, pairing, own_is_first)
+    other_strides = _paired_strides(others, grad.shape, pairing, not own_is_first)
+    args = (
+        sums := out if splits == 1 else call.empty((splits, *out.shape), dtype),
+        call.view(grad, layout.strided(shape, grad.stride(), kept, summed, ())),
+        call.view(own, layout.strided(shape, own_strides, (), kept, [rank])),
+        call.view(others, layout.strided(shape, other_strides, kept, summed, [rank])),
+        measure, n_own, n_partners, steps_each * tile["PARTNERS"], divisor(own_tiles),
+    )  # fmt: skip
+    call.launch(
+        overlap_backward.iou_sum_backward_kernel, splits * own_tiles, tile["num_warps"],
+        args, own_is_first, tile["OWN"], tile["PARTNERS"],
+    )  # fmt: skip
+    if splits > 1:
+        call.torch_step(_add_splits, [out], [sums])
+
+
+def _add_splits(out: Tensor, sums: Tensor) -> None:
+    if out.dtype == sums.dtype:
+        torch.sum(sums, 0, out=out)
+    else:
+        out.copy_(sums.sum(0))
+
+
+def nms(
+    call: Call, indices: Tensor, counts: Tensor, boxes: Tensor, scores: Tensor,
+    labels: Tensor | None, mask: Tensor | None, iou_threshold: float, max_out: int | None, fmt: str,
+) -> None:  # fmt: skip
+    """A sort between two kernels, then two more for each chunk of boxes."""
+    batch, images, n = counts.shape, counts.numel(), boxes.shape[-2]
+    if indices.numel() == 0 or n == 0:
+        call.torch_step(_keep_nothing, [indices, counts])
+        return
+    out, dtype = Output(indices, counts, indices.shape[-1]), dtypes.working_float(boxes.dtype)
+    block, warps = configs.NMS_PER_BOX["BLOCK"], configs.NMS_PER_BOX["num_warps"]
+
+    keys = call.empty((images, n), scores.dtype)
+    by_box = call.row_vectors(scores, batch), call.row_vectors(mask, batch)
+    args: tuple[object, ...] = keys, *by_box, divisor(n), images * n
+    call.launch(nms_kernels.sort_key_kernel, cdiv(images * n, block), warps, args, block)
+    ordered = _sorted_boxes(call, keys, dtype, labels)
+    call.torch_step(stable_sort, [ordered.key_ptr, ordered.index_ptr], [keys])
+    tiles = cdiv(max(n, out.max_out), block)
+    unsorted = call.matrix(boxes, batch), call.row_vectors(labels, batch)
+    args = ordered, out, *unsorted, measure_of(call, dtype, fmt), divisor(tiles)
+    call.launch(nms_kernels.reorder_kernel, images * tiles, warps, args, block)
+
+    compare = configure(call, configs.NMS_COMPARE, dtype, images, n)
+    suppress = configure(call, configs.NMS_SUPPRESS, dtype, images, n)
+    measure, threshold = measure_of(call, dtype, "xyxy"), number_of(dtype)(iou_threshold)
+    longest = min(suppress["CHUNK"], ordered.length)
+    words = call.empty((images, longest // _WORD, longest), torch.int32)
+    bits = Strided(words, _words(longest // _WORD * longest), _words(longest), _words(1))
+    for start in range(0, ordered.length, longest):
+        size = min(longest, ordered.length - start)
+        chunk = nms_kernels.Chunk(_whole_words(start), _whole_words(size), bits)
+        tiles, rivals = cdiv(size, compare["COLS"]), cdiv(size + min(start, out.max_out), _WORD)
+        call.launch(
+            nms_kernels.compare_kernel, images * rivals * tiles, compare["num_warps"],
+            (ordered, out, chunk, measure, threshold, divisor(tiles), divisor(rivals)),
+            compare["COLS"],
+        )  # fmt: skip
+        call.launch(
+            nms_kernels.suppress_kernel, images, suppress["num_warps"],
+            (ordered, out, chunk), suppress["CHUNK"],
+        )  # fmt: skip
+
+
+def _words(stride: int) -> layout.Axes:
+    """An axis of NMS's scratch, where every stride is 1 or a whole number of words."""
+    return layout.single_axis(stride, _WORD)[0]
+
+
+def _sorted_boxes(
+    call: Call, keys: Tensor, dtype: torch.dtype, labels: Tensor | None
+) -> SortedBoxes:
+    images, n = keys.shape
+    length = cdiv(n, _WORD) * _WORD
+    corners = call.empty((images, 4, length), dtype)
+    ordered_labels = None if labels is None else call.empty((images, length), labels.dtype)
+    return SortedBoxes(
+        corners=Strided(corners, _words(4 * length), _words(1), _words(length)),
+        labels=None if labels is None else Strided(ordered_labels, _words(length), (), _words(1)),
+        key_ptr=call.empty((images, n), keys.dtype),
+        index_ptr=call.empty((images, n), torch.int64),
+        dropped_ptr=call.empty((images, length), torch.int32),
+        kept_ptr=call.empty((images, length), torch.int32),
+        n_boxes=n,
+        length=_whole_words(length),
+    )
+
+
+def _keep_nothing(indices: Tensor, counts: Tensor) -> None:
+    indices.fill_(-1)
+    counts.zero_()

@@ -1,0 +1,79 @@
+"""Non-maximum suppression in plain torch: the CPU path and the definition.
+
+A *group* is one label in one image. All boxes go into one queue, group after group and best first
+within each, so that neither many images nor many labels mean many small operations.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tkernels.ops.boxes.reference import box_iou
+
+_TILE = 192  # boxes decided at a time
+_SLAB = 1024  # kept boxes that a tile meets at a time; their overlaps then stay in cache
+
+
+def nms(
+    boxes: Tensor, scores: Tensor, labels: Tensor | None, mask: Tensor | None,
+    iou_threshold: float, max_out: int | None, fmt: str,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    def overlapping(a: Tensor, b: Tensor) -> Tensor:
+        iou = box_iou(a, b, None, 0.0, fmt, "iou", "pairwise", None)
+        return iou > torch.tensor(iou_threshold, dtype=torch.float64).to(iou.dtype)
+
+    valid = ~scores.isnan() if mask is None else ~scores.isnan() & mask
+    labels = torch.tensor(0) if labels is None else labels
+    *batch, n = shape = torch.broadcast_shapes(boxes.shape[:-1], valid.shape, labels.shape)
+    images, limit = math.prod(batch), n if max_out is None else max_out
+    scores, valid, labels = (x.expand(shape).reshape(images, n) for x in (scores, valid, labels))
+
+    order = scores.argsort(dim=1, descending=True, stable=True)
+    labels, rank = labels.gather(1, order).sort(dim=1, stable=True)
+    index = order.gather(1, rank)
+    opens_group = torch.ones_like(valid)
+    opens_group[:, 1:] = labels[:, 1:] != labels[:, :-1]
+    image, place = valid.gather(1, index).nonzero(as_tuple=True)
+    queue = boxes.expand(*shape, 4).reshape(images, n, 4)[image, index[image, place]]
+    group = image * n + opens_group.cumsum(1)[image, place]
+
+    kept = torch.zeros(images, n, dtype=torch.bool)  # by rank
+    kept[image, rank[image, place]] = _sweep(queue, group, limit, overlapping)
+    position = kept.cumsum(1) - 1
+    kept &= position < limit
+    indices = torch.full((images, limit), -1)
+    indices[kept.nonzero()[:, 0], position[kept]] = order[kept]
+    return indices.view(*batch, limit), kept.sum(1).view(batch)
+
+
+def _sweep(
+    queue: Tensor, group: Tensor, limit: int, overlapping: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
+    """Which boxes the serial rule keeps. It may leave a group once that has `limit`."""
+    kept = torch.zeros(len(queue), dtype=torch.bool)
+    start = 0
+    while start < len(queue):
+        first, end = (
+            int(torch.searchsorted(group, group[start], side=side)) for side in ("left", "right")
+        )
+        earlier = kept[first:start].nonzero()[:, 0] + first
+        if len(earlier) >= limit:
+            start = end
+            continue
+        tile = torch.arange(start, min(start + _TILE, len(queue)))
+        for slab in earlier.split(_SLAB) if len(earlier) else ():
+            tile = tile[~overlapping(queue[tile], queue[slab]).any(1) | (tile >= end)]
+        together = group[tile, None] == group[tile]
+        kept[tile] = _suppress((overlapping(queue[tile], queue[tile]) & together).tril(-1))
+        start += _TILE
+    return kept
+
+
+def _suppress(dropped_by: Tensor) -> Tensor:
+    """Keep what no kept box drops, until that is stable. Pass k decides the k-th box for good."""
+    kept, before = ~dropped_by.any(1), torch.ones(len(dropped_by), dtype=torch.bool)
+    while not torch.equal(kept, before):
+        kept, before = ~(dropped_by & kept).any(1), kept
+    return kept

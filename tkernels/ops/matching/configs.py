@@ -1,0 +1,88 @@
+"""Search spaces and heuristics for the matching kernels. `dtype` is the scores'.
+
+A scan space serves the kernels that look for each row's best column, and an assign space the one
+that looks for each column's best row. Scores come from a matrix, or from boxes.
+"""
+
+import bisect
+
+import torch
+
+from tkernels.ops.matching.checks import MAX_SIDE
+from tkernels.runtime.call import Gpu
+from tkernels.tuning import Config, Space
+
+HUNGARIAN_BLOCKS = (32, 128, 512, 1024, 2048, MAX_SIDE)
+"""Each is a compilation. While a program is small, idle lanes add little to a step's latency."""
+
+
+def _matrix_scan(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
+    """One warp reduces without a barrier, so short rows get no more."""
+    return {"BLOCK": 128, "num_warps": 1} if cols <= 256 else {"BLOCK": 1024, "num_warps": 4}
+
+
+def _matrix_assign(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
+    """Several rows at a time, since a loop over single rows would wait on each load in turn."""
+    if cols <= 32:
+        return {"ROWS": 4 if rows <= 16 else 64, "COLS": 16, "num_warps": 1 if rows <= 16 else 4}
+    return {"ROWS": 4, "COLS": 256, "num_warps": 2 if dtype.itemsize <= 4 else 4}
+
+
+def _box_scan(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
+    """One warp, since there is a reduction for every row and a barrier would dominate it."""
+    return {"ROWS": 8, "BLOCK": 128 if dtype == torch.float64 else 256, "num_warps": 1}
+
+
+def _box_assign(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
+    """Eight anchors a thread spread the cost of fetching each row, if there are enough of them."""
+    if cols <= 4096:
+        return {"COLS": 128, "num_warps": 2}
+    return {"COLS": 512, "num_warps": 4 if dtype == torch.float64 else 2}
+
+
+def hungarian_block(side: int) -> int:
+    """The smallest that covers `side`, or else the largest."""
+    return HUNGARIAN_BLOCKS[
+        bisect.bisect_left(HUNGARIAN_BLOCKS, side, hi=len(HUNGARIAN_BLOCKS) - 1)
+    ]
+
+
+def hungarian_warps(block: int, config: Config) -> int:
+    """The nearest to the configuration's that gives a thread from 1 to 16 tasks."""
+    return min(max(config["num_warps"], block // (32 * 16)), block // 32)
+
+
+def _hungarian(gpu: Gpu, dtype: torch.dtype, problems: int, side: int) -> Config:
+    """Four tasks a thread, so up to 128 need no barrier. Over 8 warps would lack registers."""
+    return {"num_warps": min(hungarian_block(side) // (32 * 4) or 1, 8)}
+
+
+MATRIX_SCAN = Space(
+    "bidding",
+    {"BLOCK": (32, 128, 256, 512, 1024, 2048), "num_warps": (1, 2, 4, 8)},
+    _matrix_scan,
+    # At least one column a thread: warps that loaded the holders separately could disagree.
+    lambda config: 1 <= config["BLOCK"] // (32 * config["num_warps"]) <= 8,
+)
+MATRIX_ASSIGN = Space(
+    "assign",
+    {"ROWS": (1, 4, 16, 64), "COLS": (16, 64, 256, 1024), "num_warps": (1, 2, 4, 8)},
+    _matrix_assign,
+    lambda config: 2 <= config["ROWS"] * config["COLS"] // (32 * config["num_warps"]) <= 16,
+)
+BOX_SCAN = Space(
+    "box_bidding",
+    {"ROWS": (4, 8, 16), "BLOCK": (128, 256, 512), "num_warps": (1, 2, 4)},
+    _box_scan,
+    lambda config: config["BLOCK"] // (32 * config["num_warps"]) in (2, 4, 8),
+)
+BOX_ASSIGN = Space(
+    "box_assign",
+    {"COLS": (64, 128, 256, 512, 1024), "num_warps": (1, 2, 4, 8)},
+    _box_assign,
+    lambda config: config["COLS"] // (32 * config["num_warps"]) in (1, 2, 4, 8),
+)
+
+# The block follows from the problem, so only the warps are left to choose. A departure from the
+# heuristic is compiled once for each of up to three blocks.
+HUNGARIAN = Space("augment", {"num_warps": (1, 2, 4, 8)}, _hungarian, departures=1)

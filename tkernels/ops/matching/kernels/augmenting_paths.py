@@ -1,0 +1,174 @@
+"""The Hungarian algorithm's search. `hungarian_reference.py` explains the method and its terms.
+
+A program has one lane for each task, and all its state is in registers. The steps of a search
+depend on each other, so what counts is the latency of one: a row of costs, then the least distance.
+
+A task and its holder travel through a reduction together, as one *move*:
+
+    bit  26     25 .. 13    12 .. 0
+        held      task       holder
+
+The least move is that of the first free task, or else that of the first held one.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tkernels.ops.matching import hungarian_reference as reference
+from tkernels.runtime.kernels import convert
+
+FIELD = tl.constexpr(13)
+NOBODY = tl.constexpr(2**13 - 1)  # the holder of a free task, and the task of a newcomer
+HELD = tl.constexpr(2**26)
+NO_MOVE = tl.constexpr(2**31 - 1)  # NOBODY in both fields
+
+LATE = tl.constexpr(2**13)
+NEXT_ROUND = tl.constexpr(2**14)
+NEVER = tl.constexpr(2**31 - 1)  # the turn of a lane with no agent
+
+INF = tl.constexpr(float("inf"))
+INF_HIGH = tl.constexpr(0x7FF00000)  # its upper 32 bits
+MAGNITUDE = tl.constexpr(2**63 - 1)
+FLOOR = tl.constexpr(reference.FLOOR)
+RETRY_RATIO = tl.constexpr(reference.RETRY_RATIO)
+
+
+class Costs(NamedTuple):
+    """One problem, as agents x tasks."""
+
+    ptr: Any
+    agent_stride: Any
+    task_stride: Any
+    lanes: Any  # each lane's offset in a row; 0 where it has no task, so that loads need no mask
+    scale: Any  # negative to maximise
+
+
+@triton.jit
+def pack(task: tl.tensor, holder: tl.tensor) -> tl.tensor:
+    return tl.where(holder == NOBODY, 0, HELD) | (task << FIELD) | holder
+
+
+@triton.jit
+def task_of(move: tl.tensor) -> tl.tensor:
+    return (move >> FIELD) & NOBODY
+
+
+@triton.jit
+def holder_of(move: tl.tensor) -> tl.tensor:
+    return move & NOBODY
+
+
+@triton.jit
+def _load(costs: Costs, agent: tl.tensor, offset: tl.tensor) -> tl.tensor:
+    """In float64. A forbidden pair is NaN or +inf, and neither is ever less than a label."""
+    cost = convert(tl.load(costs.ptr + (agent * costs.agent_stride + offset)), tl.float64)
+    cost *= costs.scale
+    return tl.where(cost < FLOOR, FLOOR, cost)
+
+
+@triton.jit
+def _at(values: tl.tensor, chosen: tl.tensor) -> tl.tensor:
+    """The value in the one lane that is chosen."""
+    return tl.sum(tl.where(chosen, values, 0))
+
+
+@triton.jit
+def _least(values: tl.tensor, moves: tl.tensor) -> tl.tensor:
+    """The least move among those with the least value, or NO_MOVE if that is infinite.
+
+    The values go as ordered integers, half at a time: a warp reduces 32 bits in one instruction,
+    and 64 in five rounds of shuffles.
+    """
+    bits = values.to(tl.int64, bitcast=True)
+    key = tl.where(bits < 0, -(bits & MAGNITUDE), bits)
+    high, low = (key >> 32).to(tl.int32), key.to(tl.uint32)
+    tied = (high == tl.min(high)) & (high < INF_HIGH)
+    tied &= low == tl.min(tl.where(tied, low, 2**32 - 1))
+    return tl.min(tl.where(tied, moves, NO_MOVE))
+
+
+@triton.jit
+def _paid(costs: Costs, move: tl.tensor) -> tl.tensor:
+    """What one held task costs its holder."""
+    return _load(costs, holder_of(move), task_of(move) * costs.task_stride)
+
+
+@triton.jit
+def _held(costs: Costs, moves: tl.tensor) -> tl.tensor:
+    """What each task costs its holder, or 0 if it is free."""
+    held = holder_of(moves) != NOBODY
+    return tl.where(held, _load(costs, tl.where(held, holder_of(moves), 0), costs.lanes), 0.0)
+
+
+@triton.jit
+def _admit(costs: Costs, agent: tl.tensor, price: tl.tensor, moves: tl.tensor) -> tl.tuple:
+    """The prices and moves once `agent` has joined, who is left out, and what a dismissal saved.
+
+    Each step of the search closes a task, and each link of a chain leads to a task that was closed
+    earlier, so both loops end whatever the costs are.
+    """
+    label = _load(costs, agent, costs.lanes)
+    label = tl.where(label < INF, label, INF)
+    move = _least(label - price, moves)
+    source = pack(NOBODY, agent)  # the move that leads to `move`
+    left_out, saved = holder_of(move), tl.zeros([], tl.float64)
+    if holder_of(move) == NOBODY:  # most agents find their nearest task free
+        moves = tl.where(moves == move, pack(task_of(move), agent), moves)
+    else:
+        sources, closed = tl.full(moves.shape, source, tl.int32), tl.zeros(moves.shape, tl.int1)
+        while holder_of(move) != NOBODY:
+            taken = _load(costs, holder_of(move), costs.lanes)
+            left = _paid(costs, move)
+            closed |= moves == move
+            onward = _at(label, moves == move) - left + taken
+            better = (onward < label) & ~closed
+            label, sources = tl.where(better, onward, label), tl.where(better, move, sources)
+            move = _least(tl.where(closed, INF, label - price), moves)
+
+        if move == NO_MOVE:  # no free task is in reach: dismiss a holder, if that lowers the total
+            change = label - _held(costs, moves)
+            move = _least(tl.where(closed & (change < 0), change, INF), moves)
+        left_out = tl.where(move == NO_MOVE, agent, holder_of(move))
+        if move != NO_MOVE:
+            reach = _at(label, moves == move)  # its distance too, if it is free: the price is 0
+            if left_out != NOBODY:
+                saved = _paid(costs, move) - reach
+                reach -= _at(price, moves == move)
+            price = tl.where(closed & (label - reach < price), label - reach, price)
+
+        while task_of(move) != NOBODY:
+            source = _at(sources, moves == move)
+            moves = tl.where(moves == move, pack(task_of(move), holder_of(source)), moves)
+            move = source
+    return price, moves, left_out, saved
+
+
+@triton.jit
+def solve(costs: Costs, agents: tl.tensor, tasks: tl.tensor) -> tl.tensor:
+    """Each task's move in the best matching. `agents` and `tasks` say which lanes have one.
+
+    A lane with no task has price -inf, which puts it out of reach. An agent's *turn* is its lane,
+    plus LATE if the last round left it out. A round is repeated only if it shed less than half as
+    much as the one before, so that ends.
+    """
+    lane = tl.arange(0, tasks.shape[0])
+    turns = tl.where(agents, lane, NEVER)
+    price, moves = tl.where(tasks, 0.0, -INF).to(tl.float64), pack(lane, NOBODY)
+    shed_before, again = tl.full([], INF, tl.float64), True
+    while again:
+        # Undone rather than made afresh, which would keep a copy of each in registers.
+        price, moves = tl.where(price > -INF, 0.0, price), pack(task_of(moves), NOBODY)
+        shed, turn = tl.zeros([], tl.float64), tl.min(turns)
+        while turn < NEXT_ROUND:
+            agent = turn % LATE
+            price, moves, left_out, saved = _admit(costs, agent, price, moves)
+            turns = tl.where(turns == turn, agent + NEXT_ROUND, turns)
+            turns = tl.where(turns == left_out + NEXT_ROUND, turns + LATE, turns)
+            shed, turn = tl.maximum(shed, saved), tl.min(turns)
+        turns -= NEXT_ROUND
+        again, shed_before = (shed > 0) & (shed < 0.5 * shed_before), shed
+        if again:
+            again = shed > tl.max(tl.abs(_held(costs, moves))) * RETRY_RATIO
+    return moves

@@ -1,0 +1,140 @@
+"""Greedy matching by bidding, which needs no barrier between programs and no loop on the host.
+
+Each row claims the best column that it can win. A column is held by the best row to claim it so
+far, and a row that is displaced bids again. Whatever the order of bids, this ends in the matching
+that the serial rule gives, because all pairs are ranked by one order.
+
+A column records only its holder's row, and is claimed by compare-and-swap. Packing the score in
+as well would allow an atomic max, but has no room for float64.
+
+The first scan leaves each row one *candidate* in each chunk of columns. Columns only get harder
+to win, so a candidate is an upper bound for its chunk, and a lost bid rescans that chunk alone.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tkernels.ops.matching.kernels.problems import (
+    LOWEST,
+    NONE,
+    Problems,
+    Scores,
+    batch_row,
+    beats,
+    first_best,
+    real_columns,
+)
+
+MAX_CHUNKS = tl.constexpr(128)
+
+
+class Candidates(NamedTuple):
+    """For each row and chunk, the best eligible score and its column."""
+
+    score_ptr: Any
+    col_ptr: Any
+    chunks: Any  # a Divisor
+    chunk_cols: Any
+
+
+class MinScore(NamedTuple):
+    """The score that a pair must reach, or exceed if `strict`."""
+
+    value: Any
+    strict: Any
+
+
+@triton.jit
+def eligible(score: tl.tensor, min_score: MinScore) -> tl.tensor:
+    return score > min_score.value if min_score.strict else score >= min_score.value
+
+
+@triton.jit
+def load_candidates(candidates: Candidates, flat_row: tl.tensor) -> tl.tuple:
+    chunk = tl.arange(0, MAX_CHUNKS)
+    at, inside = flat_row * candidates.chunks.value + chunk, chunk < candidates.chunks.value
+    return tl.load(candidates.score_ptr + at, inside, LOWEST), tl.load(
+        candidates.col_ptr + at, inside, NONE
+    )
+
+
+@triton.jit
+def _claim(
+    scores: Scores, holder_ptr: tl.tensor, problem: tl.tensor,
+    row: tl.tensor, col: tl.tensor, score: tl.tensor,
+) -> tl.tuple:  # fmt: skip
+    """Take `col` unless a better row holds it. Returns whether it did, and the row displaced.
+
+    The holder is learnt from the swap itself, whose result all warps share. A retry means that
+    the column went to a better row than before, which can happen only so often.
+    """
+    expected = tl.full([], NONE, tl.int32)
+    won, trying = False, True
+    while trying:
+        holder = tl.atomic_cas(holder_ptr + col, expected, row, sem="relaxed")
+        won = holder == expected
+        trying = ~won
+        if trying:
+            column = scores.of_columns(scores.source, problem, col, trying)
+            rival = scores.in_row(scores.source, column, problem, holder, trying)
+            trying, expected = beats(score, row, rival, holder), holder
+    return won, expected
+
+
+@triton.jit
+def _rescan(
+    scores: Scores, problems: Problems, min_score: MinScore, holder_ptr: tl.tensor,
+    problem: tl.tensor, row: tl.tensor, start: tl.tensor, end: tl.tensor, BLOCK: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The best column from `start` to `end` that `row` could win now."""
+    best, best_col = tl.full([], LOWEST, min_score.value.dtype), tl.full([], NONE, tl.int32)
+    for first in range(start, end, BLOCK):
+        col = first + tl.arange(0, BLOCK)
+        real = real_columns(problems, problem, col)
+        columns = scores.of_columns(scores.source, problem, col, real)
+        score = scores.in_row(scores.source, columns, problem, row, real)
+        holder = tl.load(holder_ptr + col, col < problems.n_cols, NONE, volatile=True)
+        wanted = real & eligible(score, min_score)
+        held = wanted & (holder != NONE)
+        rival = scores.in_row(scores.source, columns, problem, holder, held)
+        top, top_col = first_best(score, col, wanted & (~held | beats(score, row, rival, holder)))
+        better = beats(top, top_col, best, best_col)
+        best, best_col = tl.where(better, top, best), tl.where(better, top_col, best_col)
+    return best, best_col
+
+
+@triton.jit
+def bid(
+    scores: Scores, problems: Problems, min_score: MinScore, candidates: Candidates,
+    holder_ptr: tl.tensor, problem: tl.tensor, row: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Bid as `row`, then as each row displaced in turn. `holder_ptr` is this problem's.
+
+    Every pass either improves a column's holder or rules a column out for a row, so it ends.
+    """
+    options, option_cols = load_candidates(candidates, batch_row(problems, problem, row))
+    while row != NONE:
+        score, col = first_best(options, option_cols, option_cols != NONE)
+        if col == NONE:
+            row = col
+        else:
+            won, displaced = _claim(scores, holder_ptr, problem, row, col.to(problem.dtype), score)
+            if won:
+                row = displaced
+                if row != NONE:
+                    options, option_cols = load_candidates(
+                        candidates, batch_row(problems, problem, row)
+                    )
+            else:
+                start = col // candidates.chunk_cols * candidates.chunk_cols
+                end = tl.minimum(start + candidates.chunk_cols, problems.n_cols)
+                best, best_col = _rescan(
+                    scores, problems, min_score, holder_ptr, problem, row, start, end, BLOCK
+                )
+                stale = option_cols == col
+                options, option_cols = (
+                    tl.where(stale, best, options),
+                    tl.where(stale, best_col, option_cols),
+                )

@@ -1,0 +1,1 @@
+"""The cases that `tkernels check` runs, and how their results are judged."""

@@ -1,0 +1,169 @@
+"""A call of every operator in each of its main forms, at any size."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import tkernels
+from tkernels.testing.check.inputs import (
+    Inputs,
+    boxes,
+    factors,
+    mask,
+    offsets,
+    signed,
+    slots,
+    values,
+)
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INTEGERS = (torch.int32, torch.int64, torch.int8, torch.int16, torch.uint8)
+NUMBERS = (*FLOATS, *INTEGERS)
+
+_FORCES = ("none", "ties", "best", "bipartite")
+
+
+class Case(NamedTuple):
+    operator: str
+    form: str  # empty for an operator's plainest call, which comes first
+    inputs: Callable[[int, torch.dtype], Inputs]
+    dtypes: Sequence[torch.dtype]
+    call: Callable[..., Any]  # given the public function, then the inputs
+    differentiable: bool = False
+    exact: bool = True  # the results, on these inputs; gradients never need be
+    largest: int = 2**20  # the n beyond which the reference would be slow
+
+    @property
+    def name(self) -> str:
+        return f"{self.operator}/{self.form}" if self.form else self.operator
+
+    def run(self, *inputs: Tensor) -> Any:
+        return self.call(getattr(tkernels, self.operator), *inputs)
+
+
+def _with(*args: Any, **options: Any) -> Callable[..., Any]:
+    return lambda fn, *inputs: fn(*inputs, *args, **options)
+
+
+def _boxes() -> Iterator[Case]:
+    def matrix(n: int, dtype: torch.dtype) -> Inputs:
+        return boxes(dtype, 2, 5), boxes(dtype, 2 * n + 63)
+
+    def pairs(n: int, dtype: torch.dtype) -> Inputs:
+        return boxes(dtype, n), boxes(dtype, n)
+
+    def padded(n: int, dtype: torch.dtype) -> Inputs:
+        return boxes(dtype, 2, 5), boxes(dtype, n), mask(2, 5)
+
+    def detections(n: int, dtype: torch.dtype) -> Inputs:
+        return boxes(dtype, 2, n), values(torch.float32, 2, n), torch.randint(3, (2, n))
+
+    def assign(force: str) -> Callable[..., Any]:
+        return lambda fn, gt, anchors, real: fn(gt, anchors, 0.5, 0.3, force=force, gt_mask=real)
+
+    def by_label(fn: Callable[..., Any], corners: Tensor, scores: Tensor, labels: Tensor) -> Any:
+        return fn(corners, scores, 0.5, labels=labels, max_out=20)
+
+    overlap = partial(Case, dtypes=(*FLOATS, torch.int32), differentiable=True)
+    yield overlap("box_iou", "", matrix, call=_with())
+    for mode in ("iof", "giou", "diou", "ciou"):
+        yield overlap("box_iou", mode, matrix, call=_with("cxcywh", mode=mode), exact=False)
+    yield overlap("box_iou", "aligned", pairs, call=_with("xywh", aligned=True, offset=1))
+    yield overlap("box_iou_loss", "", pairs, call=_with(reduction="mean"), exact=False)
+    for force in _FORCES:
+        yield Case("assign_boxes", force.replace("none", ""), padded, FLOATS, assign(force))
+    yield Case("nms", "", lambda *a: detections(*a)[:2], FLOATS, _with(0.5), largest=3000)
+    yield Case("nms", "labels", detections, FLOATS, by_label, largest=3000)
+
+
+def _matching() -> Iterator[Case]:
+    def batch(n: int, dtype: torch.dtype) -> Inputs:
+        return (signed(dtype, 2, 5, n),)
+
+    def stacked(n: int, dtype: torch.dtype) -> Inputs:
+        return signed(dtype, 11, n), offsets(11, 3), mask(11), mask(n)
+
+    def ragged(fn: Callable[..., Any], score: Tensor, *rest: Tensor) -> Any:
+        return fn(score, row_offsets=rest[0], row_mask=rest[1], col_mask=rest[2])
+
+    for operator in ("bipartite_match", "linear_assignment", "argmax_match"):
+        largest = 4096 if operator == "linear_assignment" else 2**20
+        yield Case(operator, "", batch, FLOATS, _with(), largest=largest)
+        yield Case(operator, "ragged", stacked, FLOATS, ragged, largest=largest)
+    for force in _FORCES[1:]:
+        yield Case("argmax_match", force, batch, FLOATS, _with(3.0, 2.0, force=force))
+
+
+def _scatter() -> Iterator[Case]:
+    def rows(n: int, dtype: torch.dtype, fill: Callable[..., Tensor] = signed) -> Inputs:
+        return fill(dtype, n, 8), slots(n, 19)
+
+    def segments(n: int, dtype: torch.dtype, fill: Callable[..., Tensor] = signed) -> Inputs:
+        return fill(dtype, n, 8), offsets(n, 6)
+
+    def slices(n: int, dtype: torch.dtype, fill: Callable[..., Tensor] = signed) -> Inputs:
+        indices = torch.stack([slots(n, 3), slots(n, 7)], -1)
+        return fill(dtype, 3, 7, 8), indices, fill(dtype, n, 8)
+
+    def in_place(fn: Callable[..., Any], data: Tensor, indices: Tensor, updates: Tensor) -> Any:
+        return fn(data.clone(), indices, updates, "add")
+
+    def into(fn: Callable[..., Any], src: Tensor, index: Tensor) -> Any:
+        return fn(src, index, into=src.new_ones(19, 8))
+
+    case = partial(Case, dtypes=NUMBERS, differentiable=True)
+    for operator, inputs, arguments, reductions in (
+        ("scatter", rows, (0, 19), ("sum", "mean", "mul", "max", "min")),
+        ("segment_csr", segments, (), ("sum", "mean", "max")),
+        ("scatter_nd", slices, (), ("update", "add", "sub", "mul", "max", "min")),
+    ):
+        for reduce in reductions:
+            made = partial(inputs, fill=factors if reduce == "mul" else signed)
+            form = "" if reduce == reductions[0] else reduce
+            yield case(operator, form, made, call=_with(*arguments, reduce))
+    yield case("scatter", "deterministic", rows, call=_with(0, 19, deterministic=True))
+    yield case("scatter", "into", rows, call=into, differentiable=False)
+    yield case("scatter_nd_", "", slices, call=in_place)
+    for operator in ("scatter_max", "scatter_min"):
+        yield case(operator, "", rows, call=_with(0, 19))
+    for operator in ("scatter_softmax", "scatter_log_softmax", "scatter_logsumexp"):
+        yield case(operator, "", rows, call=_with(0, 19), dtypes=FLOATS, exact=False, largest=2000)
+
+
+def _elementwise() -> Iterator[Case]:
+    def flat(n: int, dtype: torch.dtype) -> Inputs:
+        return signed(dtype, n, 8), signed(dtype, n, 8)
+
+    def positive(n: int, dtype: torch.dtype) -> Inputs:
+        return values(dtype, n, 8), values(dtype, n, 8)
+
+    layouts: dict[str, Callable[[int, torch.dtype], Inputs]] = {
+        "row": lambda n, dtype: (signed(dtype, n, 128), signed(dtype, 128)),
+        "odd rows": lambda n, dtype: (signed(dtype, n, 7), signed(dtype, n, 1)),
+        "transposed": lambda n, dtype: (signed(dtype, n + 32, 48), signed(dtype, 48, n + 32).T),
+    }
+    case = partial(Case, dtypes=NUMBERS, call=_with())
+    for operator in ("add", "sub", "mul", "div", "floor_divide", "remainder", "fmod"):
+        yield case(operator, "", flat, differentiable=True)
+    for operator in ("minimum", "maximum", "squared_difference"):
+        yield case(operator, "", flat, differentiable=True)
+    for operator in ("pow", "atan2"):
+        yield case(operator, "", positive, differentiable=True, exact=False)
+    for name in ("and", "or", "xor", "left_shift", "right_shift"):
+        yield case(f"bitwise_{name}", "", positive, dtypes=INTEGERS)
+    for operator in ("eq", "ne", "gt", "ge", "lt", "le"):
+        yield case(operator, "", flat)
+    for name in ("and", "or", "xor"):
+        yield case(f"logical_{name}", "", flat, dtypes=(torch.bool, *NUMBERS))
+    for form, inputs in layouts.items():
+        yield case("sub", form, inputs, differentiable=True)
+    yield case("gt", "scalar", lambda *a: flat(*a)[:1], call=_with(2.25))
+    yield case("mul", "out", flat, call=lambda fn, a, b: fn(a, b, out=torch.empty_like(a)))
+    compare = _with("ge", 0.3, 4, 0.2, 1)
+    yield case("quantized_compare", "", flat, dtypes=(torch.uint8, torch.int8), call=compare)
+
+
+CASES = [*_boxes(), *_matching(), *_scatter(), *_elementwise()]
