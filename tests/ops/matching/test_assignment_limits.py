@@ -68,7 +68,8 @@ def test_a_search_in_one_warp_has_no_barrier():
         linear_assignment(meta(48, 100, 40))
     code = MachineCode(launches[0].compiled).instructions
     loops = [code[each.target : at] for at, each in enumerate(code) if (each.target or at) < at]
-    search = [each.opcode for each in loops[0]]
+    opcodes = ([each.opcode for each in loop] for loop in loops)
+    search = next(loop for loop in opcodes if any(x.startswith("REDUX") for x in loop))
     assert sum(opcode.startswith("REDUX") for opcode in search) == 3
     assert not any(opcode.startswith("BAR") for opcode in search)
 

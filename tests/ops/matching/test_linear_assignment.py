@@ -241,3 +241,19 @@ def test_large_problems_and_batches(backend, shape):
     result = backend(linear_assignment, cost)
     for i in {*range(0, len(cost), 997), len(cost) - 1}:
         assert pairs_of([each[i] for each in result], cost[i]) == scipy_pairs(cost[i])
+
+
+@pytest.mark.parametrize("maximize", [False, True])
+def test_infinitely_good_pairs_leave_the_rest_optimal(backend, maximize):
+    cost = torch.randint(10, (600, 4, 5)).float()
+    cost[0, :3, :3] = torch.tensor([[8, 4, 2], [9, 0, 2], [4, -INF, -INF]])
+    cost.masked_fill_(torch.rand(cost.shape) < 0.15, -INF)
+    result = backend(linear_assignment, -cost if maximize else cost, maximize)
+    finite = cost.clamp(min=-1e6)
+    for problem, row_to_col in zip(finite, result.row_to_col.tolist(), strict=True):
+        assert total(problem, list(enumerate(row_to_col))) == total(problem, scipy_pairs(problem))
+
+
+def test_one_row_with_two_infinitely_good_pairs(backend):
+    cost = torch.tensor([[8, 4, 2], [9, 0, 2], [4, -INF, -INF]])
+    assert backend(linear_assignment, cost).row_to_col.tolist() == [0, 1, 2]

@@ -26,10 +26,13 @@ from torch import Tensor
 from tkernels.ops.matching.reference import UNMATCHED, for_each_problem, scores_at
 
 SCALE = 2.0**-32
-"""Leaves room above the largest float64 for sums and for FLOOR. It is exact down to 1e-298."""
+"""Leaves room above the largest float64 for sums and for OUTWEIGHS. It is exact down to 1e-298."""
 
-FLOOR = -(2.0**1006)
-"""Stands in for the infinity on the good side: it outweighs any sum of finite scaled costs."""
+OUTWEIGHS = -(2.0**14)
+"""Times a problem's largest finite cost, this stands in for the infinity on the good side.
+
+Two totals of up to 4,096 finite costs differ by less. More would only take more of their digits.
+"""
 
 RETRY_RATIO = 2.0**10
 """A shed cost this many times the largest that is still paid calls for another round."""
@@ -41,8 +44,10 @@ def linear_assignment(
     cost: Tensor, offsets: Tensor | None, row_mask: Any, col_mask: Any, maximize: bool
 ) -> tuple[Tensor, ...]:
     def solve(cost: Tensor, real: Tensor, col_mask: Tensor | None) -> tuple[Tensor, ...]:
-        scaled = (cost.double() * (-SCALE if maximize else SCALE)).clamp_(min=FLOOR)
-        scaled.masked_fill_(~real, math.inf)
+        scaled = (cost.double() * (-SCALE if maximize else SCALE)).masked_fill_(~real, math.inf)
+        if scaled.numel() > 0:
+            largest = scaled.nan_to_num(0, 0, 0).abs_().amax((-2, -1), keepdim=True)
+            scaled.clamp_(min=OUTWEIGHS * largest.masked_fill_(largest == 0, 1))
         tall = real.any(-1).sum(-1) > real.any(-2).sum(-1)
         row_to_col = torch.full(cost.shape[:-1], UNMATCHED)
         col_to_row = torch.full(cost.mT.shape[:-1], UNMATCHED)

@@ -31,7 +31,6 @@ NEVER = tl.constexpr(2**31 - 1)  # the turn of a lane with no agent
 INF = tl.constexpr(float("inf"))
 INF_HIGH = tl.constexpr(0x7FF00000)  # its upper 32 bits
 MAGNITUDE = tl.constexpr(2**63 - 1)
-FLOOR = tl.constexpr(reference.FLOOR)
 RETRY_RATIO = tl.constexpr(reference.RETRY_RATIO)
 
 
@@ -43,6 +42,7 @@ class Costs(NamedTuple):
     task_stride: Any
     lanes: Any  # each lane's offset in a row; 0 where it has no task, so that loads need no mask
     scale: Any  # negative to maximise
+    floor: Any  # stands in for -inf
 
 
 @triton.jit
@@ -65,7 +65,7 @@ def _load(costs: Costs, agent: tl.tensor, offset: tl.tensor) -> tl.tensor:
     """In float64. A forbidden pair is NaN or +inf, and neither is ever less than a label."""
     cost = convert(tl.load(costs.ptr + (agent * costs.agent_stride + offset)), tl.float64)
     cost *= costs.scale
-    return tl.where(cost < FLOOR, FLOOR, cost)
+    return tl.where(cost < costs.floor, costs.floor, cost)
 
 
 @triton.jit

@@ -3,8 +3,15 @@
 import triton
 import triton.language as tl
 
-from tkernels.ops.matching import checks
-from tkernels.ops.matching.kernels.augmenting_paths import NOBODY, Costs, holder_of, solve, task_of
+from tkernels.ops.matching import checks, hungarian_reference
+from tkernels.ops.matching.kernels.augmenting_paths import (
+    INF,
+    NOBODY,
+    Costs,
+    holder_of,
+    solve,
+    task_of,
+)
 from tkernels.ops.matching.kernels.greedy import UNMATCHED
 from tkernels.ops.matching.kernels.problems import (
     Problems,
@@ -13,11 +20,27 @@ from tkernels.ops.matching.kernels.problems import (
     real_rows,
     row_range,
 )
-from tkernels.runtime.kernels import address, program_index
+from tkernels.runtime.kernels import address, convert, program_index
 from tkernels.runtime.layout import Strided
 
 MAX_SIDE = tl.constexpr(checks.MAX_SIDE)
 TOO_TALL = tl.constexpr(f"linear_assignment: a problem must have at most {checks.MAX_SIDE} rows")
+OUTWEIGHS = tl.constexpr(hungarian_reference.OUTWEIGHS)
+
+
+@triton.jit
+def _largest_finite(
+    cost: Strided, problems: Problems, problem: tl.tensor, first: tl.tensor, end: tl.tensor,
+    col: tl.tensor, cols: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """The largest magnitude among a problem's finite costs."""
+    DTYPE: tl.constexpr = tl.float64 if cost.ptr.dtype.element_ty == tl.float64 else tl.float32
+    largest = tl.zeros(col.shape, DTYPE)
+    for row in range(first, end):
+        real = cols & real_rows(problems, problem, row, end)
+        size = tl.abs(convert(tl.load(address(cost, problem, row, col), real, 0), DTYPE))
+        largest = tl.where((size > largest) & (size < INF), size, largest)
+    return tl.max(largest).to(tl.float64)
 
 
 @triton.jit
@@ -42,12 +65,14 @@ def hungarian_kernel(
     agents, tasks = tl.where(tall, cols, rows), tl.where(tall, rows, cols)
     row_stride, col_stride = cost.rows[0].stride, cost.cols[0].stride
     task_stride = tl.where(tall, row_stride, col_stride)
+    largest = _largest_finite(cost, problems, problem, first, end, lane, cols) * tl.abs(scale)
     costs = Costs(
         address(cost, problem, first, 0),
         tl.where(tall, col_stride, row_stride),
         task_stride,
         tl.where(tasks, lane, 0) * task_stride,
         scale,
+        tl.where(largest == 0, 1.0, largest) * OUTWEIGHS,
     )
     moves = solve(costs, agents, tasks)
 
