@@ -128,3 +128,24 @@ def test_loss_errors():
         tkernels.box_iou_loss(boxes(2), boxes(2), reduction="avg")
     with pytest.raises(ValueError, match=r"box_iou_loss: target .* target\[\.\.\., :4\]"):
         tkernels.box_iou_loss(boxes(2), torch.ones(2, 5))
+
+
+def test_a_vanishing_prediction(backend):
+    pred, target = torch.tensor([[0, 0, 1e-20, 1e-20], [1, 1, 9, 9]])
+    loss = functools.partial(tkernels.box_iou_loss, mode="ciou")
+    expected = torch.tensor([0.0034, 0.0034, -0.0309, -0.0309])
+    torch.testing.assert_close(
+        backend(differentiate, loss, pred, target)[1], expected, atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("dtype", "lowest"), [(torch.float32, -45), (torch.float64, -323)])
+def test_gradients_are_finite_for_sides_of_every_power_of_ten(backend, mode, dtype, lowest):
+    side = (10 ** torch.arange(lowest, 1, dtype=torch.float64)).to(dtype)[:, None]
+    tiny = side * torch.tensor([0, 0, 1, 2])
+    others = [side * torch.tensor([0, 0, 3, 1]), torch.tensor([0, 0, 9, 5]).expand_as(tiny)]
+    a, b = torch.cat([tiny, tiny]), torch.cat(others)
+    for fn in (functools.partial(tkernels.box_iou, aligned=True), tkernels.box_iou_loss):
+        found = backend(differentiate, lambda a, b, fn=fn: 65536 * fn(a, b, mode=mode), a, b)
+        assert all(x.isfinite().all() for x in found)

@@ -17,13 +17,19 @@ from tkernels.ops.boxes.kernels.measures import (
     hull_sides,
     length,
     ratio,
+    share,
     turn,
 )
+from tkernels.ops.boxes.reference import NEGLIGIBLE
+
+NEGLIGIBLE_32, NEGLIGIBLE_64 = map(tl.constexpr, NEGLIGIBLE.values())
 
 
 @triton.jit
 def _inverse(x: tl.tensor) -> tl.tensor:
-    return ratio(tl.zeros_like(x) + 1, x)
+    """1 / x, or 0 if `x` is negligible."""
+    least = tl.full([], NEGLIGIBLE_64 if x.dtype == tl.float64 else NEGLIGIBLE_32, x.dtype)
+    return share(tl.where(tl.abs(x) <= least, 0, tl.zeros_like(x) + 1), x)
 
 
 @triton.jit
