@@ -228,3 +228,13 @@ def test_backward_has_no_temporary_as_large_as_the_rows(call):
         if buffer not in plan.results
     ]
     assert [n for n in allocations.sizes + scratch if n > src.nbytes / 8] == [src.nbytes]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "reduce"), [(torch.float32, "max"), (torch.bfloat16, "sum"), (torch.int8, "mean")]
+)
+def test_a_few_rows_into_a_huge_target_take_little_scratch(dtype, reduce):
+    into, src = meta(10**7, 128, dtype=dtype), meta(8, 128, dtype=dtype)
+    with record(compile=False) as launches:
+        scatter(src, meta(8, dtype=torch.long), reduce=reduce, into=into)
+    assert sum(x.numel * x.dtype.itemsize for x in launches.plans[0].buffers) < 4 * src.nbytes

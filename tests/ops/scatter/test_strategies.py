@@ -3,10 +3,12 @@
 import pytest
 import torch
 
+import tkernels
 from tests.ops.scatter import serial
 from tests.ops.scatter.serial import values
 from tests.support import assert_equal
 from tkernels import scatter, scatter_nd
+from tkernels.runtime import mode
 
 
 def colliding(rows, slots):
@@ -52,3 +54,23 @@ def test_determinism_follows_torch(kernels, seed):
     finally:
         torch.use_deterministic_algorithms(False)
     assert "accumulate_kernel" not in {launch.name for launch in kernels.launches}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bfloat16, torch.int8, torch.uint32], ids=str
+)
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min"])
+def test_a_few_rows_into_many_slots(kernels, monkeypatch, dtype, reduce):
+    monkeypatch.setattr("tkernels.ops.scatter.launch.SPARSE_ELEMENTS", 0)
+    src, into = (torch.randint(20, (n, 4)).to(dtype) for n in (9, 700))
+    index = torch.tensor([5, 699, 5, -1, 0, 5, 700, 699, 33])
+
+    def run(src, index, into):
+        return tkernels.scatter(src, index, reduce=reduce, into=into.clone(), out_of_range="skip")
+
+    with mode.use(mode.ORDINARY):
+        expected = run(src, index, into)
+    assert_equal(kernels(run, src, index, into), expected)
+    if dtype.itemsize < 4 or reduce != "sum":  # the others need no scratch
+        assert kernels.launches[-1].name == "segment_kernel"

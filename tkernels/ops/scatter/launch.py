@@ -1,7 +1,8 @@
 """The launches of the scatter operators.
 
-Rows are reduced into their slots by atomics, unless there is no such atomic (products) or the order
-matters (deterministic sums). Then they are sorted by slot, and each segment is reduced in order.
+Rows are reduced into their slots by atomics, unless there is no such atomic (products), the order
+matters (deterministic sums), or a few rows would need scratch for a huge target. Then they are
+sorted by slot, and each segment is reduced in order.
 """
 
 import torch
@@ -16,6 +17,9 @@ from tkernels.runtime import checks, dtypes, layout
 from tkernels.runtime.call import Call, stable_sort
 from tkernels.runtime.layout import NARROW_LIMIT, Strided, cdiv
 from tkernels.tuning import configure
+
+SPARSE_ELEMENTS = 2**24
+"""Up to this many accumulators, it is not worth a sort to spare an in-place call its scratch."""
 
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 
@@ -165,7 +169,8 @@ def _reduce(
     if in_place and problem.slots.n_rows == 0:
         return
     out, term, reduce = _simplify(problem, out, src, reduce)
-    if _needs_order(out.dtype, reduce, deterministic):
+    is_sparse = in_place and _is_sparse(problem) and not _is_own_accumulator(out, reduce, True)
+    if is_sparse or _needs_order(out.dtype, reduce, deterministic):
         segments = _sort(problem, in_place)
         _by_segments(problem, segments, problem.per_slot(out), term, reduce, in_place)
     else:
@@ -189,6 +194,17 @@ def _needs_order(dtype: torch.dtype, reduce: str, deterministic: bool) -> bool:
     )
 
 
+def _is_sparse(problem: Problem) -> bool:
+    """Whether scratch for every slot would be large, and out of proportion to the rows."""
+    slots = problem.slots
+    return slots.n_slots * problem.cols > SPARSE_ELEMENTS and slots.n_slots > 64 * slots.n_rows
+
+
+def _is_own_accumulator(out: Tensor, reduce: str, in_place: bool) -> bool:
+    suits = reduce == "add" or (in_place and reduce != "mean")
+    return suits and _accumulator_dtype(out.dtype, reduce) == out.dtype
+
+
 def _accumulator_dtype(dtype: torch.dtype, reduce: str) -> torch.dtype:
     """`kernels/accumulators.py` gives the reasons."""
     if dtype.is_floating_point and reduce not in ("max", "min"):
@@ -201,14 +217,14 @@ def _accumulator_dtype(dtype: torch.dtype, reduce: str) -> torch.dtype:
 def _by_atomics(problem: Problem, out: Tensor, term: Term, reduce: str, in_place: bool) -> None:
     if problem.cols == 0 and reduce == "mean":  # there are only indices to check
         reduce = "add"
-    dtype, result = _accumulator_dtype(out.dtype, reduce), problem.per_slot(out)
-    if dtype == out.dtype and (reduce == "add" or (in_place and reduce != "mean")):
-        if not in_place:  # the result can be its own accumulator
+    result = problem.per_slot(out)
+    if _is_own_accumulator(out, reduce, in_place):
+        if not in_place:
             problem.call.torch_step(Tensor.zero_, [out])
         _accumulate(problem, result, term, reduce)
         return
 
-    totals, counts = problem.scratch(dtype), None
+    totals, counts = problem.scratch(_accumulator_dtype(out.dtype, reduce)), None
     atomic_op = "add" if reduce == "mean" else reduce
     # The identity of max or min marks an empty slot, unless it is also a value that may occur.
     identity_is_a_value = not out.dtype.is_floating_point and out.itemsize >= 4
