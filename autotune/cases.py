@@ -71,7 +71,7 @@ def _from_grids(points: Callable[[Grid, bool], Sequence[Sizes]], tiny: bool) -> 
 
 def read(path: Path) -> list[Case]:
     try:
-        cases = files.build(list[Case], files.parse(path.read_bytes()).get("cases"), "cases")
+        cases = files.build(list[Case], files.parse(files.read_bytes(path)).get("cases"), "cases")
     except files.FormatError as error:
         raise UsageError(f"{path}: {error}") from None
     for case in cases:

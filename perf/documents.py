@@ -16,7 +16,7 @@ def load(path: Path, kind: type[_T]) -> _T:
     """A dataclass with a FORMAT and a VERSION. Fields added later must have defaults."""
     name, newest = kind.FORMAT, kind.VERSION  # type: ignore[attr-defined]
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(files.read_bytes(path))
     except (ValueError, RecursionError) as error:
         raise PerfError(f"{path} is truncated or is not JSON: {error}") from None
     if not isinstance(document, dict) or document.get("format") != name:

@@ -159,10 +159,14 @@ class Run:
 Latest = dict[str, tuple[Run, Measurement]]
 
 
+def files_in(paths: Iterable[Path]) -> list[Path]:
+    """Files, and the JSON files in folders."""
+    return sorted(x for path in paths for x in (path.glob("*.json") if path.is_dir() else [path]))
+
+
 def load_all(paths: Iterable[Path]) -> list[Run]:
-    """Files, and the JSON files in folders, oldest first."""
-    files = [file for path in paths for file in (path.glob("*.json") if path.is_dir() else [path])]
-    runs = [documents.load(file, Run) for file in sorted(files)]
+    """Oldest first."""
+    runs = [documents.load(file, Run) for file in files_in(paths)]
     return sorted(runs, key=lambda run: run.environment.date)
 
 

@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    options.require_apart("--out", args.out, results.files_in(args.results))
     runs = results.load_all(args.results)
     files.replace(args.out, pages.dashboard(runs, workloads.declared()))
     print(args.out)

@@ -2,9 +2,10 @@
 
 import argparse
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from perf import PerfError
 from perf.results import PUBLISHED
 
 
@@ -45,3 +46,12 @@ def add_results(parser: argparse.ArgumentParser) -> None:
         default=[PUBLISHED],
         help="result files, or folders of them; default: perf/results",
     )
+
+
+def require_apart(flag: str, output: Path | None, others: Iterable[Path | None]) -> None:
+    """Refuse to write over a file that the command also reads or writes, under any name."""
+    for other in others:
+        if output and other:
+            exist = output.exists() and other.exists()
+            if output.samefile(other) if exist else output.resolve() == other.resolve():
+                raise PerfError(f"{flag} would overwrite {other}; name another file")

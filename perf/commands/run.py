@@ -143,6 +143,7 @@ def run(args: argparse.Namespace) -> int:
     if args.list:
         print(*keys, sep="\n")
         return 0
+    options.require_apart("--csv", args.csv, [args.boxes, args.graph, args.out])
     if args.resume and not args.out:
         raise PerfError("--resume needs --out, the file to carry on with")
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from perf import PerfError, documents
+from perf.commands import main
 from perf.results import Run
 from perf.timing import contest
 from perf.workloads import files
@@ -68,6 +69,9 @@ def written(tmp_path, name, text):
         ("a.txt", "1,-1,1,2,3,4,0.9\n2,-1,0,0,1,1,0.9\n2,-1,5,5,0,1,0.9\n"),
         ("a.txt", "\ufeff# frames\r\n1; -1; 1; 2; 3; 4\r\n\r\n2\t-1\t0\t0\t1\t1\r\n"),
         ("a.csv", "frame,id,x,y,w,h\n1,-1,1,2,3,4\n2,-1,0,0,1,1\n"),
+        ("a.csv", ",frame,id,x,y,w,h,score\n0,1,7,1,2,3,4,0.9\n1,2,7,0,0,1,1,0.9\n"),
+        ("a.csv", "Frame,ID,xmin,ymin,xmax,ymax\n1,1,1,2,4,6\n2,1,0,0,1,1\n"),
+        ("a.csv", "bb_top;bb_left;bb_height;bb_width;frame\n2;1;4;3;1\n0;0;1;1;2\n"),
         ("a.JSON", '[{"image_id": 1, "bbox": [1,2,3,4]}, {"image_id": 2, "bbox": [0,0,1,1]}]'),
     ],
 )
@@ -82,7 +86,8 @@ def test_boxes(tmp_path, name, text):
         ("a.txt", "", "holds no boxes"),
         ("a.txt", "1,-1,1,2,3,4\n1,-1,1,2\n", "line 2: expected frame, id"),
         ("a.txt", "1,-1,1,2,nan,4\n", "line 1"),
-        ("a.txt", "1;-1;1,5;2,5;3;4\n", "line 1"),
+        ("a.txt", "1;-1;1,5;2,5;3;4\n", "line 1: .* write decimals with a point"),
+        ("a.csv", "frame,id,cx,cy,w,h\n1,1,5,5,2,2\n", "the header must name frame, and either x"),
         ("a.json", '{"annotations": [{"image_id": 1, "bbox": [1, 2, 3]}]}', "four finite"),
         ("a.json", "3", "must hold COCO"),
     ],
@@ -92,16 +97,75 @@ def test_bad_boxes(tmp_path, name, text, message):
         files.read_boxes(written(tmp_path, name, text))
 
 
-@pytest.mark.parametrize("text", ["70 5\n5 9\n", 'source,target\n"70","5"\n5,9'])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "70 5\n5 9\n",
+        'source,target\n"5","70"\n9,5',
+        "dst\tsrc\n70\t5\n5\t9\n",
+        ",source,target,weight\n0,5,70,0.5\n1,9,5,2\n",
+        "node1,node2\n70,5\n5,9\n",
+        ",id_1,id_2\n0,70,5\n1,5,9\n",
+        "7.000000000000000000e+01 5.000000000000000000e+00\n5.0e+00 9.0e+00\n",
+        "70.0,5.0\n5.0,9.0\n",
+        "70 5 {}\n5 9 {'weight': 1, 'colour': 'red'}\n",
+        "% sym unweighted\n70 5 0.25\n5 9 4  # heavy\n",
+        "%%MatrixMarket matrix coordinate pattern general\n70 70 2\n70 5\n5 9\n",
+    ],
+)
 def test_graphs(tmp_path, text):
     index, nodes = files.read_graph(written(tmp_path, "edges", text))
     assert (index.tolist(), nodes) == ([2, 0], 3)
 
 
-@pytest.mark.parametrize("text", ["1 2\n3\n", "1 2\n3 4.5\n", "1 2\na b\n", f"1 2\n1 {2**63}"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1 2\n3\n",
+        "1 2\n3 4.5\n",
+        "1 2\na b\n",
+        f"1 2\n1 {2**63}",
+        "1,2\n#N/A,3\n4,5",
+        "1 2\nnan 3",
+        "1 2\n1e999999999 3",
+    ],
+)
 def test_bad_graphs(tmp_path, text):
     with pytest.raises(PerfError, match="line 2: expected two integer node ids"):
         files.read_graph(written(tmp_path, "edges", text))
+
+
+def test_one_image_may_have_two_spellings(tmp_path):
+    text = '[{"image_id": 1, "bbox": [1,2,3,4]}, {"image_id": 1.0, "bbox": [0,0,1,1]}]'
+    assert [len(image) for image in files.read_boxes(written(tmp_path, "a.json", text))] == [2]
+
+
+@pytest.mark.parametrize("command", ["run --boxes {}", "run --graph {}", "compare {0} {0}"])
+@pytest.mark.parametrize("name", ["huge.json", "huge.txt"])
+def test_a_huge_file_is_refused_unread(tmp_path, capsys, command, name):
+    with (tmp_path / name).open("wb") as file:
+        file.truncate(6 * 10**9)
+    assert main(command.format(tmp_path / name).split()) == 2
+    assert f"{name}: Larger than the limit of 1 GiB" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "dashboard run.json --out run.json",
+        "dashboard . --out link",
+        "run --device cpu --graph g.csv --csv g.csv",
+        "run --device cpu --out run.json --csv link",
+    ],
+)
+def test_no_command_overwrites_its_input(path, monkeypatch, capsys, command):
+    monkeypatch.chdir(path.parent)
+    graph = written(path.parent, "g.csv", "1,2\n")
+    path.with_name("link").symlink_to(path)
+    before = path.read_bytes(), graph.read_bytes()
+    assert main(command.split()) == 2
+    assert "would overwrite" in capsys.readouterr().err
+    assert (path.read_bytes(), graph.read_bytes()) == before
 
 
 def test_generated_files_in_the_layouts_of_the_real_ones(tmp_path):

@@ -16,6 +16,7 @@ ENTRIES = [
     for entry in json.loads((DATA / "interpreter.json").read_text())["entries"]
     if entry["triton"] == TRITON
 ]
+CORRECTED = {"augment", "iou_pairs_backward"}  # since the release, so their timings are stale
 same_triton = pytest.mark.skipif(not ENTRIES, reason="timings hold only for their own Triton")
 
 
@@ -31,7 +32,11 @@ def test_the_tuning_cache_is_still_used(cache):
         if choice.source == "cache"
     ]
     stored = [(entry["space"], entry["sizes"], entry["config"]) for entry in ENTRIES]
-    assert [entry for entry in stored if entry not in used] == [], explanation
+    assert {entry[0] for entry in stored if entry not in used} == CORRECTED, explanation
+    stale = {
+        x.space.name for x in explanation.choices if "kernel has changed" in str(x.passed_over)
+    }
+    assert stale == CORRECTED
 
 
 @same_triton

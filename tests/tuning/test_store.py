@@ -154,3 +154,10 @@ def test_a_kill_in_mid_write_leaves_the_file_whole_and_unlocked(path):
     assert store.read(path) == [entry()]
     store.save(entry(128))
     assert store.read(path) == [entry(), entry(128)]
+
+
+def test_a_time_beyond_any_float_is_one_warning(path):
+    store.save(entry())
+    path.write_text(path.read_text().replace('"microseconds": 1.0', f'"microseconds": {10**400}'))
+    with pytest.warns(TuningWarning, match="microseconds must be in range"):
+        assert choice_for(4096).source == "heuristic"

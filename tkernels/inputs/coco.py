@@ -5,10 +5,12 @@ import math
 from pathlib import Path
 from typing import Any
 
+from tkernels.tuning.files import read_bytes
+
 
 def load(path: Path) -> Any:
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(read_bytes(path))
     except (ValueError, RecursionError) as error:
         raise ValueError(f"not JSON, or cut short: {error}") from None
 

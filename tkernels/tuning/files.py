@@ -10,6 +10,7 @@ import dataclasses
 import errno
 import functools
 import json
+import math
 import os
 import types
 import typing
@@ -18,6 +19,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal, TypeVar
 
 FORMAT = 1
+MAX_BYTES = 2**30
+"""Of a file to read. Parsed, it takes many times its size in memory."""
 
 _T = TypeVar("_T")
 _hints = functools.cache(typing.get_type_hints)
@@ -35,9 +38,15 @@ class FieldError(FormatError):
         self.where, self.value = where, value
 
 
+def read_bytes(path: Path) -> bytes:
+    if path.stat().st_size > MAX_BYTES:
+        raise OSError(errno.EFBIG, "Larger than the limit of 1 GiB", str(path))
+    return path.read_bytes()
+
+
 def read_text(path: Path) -> str:
     """UTF-8, -16 or -32, with or without a mark. Raises `UnicodeDecodeError` for anything else."""
-    data = path.read_bytes()
+    data = read_bytes(path)
     return data.decode(json.detect_encoding(data))
 
 
@@ -55,8 +64,12 @@ def parse(text: str | bytes) -> dict[str, Any]:
     return document
 
 
+def _fits_a_float(number: float) -> bool:
+    return not 1e308 < abs(number) < math.inf
+
+
 def build(
-    kind: type[_T], value: Any, where: str, allows: Callable[[float], bool] = lambda number: True
+    kind: type[_T], value: Any, where: str, allows: Callable[[float], bool] = _fits_a_float
 ) -> _T:
     """`value`, as parsed from JSON, checked against an annotation and converted to it.
 

@@ -92,7 +92,7 @@ def cause(error: Exception) -> str:
 
 
 def _items(path: Path) -> Any:
-    return files.parse(path.read_bytes()).get("entries")
+    return files.parse(files.read_bytes(path)).get("entries")
 
 
 def _version(path: str | Path) -> Hashable:
