@@ -10,6 +10,7 @@ does. Leaving out both `out` and `dim_size` waits for the GPU, as it does there.
 """
 
 import math
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
@@ -30,14 +31,16 @@ _SEGMENT_REDUCTIONS = ("sum", "add", "mean", "min", "max")
 
 
 def broadcast(src: Tensor, other: Tensor, dim: int) -> Tensor:
-    """`torch_scatter.utils.broadcast`: the index `src` in the shape of `other`."""
-    return _aligned(src, other, dim).expand_as(other)
+    """`torch_scatter.utils.broadcast`: `src`, of any dtype, in the shape of `other`."""
+    return _aligned(src, other, dim, scatter_checks.DTYPES).expand_as(other)
 
 
-def _aligned(index: Tensor, src: Tensor, dim: int) -> Tensor:
+def _aligned(
+    index: Tensor, src: Tensor, dim: int, allowed: Collection[torch.dtype] = dtypes.INDICES
+) -> Tensor:
     """A vector lies along `dim`. Any other index gains axes at the end, not at the front."""
     checks.tensor("torch_scatter", "src", src, scatter_checks.DTYPES)
-    checks.tensor("torch_scatter", "index", index, dtypes.INDICES)
+    checks.tensor("torch_scatter", "index", index, allowed)
     if index.dim() == 1:
         return axis.aligned(index, src.dim(), _axis(src, dim))
     return index[(..., *[None] * (src.dim() - index.dim()))]
@@ -203,7 +206,10 @@ def scatter_std(
         total = total + out
         out.copy_(total)
     count = (_counts(src, index, dim, size) - int(unbiased)).clamp(min=1).to(x.dtype)
-    return (total / (count + 1e-6)).sqrt().to(src.dtype if src.is_floating_point() else x.dtype)
+    variance = total / (count + 1e-6)
+    flat = variance == 0  # where the slope of the root is infinite; as in torch, it counts as 0
+    std = variance.masked_fill(flat, 1).sqrt().masked_fill(flat, 0)
+    return std.to(src.dtype if src.is_floating_point() else x.dtype)
 
 
 def _last_axis(name: str, index: Tensor, src: Tensor) -> int:
@@ -337,7 +343,8 @@ def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor
     if out is not None:
         scatter_checks.target("torch_scatter.gather_csr", "out", out, src, dim)
     if src.numel() == 0:
-        return src.new_zeros(axis.resized(src.shape, dim, 0)) if out is None else out
+        nothing = src.narrow(dim, 0, 0)  # which keeps the result in the graph
+        return nothing.clone() if out is None else out.add_(nothing.sum())
     length = int(indptr[..., -1].max()) if out is None else out.shape[dim]
     offsets.require_ascending("torch_scatter.gather_csr", indptr, length)
     index = offsets.segment_of(indptr, length)

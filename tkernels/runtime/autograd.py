@@ -37,7 +37,8 @@ def transformable(name: str, run: Callable[..., Any], gradient: Gradient) -> Cal
     """For `torch.func`, and to refuse the tangents that a registered operator drops silently."""
 
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
-        raise NotImplementedError(f"{name}: forward-mode differentiation is not supported")
+        fn = getattr(ctx, "fn", name)  # where an operator serves several functions
+        raise NotImplementedError(f"{fn}: forward-mode differentiation is not supported")
 
     return _function(
         name,

@@ -4,8 +4,10 @@ import numbers
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tkernels.runtime import dtypes
 
@@ -59,20 +61,34 @@ def option(fn: str, name: str, value: object, allowed: Collection[object]) -> No
         raise ValueError(f"{fn}: {name} must be one of {wanted}, got {value!r}")
 
 
+def is_traced_numpy_scalar(value: Any) -> bool:
+    """`torch.compile` shows NumPy's scalars as arrays."""
+    return is_dynamo_compiling() and isinstance(value, np.ndarray) and value.ndim == 0
+
+
+def traced_number(fn: str, name: str, value: Any) -> Any:
+    """Only of 64-bit scalars does `torch.compile` know the value. A refusal breaks the graph."""
+    if torch.as_tensor(value).dtype not in (torch.float64, torch.int64):
+        raise TypeError(f"{fn}: under torch.compile, a NumPy scalar as {name} must have 64 bits")
+    return value.item()
+
+
 def real(fn: str, name: str, value: Any) -> float:
     """`value` as a Python float. Tensors are refused: reading one would synchronise."""
     if type(value) is float:
         return value
     if type(value) is not int and not isinstance(value, _REALS):
+        if is_traced_numpy_scalar(value):
+            return float(traced_number(fn, name, value))
         raise TypeError(f"{fn}: {name} must be a real number, got {type(value).__name__}")
     return float(value)
 
 
 def threshold(fn: str, name: str, value: Any) -> float:
-    value = value if type(value) is float else real(fn, name, value)
-    if value != value:
+    number = value if type(value) is float else real(fn, name, value)
+    if not is_traced_numpy_scalar(value) and number != number:
         raise ValueError(f"{fn}: {name} must be a number, got NaN")
-    return value
+    return number
 
 
 def min_rank(fn: str, name: str, value: Tensor, rank: int, expected: str) -> None:

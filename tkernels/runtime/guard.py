@@ -39,13 +39,18 @@ def route(tensors: Iterable[Any]) -> int:
     if forward_ad._current_level >= 0:
         return DISPATCHER
     way = DIRECT
-    for x in tensors:
-        if x is not None:
-            # The memory of a negative view or a zero tensor does not hold its values.
-            if type(x) not in _PLAIN_TYPES or x.is_neg() or _is_zero_tensor(x):
-                return DISPATCHER
-            if x.requires_grad and torch.is_grad_enabled():
-                way = AUTOGRAD
+    try:
+        for x in tensors:
+            if x is not None:
+                # The memory of a negative view or a zero tensor does not hold its values.
+                if type(x) not in _PLAIN_TYPES or x.is_neg():
+                    return DISPATCHER
+                if not x.data_ptr() and _is_zero_tensor(x):
+                    return DISPATCHER
+                if x.requires_grad and torch.is_grad_enabled():
+                    way = AUTOGRAD
+    except RuntimeError:  # it has no memory at all, as in a backward pass on batched gradients
+        return DISPATCHER
     return way
 
 

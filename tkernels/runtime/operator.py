@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -57,6 +57,8 @@ class Operator:
 
         _LIBRARY.impl(self.name, self._run, "CompositeExplicitAutograd")
         torch.library.register_fake(self.op, self._fake, lib=_LIBRARY)
+        if self._is_in_place:  # torch loops over the batch itself for the others
+            torch.library.register_vmap(self.op, self._each_in_batch, lib=_LIBRARY)
         self._differentiable = gradient is not None
         if gradient is not None:
             torch.library.register_autograd(
@@ -146,6 +148,15 @@ class Operator:
             output = self._reference(*args)
             tensors = () if output is None else output if isinstance(output, tuple) else (output,)
             return as_output([as_promised(*pair) for pair in zip(tensors, results, strict=True)])
+
+    def _each_in_batch(
+        self, info: Any, dims: Sequence[int | None], *args: Any
+    ) -> tuple[None, None]:
+        if dims[0] is None:
+            raise ValueError(f"{self.name}: under vmap, map over the tensor that is written too")
+        for i in range(info.batch_size):
+            self.op(*(x if d is None else x.select(d, i) for x, d in zip(args, dims, strict=True)))
+        return None, None
 
     def _fake(self, *args: Any) -> Any:
         # torch sends meta tensors here too, and `record()` wants those launched.

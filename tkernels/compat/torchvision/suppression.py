@@ -33,6 +33,9 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
     tensor([1, 0])
     """
     fn = "torchvision.batched_nms"
+    checks.tensor(fn, "boxes", boxes, COORDINATES)
+    if boxes.numel() == 0:  # of any shape, as torchvision allows
+        return boxes.new_empty(0, dtype=torch.int64)
     checks.tensor(fn, "idxs", idxs, (torch.bool, *dtypes.INTEGERS, *dtypes.FLOATS))
     checks.rank(fn, "idxs", idxs, 1, "[N]")
     # Detectors often carry the category in a float column. Adding 0 gives -0.0 the bits of 0.0.

@@ -11,6 +11,7 @@ from tkernels.runtime.autograd import Gradient
 def gradient(box_iou_backward: Callable[..., tuple[Tensor, Tensor]]) -> Gradient:
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         boxes1, boxes2, *ctx.options, _ = inputs
+        ctx.fn = "box_iou_loss" if ctx.options[-1] == "loss" else "box_iou"
         ctx.save_for_backward(boxes1, boxes2)
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tkernels.ops.elementwise import checks, quantization, reference
 from tkernels.ops.elementwise.definitions import FIXED_POWERS, Number
-from tkernels.ops.elementwise.operators import QUANTIZED, apply
+from tkernels.ops.elementwise.operators import QUANTIZED, apply, as_number
 from tkernels.runtime import checks as shared_checks
 
 Value = Tensor | Number
@@ -61,6 +61,7 @@ def pow(a: Value, b: Value, *, out: Tensor | None = None) -> Tensor:
     >>> tkernels.pow(torch.tensor([2, 3]), 3)
     tensor([ 8, 27])
     """
+    b = b if isinstance(b, Tensor) else as_number("pow", "b", b)
     if type(b) is bool and isinstance(a, Tensor) and a.dtype == torch.bool:
         return apply("maximum", a, not b, out)
     op = "pow"

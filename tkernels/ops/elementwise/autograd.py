@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tkernels.ops.elementwise import definitions
+from tkernels.ops.elementwise.checks import public_name
 from tkernels.runtime import dtypes
 from tkernels.runtime.autograd import Gradient
 from tkernels.runtime.host import beside
@@ -55,6 +56,7 @@ def gradient(mul: Callable[[Tensor, Any], Tensor]) -> Gradient:
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         a, b, ctx.number, ctx.alpha, ctx.op, _ = inputs
+        ctx.fn = public_name(ctx.op)
         # Save no more than torch does, or an in-place change that it allows would be refused.
         if ctx.op == "mul":
             wanted = [x is not None and x.requires_grad for x in (a, b)]

@@ -63,7 +63,7 @@ _promoted_before = functools.cache(_promoted)  # which torch.compile would warn 
 
 def binary_out(
     out: Tensor, a: Tensor | None, b: Tensor | None,
-    number: Number | None, alpha: Number | None, op: str,
+    number: Number | None, alpha: Number | None, op: str, any_shape: bool = False,
 ) -> list[Result]:  # fmt: skip
     fn, (result,) = public_name(op), binary(a, b, number, alpha, op, None)
     checks.tensor(fn, "out", out, _CASTS[result.dtype])
@@ -72,7 +72,7 @@ def binary_out(
         raise ValueError(
             f"{fn}: out must be on {result.device} like the operands, got {out.device}"
         )
-    if tuple(out.shape) != result.shape:
+    if not any_shape and tuple(out.shape) != result.shape:
         raise ValueError(f"{fn}: out must have shape {list(result.shape)}, got {list(out.shape)}")
     checks.writable(fn, "out", out)
     return []

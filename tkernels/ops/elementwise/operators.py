@@ -13,6 +13,7 @@ from tkernels.ops.elementwise import autograd, checks, definitions, dense, refer
 from tkernels.runtime import checks as shared_checks
 from tkernels.runtime import guard
 from tkernels.runtime.guard import DIRECT, route
+from tkernels.runtime.layout import dense_strides
 from tkernels.runtime.operator import Operator
 
 
@@ -64,6 +65,8 @@ def as_number(op: str, name: str, x: Any) -> Any:
         return x if type(x) is int else int(x)
     if isinstance(x, numbers.Real | np.bool_):
         return bool(x) if isinstance(x, np.bool_) else float(x)
+    if shared_checks.is_traced_numpy_scalar(x):
+        return shared_checks.traced_number(fn, name, x)
     wanted = "a real number" if name == "alpha" else "a tensor or a real number"
     raise TypeError(f"{fn}: {name} must be {wanted}, got {type(x).__name__}")
 
@@ -112,7 +115,11 @@ def _into(out: Tensor, args: tuple[Any, ...], out_dtype: torch.dtype | None) -> 
         raise TypeError(f"{fn}: out must have out_dtype {out_dtype}, got {out.dtype}")
     if out.numel() == 0:  # torch's idiom for "allocate it"
         (result,) = checks.binary(a, b, number, alpha, op, None)
-        out.resize_(result.shape)
+        if tuple(out.shape) != result.shape:
+            checks.binary_out(out, *args, any_shape=True)  # a refusal must leave it as it is
+            out.resize_(result.shape)
+            if result.order is not None:
+                out.as_strided_(result.shape, dense_strides(result.shape, result.order))
     if is_compiling() or guard.is_transformed():
         checks.binary_out(out, *args)
         operands = (number if x is None else x for x in (a, b))

@@ -197,7 +197,8 @@ def _segment_backward(ctx: Any, grad: Tensor) -> _Gradients:
 
 
 def _arg_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    src, index, dim, dim_size, _, out_of_range = inputs
+    src, index, dim, dim_size, reduce, out_of_range = inputs
+    ctx.fn = f"scatter_{reduce}"
     ctx.set_materialize_grads(False)  # or autograd would make zeros for `arg`
     _save(ctx, _Index(index, dim, src.shape[dim], dim_size, out_of_range, True), output[1])
 
@@ -209,6 +210,7 @@ def _arg_backward(ctx: Any, grad: Tensor | None, _: None) -> _Gradients:
 
 def _exp_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     src, index, dim, dim_size, ctx.function, deterministic = inputs
+    ctx.fn = f"scatter_{ctx.function}"
     route = _Index(index, dim, src.shape[dim], dim_size, "error", deterministic)
     _save(ctx, route, output, *([src] if ctx.function == "logsumexp" else []))
 

@@ -130,7 +130,10 @@ def along(
 def size(fn: str, index: Tensor, dim_size: int | None) -> int:
     """The number of slots. Without `dim_size` this waits for the device."""
     if dim_size is not None:
-        return _integer(fn, "dim_size", dim_size)
+        dim_size = _integer(fn, "dim_size", dim_size)
+        if type(dim_size) is int and not -(2**63) <= dim_size < 2**63:
+            raise ValueError(f"{fn}: dim_size must fit in int64, got {dim_size}")
+        return dim_size
     if index.numel() == 0:
         return 0
     if index.is_meta:
