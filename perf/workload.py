@@ -72,6 +72,7 @@ class Workload:
         limits: Its static targets, by name of figure.
         form: How its inputs are passed, where the limits depend on that.
         index: For a scatter whose atomics are to be counted, makes its index.
+        sample: Makes inputs of the same structure, few enough to count the work on.
         capturable: False if it cannot go into a CUDA graph, though it never waits for the GPU.
         quick: The devices on which `--quick` includes it.
         stubbed: It times the host path alone: CPU tensors, planned as for a GPU, never launched.
@@ -95,6 +96,7 @@ class Workload:
     limits: Mapping[str, float] = field(default_factory=dict)
     form: str | None = None
     index: Callable[[], Tensor] | None = None
+    sample: Callable[[], Inputs] | None = None
     capturable: bool = True
     quick: tuple[str, ...] = ()
     stubbed: bool = False

@@ -57,6 +57,8 @@ def run(args: argparse.Namespace) -> int:
 
     rows = (tables.static_row(key, figures, rivals) for key, figures in found.items())
     terminal.show(rows, f"Compiled for an H100 by Triton {triton}. Counts and a model; no timings.")
+    if counted_work := [tables.work_row(key, x.work) for key, x in found.items() if x.work]:
+        terminal.show(counted_work, "Work done by the compiled kernels, counted on the CPU.")
     if args.update:
         keys, merged = [workload.key for workload in declared], recorded.workloads | found
         Budgets(triton, {key: merged[key] for key in keys if key in merged}).save(args.budgets)

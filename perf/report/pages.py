@@ -102,6 +102,11 @@ def _static(workloads: Sequence[Workload]) -> dict[str, Any]:
             for each in workloads
             if each.key in newest
         ],
+        "work": [
+            (each, tables.work_row(each.key, work))
+            for each in workloads
+            if each.key in newest and (work := newest[each.key].work)
+        ],
     }
 
 

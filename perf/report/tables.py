@@ -6,7 +6,7 @@ from typing import NamedTuple
 from perf.report import units
 from perf.results import Latest, Measurement, Run, Timing
 from perf.static.budgets import Rivals
-from perf.static.figures import Figures
+from perf.static.figures import Figures, Work
 from perf.targets import Goal, Target, Verdict
 from perf.workload import Workload
 
@@ -70,6 +70,21 @@ def static_row(key: str, figures: Figures, rivals: Rivals) -> Row:
         "Atomics": units.plain(atomics),
         "Bound by (model)": figures.bound,
         "Rivals: operators, syncs, scratch": "; ".join(theirs),
+    }
+
+
+def work_row(key: str, work: Work) -> Row:
+    moved = work.sectors_read + work.sectors_written
+    return {
+        "Workload": key,
+        "Counted on": work.shapes,
+        "Issued": f"{work.issued:,}",
+        "Path": f"{work.path:,}",
+        "Atomics": f"{work.atomics_issued:,}",
+        "Sectors read": f"{work.sectors_read:,}",
+        "Sectors written": f"{work.sectors_written:,}",
+        "Floor": f"{work.floor:,}",
+        "Over the floor": units.times(moved / work.floor),
     }
 
 

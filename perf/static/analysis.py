@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from triton.compiler import CompiledKernel
 
 from perf import tensors
-from perf.static import atomics, model
+from perf.static import atomics, model, work
 from perf.static.census import Census
 from perf.static.figures import Counts, Figures, Kernel
 from perf.static.paths import Flow
@@ -75,7 +75,7 @@ class Recording:
         )
 
     def figures(self) -> Figures:
-        """This compiles the launches."""
+        """This compiles the launches, and may run them."""
         distinct = dict.fromkeys(launch.compiled for launch in self._launches)
         issued = _issued(self._launches.plans)
         allowed = model.INSTRUCTIONS_PER_BYTE * self._fewest_bytes
@@ -88,4 +88,5 @@ class Recording:
             atomics=overall,
             hot_atomics=hot,
             bound=model.binding(self.counts.launches, self._moved_bytes, issued),
+            work=work.count(self._workload) if issued is None or self._workload.sample else None,
         )

@@ -17,8 +17,11 @@ FOLDER = Path(__file__).parents[1] / "budgets"
 UNIVERSAL = {"syncs": 0, "spilled_bytes": 0}
 """The limits of every workload."""
 
-_LEEWAY = dict.fromkeys(("registers", "code", "instructions"), 1.05)
-"""Register allocation and scheduling move a little with edits that change nothing of substance."""
+_LEEWAY = {
+    **dict.fromkeys(("registers", "code", "instructions", "issued", "path"), 1.05),
+    **dict.fromkeys(("sectors_read", "sectors_written", "atomics_issued"), 1.05),
+}
+"""Registers, scheduling and the order of programs move a little with edits of no substance."""
 
 
 @dataclass
@@ -62,8 +65,8 @@ def load_all(folder: Path = FOLDER) -> list[Budgets]:
 
 
 def is_floor(name: str) -> bool:
-    """Widths may not fall. No other figure may rise."""
-    return name.endswith("_bits")
+    """Widths and numbers of programs may not fall. No other figure may rise."""
+    return name.endswith(("_bits", "_programs"))
 
 
 def breaks(name: str, value: float | None, bound: float) -> bool:
@@ -78,7 +81,7 @@ def beyond_limits(values: Values, limits: Mapping[str, float]) -> Iterator[str]:
 
 def beyond_recorded(values: Values, recorded: Values) -> Iterator[str]:
     for name, value in values.items():
-        budget = recorded[name]
+        budget = recorded.get(name)
         if isinstance(budget, int | float) and breaks(name, value, budget * _LEEWAY.get(name, 1)):
             yield f"{name} is {value}, and the budget is {budget}"
 
@@ -86,6 +89,7 @@ def beyond_recorded(values: Values, recorded: Values) -> Iterator[str]:
 def beyond_budget(figures: Figures, budget: Figures) -> Iterator[str]:
     """Kernel by kernel, so that a good one cannot hide a bad one."""
     own = {name: getattr(figures, name) for name in ("instructions", "atomics", "hot_atomics")}
+    own |= figures.work.values() if figures.work else {}
     yield from beyond_recorded(asdict(figures.counts) | own, budget.values())
     names, budgeted = ([kernel.name for kernel in each.kernels] for each in (figures, budget))
     if names != budgeted:

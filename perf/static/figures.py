@@ -29,6 +29,23 @@ class Kernel:
 
 
 @dataclass
+class Work:
+    """From a run on real values, summed over its launches. `testing.Run` defines the counts."""
+
+    shapes: str  # of the first inputs
+    issued: int
+    path: int
+    sectors_read: int
+    sectors_written: int
+    atomics_issued: int
+    fewest_programs: int  # in one launch
+    floor: int  # the sectors of the inputs and results
+
+    def values(self) -> Values:
+        return {name: x for name, x in asdict(self).items() if name not in ("shapes", "floor")}
+
+
+@dataclass
 class Figures:
     counts: Counts
     kernels: list[Kernel]
@@ -37,6 +54,7 @@ class Figures:
     atomics: float | None  # for each update
     hot_atomics: float | None  # on the busiest address, for each update of the fullest slot
     bound: Bound
+    work: Work | None = None  # where the data decide, or the workload has a sample
 
     def values(self) -> Values:
         """The figures that a limit can name. Of a kernel's, the largest over all kernels."""
@@ -47,6 +65,7 @@ class Figures:
             "instructions": self.instructions,
             "atomics": self.atomics,
             "hot_atomics": self.hot_atomics,
+            **(self.work.values() if self.work else {}),
         }
 
 

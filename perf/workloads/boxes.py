@@ -117,6 +117,7 @@ def _gradients() -> Iterator[Workload]:
             lambda: (*_random(rows, cols), torch.randn(rows, cols)),
             mode,
             backward=2,
+            sample=lambda: (*_random(64, cols), torch.randn(64, cols)),
             sums=True,
             excerpt=lambda *_: None,  # each gradient of `b` is a sum over all the rows
             ceiling="copy",
@@ -205,12 +206,19 @@ def _assignments() -> Iterator[Workload]:
     yield assignment("ssd300-bipartite", paddle, scenes.counts(32))
     for images in (8, 64):
         yield replace(_from_lists("ssd300", SSD300, images, own_anchors=False), size=images)
-    dense = RETINANET._replace(anchors=lambda: RETINANET.pixels(random_boxes(500_000)))
-    crowd = assignment("crowd", dense, (2000,))
-    yield replace(crowd, limits={**crowd.limits, "scratch_bytes": 32e6}, judged_by_cpu_path=True)
+    shuffled = RETINANET._replace(anchors=lambda: scenes.shuffled(RETINANET.anchors()))
+    yield assignment("retinanet-shuffled", shuffled, scenes.counts(8))
+    crowd = _among_random_anchors(500_000)
+    limits, sample = {**crowd.limits, "scratch_bytes": 32e6}, _among_random_anchors(4096).inputs
+    yield replace(crowd, limits=limits, sample=sample, judged_by_cpu_path=True)
     for count in (1, 8, 64, 512):
         one_image = assignment("retinanet-boxes", RETINANET, (count,))
         yield replace(one_image, size=count, quick=GPU, judged_by_cpu_path=count > 64)
+
+
+def _among_random_anchors(count: int) -> Workload:
+    detector = RETINANET._replace(anchors=lambda: RETINANET.pixels(random_boxes(count)))
+    return assignment("crowd", detector, (2000,))
 
 
 def _detections(images: int, count: int) -> Inputs:
@@ -221,19 +229,42 @@ def _detections(images: int, count: int) -> Inputs:
     return (objects + 10 + torch.rand_like(objects) * 20).round(), scores, labels
 
 
-def _nms(case: str, images: int, count: int, **rest: Any) -> Workload:
+def _around_objects(objects: int, count: int, classes: int) -> Inputs:
+    """A detector's best guesses at a few objects. Three in ten take a class at random."""
+    source = torch.randint(objects, (1, count))
+    boxes = RETINANET.ground_truth([objects])[0, source]
+    sides = (boxes[..., 2:] - boxes[..., :2]).repeat(1, 1, 2)
+    guessed = torch.rand(1, count) < 0.3
+    labels = torch.randint(classes, (1, count)).where(guessed, source % min(classes, 5))
+    scores = torch.rand(1, count).argsort(1) / count
+    return (boxes + sides * 0.2 * (torch.rand_like(boxes) - 0.5)).round(), scores, labels
+
+
+def _nms(
+    case: str, inputs: Callable[[], Inputs], max_out: int | None = None, **rest: Any
+) -> Workload:
+    def run(boxes: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
+        return tkernels.nms(boxes, scores, 0.5, labels=labels, max_out=max_out).indices
+
     return _workload(
         name=f"nms/{case}",
-        inputs=functools.partial(_detections, images, count),
-        run=lambda boxes, scores, labels: tkernels.nms(boxes, scores, 0.5, labels=labels).indices,
+        inputs=inputs,
+        run=run,
         rivals=(rivals.nms(0.5),),
-        observe=lambda rows, *_: rivals.stacked(rows, count),
+        observe=lambda rows, boxes, *_: rivals.stacked(rows, boxes.shape[1])[:, :max_out],
         **rest,
     )
 
 
 def _suppressions() -> Iterator[Workload]:
-    yield _nms("retinanet", 16, 5000, goal=NMS, quick=GPU)
+    batch, two = (functools.partial(_detections, images, 5000) for images in (16, 2))
+    yield _nms("retinanet", batch, sample=two, goal=NMS, quick=GPU)
     for count in (100, 1000, 5000, 20_000, 100_000):
         quick = BOTH if count <= 5000 else ()
-        yield _nms("one-image", 1, count, size=count, quick=quick)
+        sample = functools.partial(_detections, 1, 20_000) if count > 20_000 else None
+        inputs = functools.partial(_detections, 1, count)
+        yield _nms("one-image", inputs, size=count, sample=sample, quick=quick)
+    yield _nms("80-classes", functools.partial(_around_objects, 40, 5000, 80))
+    yield _nms("one-class", functools.partial(_around_objects, 400, 5000, 1))
+    yield _nms("few-kept", functools.partial(_detections, 1, 100_000), 300)
+    yield _nms("few-objects", functools.partial(_around_objects, 40, 100_000, 1), 300)

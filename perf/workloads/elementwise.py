@@ -98,6 +98,7 @@ def _binary(
             limits["instructions"] = math.floor(10 * INSTRUCTIONS_PER_BYTE * nbytes) / 10
     if op in ("floor_divide", "remainder", "fmod") and dtype.is_floating_point:
         rest["excuse"] = excuses.of_whole_quotients
+        rest["sample"] = lambda: _LAYOUTS[layout](functools.partial(_draw, dtype), 2**16)
     return _workload(
         name=f"{op}/{layout}",
         dtype=dtype,

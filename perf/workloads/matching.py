@@ -17,6 +17,7 @@ from perf.targets import Goal, Speedup
 from perf.workload import BOTH, GPU, Contender, Inputs, Workload
 from perf.workloads import scenes
 from perf.workloads.scenes import RETINANET, SSD300, Detector
+from tkernels.inputs.boxes import random_boxes
 
 _workload = functools.partial(Workload, family="matching")
 
@@ -50,7 +51,8 @@ def _argmaxes() -> Iterator[Workload]:
     yield _argmax("retinanet", RETINANET, (40,), quick=BOTH)
     yield _argmax("ssd300", SSD300, scenes.counts(32), quick=GPU)
     for rows in (1, 8, 64, 512):
-        yield _argmax("retinanet-rows", RETINANET, (rows,), size=rows, quick=GPU)
+        sample = functools.partial(_overlaps, SSD300, (rows,)) if rows > 8 else None
+        yield _argmax("retinanet-rows", RETINANET, (rows,), size=rows, sample=sample, quick=GPU)
 
 
 def _overlaps(detector: Detector, lengths: tuple[int, ...]) -> Inputs:
@@ -111,13 +113,21 @@ def _matching_and_total(col_to_row: Tensor, cost: Tensor, *_: Any) -> tuple[Tens
     return col_to_row.clamp(max=0), uses.count_nonzero(1), total
 
 
-def _optimal(case: str, rows: int, lengths: tuple[int, ...], **rest: Any) -> Workload:
-    def inputs() -> Inputs:
-        return torch.rand(len(lengths), rows, max(lengths)), scenes.mask(lengths), lengths
+def _box_costs(problems: int, queries: int, objects: int) -> Tensor:
+    """As in DETR: 5 times the L1 distance of two boxes, less twice their IoU and a class score."""
+    guesses, truths = random_boxes(problems, queries), random_boxes(problems, objects)
+    distance = (guesses[:, :, None] - truths[:, None]).abs().sum(-1)
+    overlap = torch.stack([*map(iou, guesses, truths)])
+    return 5 * distance - 2 * overlap - 0.1 * torch.rand_like(distance)
 
+
+def _optimal(
+    case: str, rows: int, lengths: tuple[int, ...],
+    costs: Callable[..., Tensor] = torch.rand, **rest: Any,
+) -> Workload:  # fmt: skip
     return _workload(
         name=f"linear_assignment/{case}",
-        inputs=inputs,
+        inputs=lambda: (costs(len(lengths), rows, max(lengths)), scenes.mask(lengths), lengths),
         run=lambda cost, mask, _: tkernels.linear_assignment(cost, col_mask=mask).col_to_row,
         rivals=rivals.OPTIMAL,
         observe=_matching_and_total,
@@ -133,5 +143,7 @@ def _optimals() -> Iterator[Workload]:
         lengths = scenes.counts(problems) if problems > 1 else (40,)
         quick = BOTH if problems <= 48 else GPU
         yield _optimal("detr-batch", 300, lengths, size=problems, goal=goal, quick=quick)
+    yield _optimal("detr-boxes", 300, scenes.counts(8), _box_costs)
+    yield _optimal("crowd-boxes", 300, (250,), _box_costs)
     for side in (16, 128, 1024):
         yield _optimal("one-square", side, (side,), size=side, quick=GPU)

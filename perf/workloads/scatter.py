@@ -15,12 +15,15 @@ from perf.results import COMPILED
 from perf.rivals import scatter as rivals
 from perf.targets import LEVEL, Goal, Leaner, Share, Speedup
 from perf.workload import BOTH, GPU, Inputs, Workload, and_compiled
+from perf.workloads import scenes
 
 _workload = functools.partial(
     Workload, family="scatter", sums=True, ceiling="copy", excerpt=excerpts.of_features
 )
 
 ROWS, SLOTS = 2_000_000, 100_000
+PAPERS = 2708
+_SAMPLED = 1000  # slots
 _GRID = list(itertools.product((1, 16, 128), (torch.float32, torch.bfloat16)))
 
 _SUMS = (rivals.INDEX_ADD.name, rivals.SCATTER_ADD.name)
@@ -51,6 +54,7 @@ def workloads() -> Iterator[Workload]:
     yield from _sums()
     yield from _segments()
     yield from _training()
+    yield from _graphs()
     yield from _slices()
 
 
@@ -63,6 +67,12 @@ _INDICES: dict[str, Callable[[], Tensor]] = {
     "sorted": lambda: _uniform().sort().values,
     "hot": lambda: _uniform().masked_fill(torch.rand(ROWS) < 0.5, 7),
 }
+
+
+def _shrunk(index: Callable[[], Tensor]) -> Tensor:
+    """The rows that go to the first slots, so as many for each slot."""
+    values = index()
+    return values[values < _SAMPLED][: 2 * _SAMPLED * ROWS // SLOTS]
 
 
 def _quick(width: int, dtype: torch.dtype) -> tuple[str, ...]:
@@ -120,6 +130,7 @@ def _sums() -> Iterator[Workload]:
             name=f"scatter/deterministic-{width}",
             dtype=dtype,
             inputs=functools.partial(_rows, _uniform, SLOTS, width, dtype),
+            sample=functools.partial(_rows, lambda: _shrunk(_uniform), _SAMPLED, width, dtype),
             run=lambda src, index, n: tkernels.scatter(src, index, 0, n, deterministic=True),
             rivals=(rivals.DETERMINISTIC,),
             goal=DETERMINISTIC,
@@ -144,11 +155,17 @@ def segmented(
     )
 
 
+def _sampled_segments(pattern: str, width: int, dtype: torch.dtype) -> Workload:
+    case, index = f"{pattern}-{width}", _INDICES[pattern]
+    sample = segmented(case, lambda: _shrunk(index), _SAMPLED, width, dtype).inputs
+    return segmented(case, index, SLOTS, width, dtype, sample=sample)
+
+
 def _segments() -> Iterator[Workload]:
     for width, dtype in _GRID:
-        plain = segmented(f"uniform-{width}", _uniform, SLOTS, width, dtype)
+        plain = _sampled_segments("uniform", width, dtype)
         yield replace(plain, goal=SEGMENTS, quick=GPU) if width == 128 else plain
-    yield segmented("hot-128", _INDICES["hot"], SLOTS, 128, torch.float32)
+    yield _sampled_segments("hot", 128, torch.float32)
 
 
 def _values_and_slot_gradients(result: Any, src: Tensor, index: Tensor, *_: Any) -> Any:
@@ -199,6 +216,35 @@ def _training() -> Iterator[Workload]:
             yield reduced(reduce, "uniform-16", _uniform, SLOTS, 16, dtype, backward=False)
         yield reduced(reduce, "hot-16", _INDICES["hot"], SLOTS, 16)
         yield reduced(reduce, "gnn", graph, 20_000, features, quick=BOTH)
+
+
+def _citations() -> Tensor:
+    """Both ends of Cora's 5,429 edges, as its file lists them: grouped by the cited paper."""
+    cited = (torch.rand(5429) ** 2.5 * PAPERS).long().sort().values
+    return torch.randperm(PAPERS)[torch.cat([cited, torch.randint(PAPERS, (5429,))])]
+
+
+def _power_law(rows: int, slots: int) -> Tensor:
+    """The k-th fullest slot receives in proportion to 1 / k."""
+    return torch.randperm(slots)[(slots ** torch.rand(rows)).long() - 1]
+
+
+def _graphs() -> Iterator[Workload]:
+    """Small enough that their work is counted whole."""
+    graphs: dict[str, tuple[Callable[[], Tensor], int]] = {
+        "citations": (_citations, PAPERS),
+        "citations-shuffled": (lambda: scenes.shuffled(_citations()), PAPERS),
+        "power-law": (functools.partial(_power_law, 20_000, 2000), 2000),
+        "power-law-sorted": (lambda: _power_law(20_000, 2000).sort().values, 2000),
+        "degree-64": (functools.partial(_uniform, 64 * 1000, 1000), 1000),
+    }
+    for case, (index, slots) in graphs.items():
+        for each in (
+            summed(case, index, slots, 64, torch.float32),
+            reduced("max", case, index, slots, 64, backward=False),
+            reduced("softmax", case, index, slots, 8, backward=False),
+        ):
+            yield replace(each, sample=each.inputs)
 
 
 def _slices_of(

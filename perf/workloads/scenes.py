@@ -22,6 +22,10 @@ def mask(lengths: Sequence[int]) -> Tensor:
     return torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
 
 
+def shuffled(x: Tensor) -> Tensor:
+    return x[torch.randperm(len(x))]
+
+
 class Detector(NamedTuple):
     """An image size, the anchors for it, and the `high`, `low` and `force` of its matcher."""
 

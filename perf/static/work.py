@@ -1,0 +1,28 @@
+"""Counts the work that depends on the data, by running the compiled kernels on the CPU."""
+
+from dataclasses import replace
+
+from perf import tensors
+from perf.static import model
+from perf.static.figures import Work
+from perf.workload import Workload
+from tkernels.testing import execute
+
+SECTOR_BYTES = 32
+
+
+def count(workload: Workload) -> Work:
+    """On the workload's sample, if it has one. Programs are interleaved, the same way each time."""
+    inputs = replace(workload, inputs=workload.sample or workload.inputs).build("cpu")
+    with execute(model.ARCH, seed=0) as runs:
+        result = workload.function(workload.ours)(*inputs)
+    return Work(
+        shapes=tensors.shapes(tensors.within(inputs)[:2]),
+        issued=sum(run.instructions for run in runs),
+        path=sum(run.longest for run in runs),
+        sectors_read=sum(run.sectors_read for run in runs),
+        sectors_written=sum(run.sectors_written for run in runs),
+        atomics_issued=sum(run.atomics for run in runs),
+        fewest_programs=min(run.launch.programs for run in runs),
+        floor=tensors.nbytes((inputs, result)) // SECTOR_BYTES,
+    )
