@@ -64,13 +64,15 @@ def digest(kernels: tuple[str, ...]) -> str:
 def migrated(kernels: tuple[str, ...], kernel_hash: str) -> tuple[tuple[str, ...], str]:
     """Today's names and hash for a timing of kernels that have only been moved or renamed since.
 
-    `renamed.json` gives each former name its new one, and its digest just after the move.
+    `renamed.json` gives each former name its new one, and its digest just after the move: one for
+    each Triton, where a constant depends on that.
     """
     renamed = json.loads(Path(__file__).with_name("renamed.json").read_bytes())
     moves = [renamed[name] for name in kernels if name in renamed]
-    if not moves or len(moves) < len(kernels) or any(digest((x,)) != then for x, then in moves):
+    unchanged = all(digest((name,)) in digests for name, *digests in moves)
+    if not moves or len(moves) < len(kernels) or not unchanged:
         return kernels, kernel_hash
-    names = tuple(sorted(name for name, _ in moves))
+    names = tuple(sorted(name for name, *_ in moves))
     return names, digest(names)
 
 
