@@ -41,7 +41,8 @@ def workloads() -> Iterator[Workload]:
 def _greedies() -> Iterator[Workload]:
     ssd300 = functools.partial(_overlaps, SSD300, scenes.counts(32))
     yield _greedy("ssd300", ssd300, goal=GREEDY, quick=GPU)
-    yield _greedy("all-equal", functools.partial(_square, torch.ones, 1000), quick=GPU)
+    equal, fewer = (functools.partial(_square, torch.ones, side) for side in (1000, 300))
+    yield _greedy("all-equal", equal, sample=fewer, quick=GPU)
     for side in (16, 64, 256, 1024, 4096):
         inputs = functools.partial(_square, torch.rand, side)
         yield _greedy("uniform", inputs, size=side, quick=BOTH if side <= 256 else ())

@@ -18,14 +18,23 @@ HUNGARIAN_BLOCKS = (32, 128, 512, 1024, 2048, MAX_SIDE)
 
 def _matrix_scan(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
     """One warp reduces without a barrier, so short rows get no more."""
-    return {"BLOCK": 128, "num_warps": 1} if cols <= 256 else {"BLOCK": 1024, "num_warps": 4}
+    if cols <= 256:
+        return {"BLOCK": 128, "num_warps": 1}
+    return {"BLOCK": 1024, "num_warps": 4 if dtype == torch.float64 else 2}
+
+
+def bid_warps(config: Config) -> int:
+    """A bid holds a rival's score and row beside each column's own, so a thread takes at most 8."""
+    return max(config["num_warps"], config["BLOCK"] // (32 * 8))
 
 
 def _matrix_assign(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
     """Several rows at a time, since a loop over single rows would wait on each load in turn."""
     if cols <= 32:
         return {"ROWS": 4 if rows <= 16 else 64, "COLS": 16, "num_warps": 1 if rows <= 16 else 4}
-    return {"ROWS": 4, "COLS": 256, "num_warps": 2 if dtype.itemsize <= 4 else 4}
+    if rows <= 2:
+        return {"ROWS": 1, "COLS": 256, "num_warps": 2}
+    return {"ROWS": 4, "COLS": 128, "num_warps": 2}
 
 
 def _box_scan(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
@@ -34,10 +43,14 @@ def _box_scan(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
 
 
 def _box_assign(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
-    """Eight anchors a thread spread the cost of fetching each row, if there are enough of them."""
+    """One warp, which reduces without a barrier. Eight anchors a thread spread the cost of a row.
+
+    Narrower tiles make more programs of few anchors, and shorter ones of a crowded image.
+    """
     if cols <= 4096:
-        return {"COLS": 128, "num_warps": 2}
-    return {"COLS": 512, "num_warps": 4 if dtype == torch.float64 else 2}
+        return {"COLS": 64, "num_warps": 1}
+    is_crowded = rows > 64 and cols < 2**18
+    return {"COLS": 128 if is_crowded or dtype == torch.float64 else 256, "num_warps": 1}
 
 
 def hungarian_block(side: int) -> int:
@@ -62,11 +75,11 @@ MATRIX_SCAN = Space(
     {"BLOCK": (32, 128, 256, 512, 1024, 2048), "num_warps": (1, 2, 4, 8)},
     _matrix_scan,
     # At least one column a thread: warps that loaded the holders separately could disagree.
-    lambda config: 1 <= config["BLOCK"] // (32 * config["num_warps"]) <= 8,
+    lambda config: 1 <= config["BLOCK"] // (32 * config["num_warps"]) <= 16,
 )
 MATRIX_ASSIGN = Space(
     "assign",
-    {"ROWS": (1, 4, 16, 64), "COLS": (16, 64, 256, 1024), "num_warps": (1, 2, 4, 8)},
+    {"ROWS": (1, 4, 16, 64), "COLS": (16, 64, 128, 256, 1024), "num_warps": (1, 2, 4, 8)},
     _matrix_assign,
     lambda config: 2 <= config["ROWS"] * config["COLS"] // (32 * config["num_warps"]) <= 16,
 )

@@ -1,6 +1,7 @@
 """The launches of the matching operators: at most three a call.
 
-Scratch is at most 128 candidates a row and one holder a column, never a whole matrix of scores.
+Scratch is a score for each row and tile of columns, or else 128 candidates a row and a holder a
+column. It is never a whole matrix of scores.
 """
 
 import math
@@ -13,9 +14,9 @@ from torch import Tensor
 from tkernels.ops.boxes.launch import measure_of
 from tkernels.ops.matching import configs
 from tkernels.ops.matching.hungarian_reference import SCALE
-from tkernels.ops.matching.kernels import box_scores, greedy, hungarian, problems
+from tkernels.ops.matching.kernels import argmax, box_scores, greedy, hungarian, problems
+from tkernels.ops.matching.kernels.argmax import Forcing
 from tkernels.ops.matching.kernels.bidding import MAX_CHUNKS, Candidates, MinScore
-from tkernels.ops.matching.kernels.greedy import Forcing
 from tkernels.ops.matching.kernels.problems import Problems, Scores
 from tkernels.runtime import dtypes, layout
 from tkernels.runtime.arguments import multiple_of, number_of
@@ -23,7 +24,7 @@ from tkernels.runtime.call import Call
 from tkernels.runtime.layout import VECTOR_BYTES, cdiv, divisor
 from tkernels.tuning import Config, Space, configure
 
-_UNFORCED = Forcing("none", None, None, None)
+_UNFORCED = Forcing(None, None, None, None, None)
 
 
 class _Batch(NamedTuple):
@@ -82,7 +83,7 @@ def bipartite_match(
     holders = _bid(call, batch, minimum, config, row_to_col)
     col_tiles = cdiv(problems.n_cols, config["BLOCK"])
     call.launch(
-        greedy.collect_kernel, problems.count * col_tiles, config["num_warps"],
+        greedy.collect_kernel, problems.count * col_tiles, configs.bid_warps(config),
         (row_to_col, col_to_row, col_scores, scores, problems, holders, divisor(col_tiles)),
         config["BLOCK"],
     )  # fmt: skip
@@ -106,11 +107,10 @@ def assign_boxes(
     *images, n_anchors = indices.shape
     dtype = best_scores.dtype
     measure = measure_of(call, dtype, fmt, "iou", offset)
-    pairs = box_scores.BoxPairs(call.matrix(gt, images), call.matrix(anchors, images), measure)
-    cols = call.index(n_anchors, VECTOR_BYTES // dtype.itemsize)
+    pairs = box_scores.BoxPairs(call.matrix(gt, images, 4), call.matrix(anchors, images, 4), measure)
     batch = _Batch(
         Scores(pairs, box_scores.anchor_columns, box_scores.iou_scores),
-        _problems(call, images, gt.shape[-2], cols, None, gt_mask, anchor_mask),
+        _problems(call, images, gt.shape[-2], n_anchors, None, gt_mask, anchor_mask),
         dtype, configs.BOX_SCAN, configs.BOX_ASSIGN,
     )  # fmt: skip
     _assign(call, indices, best_scores, batch, high, low, force_above, force)
@@ -123,30 +123,39 @@ def _assign(
     scores, problems, dtype, _, space = batch
     if problems.count * problems.n_cols == 0:
         return
-    number = number_of(dtypes.working_float(dtype))
-    forcing = _UNFORCED
-    if force != "none":
-        forcing = _find_forced(call, batch, MinScore(number(force_above), strict=True), force)
-    config = configure(call, space, dtype, _total_rows(problems) // problems.count, problems.n_cols)
-    col_tiles = cdiv(problems.n_cols, config["COLS"])
-    thresholds = number(high), number(low)
-    call.launch(
-        greedy.assign_kernel, problems.count * col_tiles, config["num_warps"],
-        (indices, best_scores, scores, problems, *thresholds, forcing, divisor(col_tiles)),
-        config.get("ROWS", 1), config["COLS"],
-    )  # fmt: skip
+    number = number_of(working := dtypes.working_float(dtype))
+    n_rows, forcing = _total_rows(problems), _UNFORCED
+    config = configure(call, space, dtype, n_rows // problems.count, problems.n_cols)
+    warps, tile = config["num_warps"], (config.get("ROWS"), config["COLS"])
+    tiles = cdiv(problems.n_cols, config["COLS"])
 
+    def assign(this_pass: str) -> None:
+        limits = number(high), number(low)
+        args = indices, best_scores, scores, problems, *limits, forcing, divisor(tiles)
+        call.launch(argmax.assign_kernel, problems.count * tiles, warps, args, this_pass, *tile)
 
-def _find_forced(call: Call, batch: _Batch, minimum: MinScore, force: str) -> Forcing:
-    """What `assign_kernel` must know to force each row onto a column, by the rule `force`."""
     call.key.append(force)
-    config, n_rows = _scan_config(call, batch), _total_rows(batch.problems)
     if force == "bipartite":
-        return Forcing(force, None, None, _bid(call, batch, minimum, config, None))
-    candidates = _scan(call, batch, minimum, config, None)
-    row_best = call.empty((n_rows,), minimum.value.dtype), call.empty((n_rows,), torch.int32)
-    call.launch(greedy.row_best_kernel, n_rows, 1, (*row_best, candidates))
-    return Forcing(force, *row_best, None)
+        minimum = MinScore(number(force_above), strict=True)
+        holders = _bid(call, batch, minimum, _scan_config(call, batch), None)
+        forcing = Forcing(None, None, None, None, holders)
+    if force in ("none", "bipartite"):
+        return assign(force)
+
+    tile_best, rows = call.empty((n_rows, tiles), working), divisor(problems.n_rows)
+    if force == "ties":
+        revisit = call.empty((problems.count, tiles), torch.int32)
+        forcing = Forcing(tile_best, call.empty((n_rows,), working), revisit, None, None)
+    else:
+        forcing = Forcing(tile_best, None, None, call.empty((n_rows,), torch.int32), None)
+    assign("note")
+    args = scores, problems, number(force_above), forcing, rows, tiles
+    call.launch(argmax.row_best_kernel, n_rows, warps, args, config["COLS"])
+    if force == "ties":
+        assign("ties")
+    else:
+        args = indices, best_scores, scores, problems, forcing.row_col_ptr, rows
+        call.launch(argmax.force_best_kernel, n_rows, 1, args)
 
 
 def _scan_config(call: Call, batch: _Batch) -> Config:
@@ -155,7 +164,7 @@ def _scan_config(call: Call, batch: _Batch) -> Config:
 
 
 def _scan(
-    call: Call, batch: _Batch, minimum: MinScore, config: Config, holders: Tensor | None
+    call: Call, batch: _Batch, minimum: MinScore, config: Config, holders: Tensor
 ) -> Candidates:
     """Find each row's best column in each chunk of columns, and mark all `holders` as free."""
     problems, block, rows = batch.problems, config["BLOCK"], config.get("ROWS", 1)
@@ -170,7 +179,7 @@ def _scan(
     )
     row_groups = cdiv(problems.n_rows, rows)  # in each problem; a program scans one group
     scans = (problems.count if problems.offsets is None else 1) * row_groups * chunks
-    clears = 0 if holders is None else cdiv(holders.numel(), block)
+    clears = cdiv(holders.numel(), block)
     call.launch(
         greedy.scan_kernel, scans + clears, config["num_warps"],
         (batch.scores, problems, minimum, candidates, holders, scans, divisor(row_groups)),
@@ -189,7 +198,7 @@ def _bid(
     rows = divisor(problems.n_rows)
     args = batch.scores, problems, minimum, candidates, holders, row_to_col, rows
     call.launch(
-        greedy.bid_kernel, _total_rows(problems), config["num_warps"], args, config["BLOCK"]
+        greedy.bid_kernel, _total_rows(problems), configs.bid_warps(config), args, config["BLOCK"]
     )
     return holders
 

@@ -61,9 +61,11 @@ def load_boxes(
 
 
 @triton.jit
-def load_whole_boxes(boxes: Strided, index: tl.tensor, mask: tl.tensor, measure: Measure) -> Box:
-    """`load_boxes` for a block that is used once: a box is one vector, if it is laid out as one."""
-    ptr = address(boxes, 0, index[:, None], tl.arange(0, 4)[None, :])
+def load_whole_boxes(
+    boxes: Strided, batch: tl.tensor, index: tl.tensor, mask: tl.tensor, measure: Measure
+) -> Box:
+    """`load_boxes` for a block: a box is one vector, if it is laid out as one."""
+    ptr = address(boxes, batch, index[:, None], tl.arange(0, 4)[None, :])
     values = convert(tl.load(ptr, mask[:, None], 0), measure.eps.dtype)
     xs, ys = tl.split(tl.reshape(values, [index.shape[0], 2, 2]))
     x1, x2 = tl.split(xs)

@@ -62,8 +62,8 @@ def iou_pairs_kernel(
     first = program_index(n_pairs) * BLOCK
     pair = first + tl.arange(0, BLOCK)
     inside = pair < n_pairs
-    a = load_whole_boxes(boxes1, pair, inside, measure)
-    b = load_whole_boxes(boxes2, pair, inside, measure)
+    a = load_whole_boxes(boxes1, 0, pair, inside, measure)
+    b = load_whole_boxes(boxes2, 0, pair, inside, measure)
     value = convert(overlap(a, b, measure), out_ptr.dtype.element_ty)
     if first + BLOCK <= n_pairs:
         tl.store(out_ptr + pair, value)

@@ -25,8 +25,8 @@ def iou_pairs_backward_kernel(
     """Every box is in exactly one pair. A gradient that is not wanted has no pointer."""
     pair = program_index(n_pairs) * BLOCK + tl.arange(0, BLOCK)
     inside = pair < n_pairs
-    a = load_whole_boxes(boxes1, pair, inside, measure)
-    b = load_whole_boxes(boxes2, pair, inside, measure)
+    a = load_whole_boxes(boxes1, 0, pair, inside, measure)
+    b = load_whole_boxes(boxes2, 0, pair, inside, measure)
     upstream = convert(tl.load(address(grad, 0, pair, 0), inside, 0), measure.eps.dtype)
     if grad1_ptr is not None:
         _store(grad1_ptr, pair, inside, overlap_gradient(a, b, upstream, measure, True), measure)

@@ -25,6 +25,7 @@ from tkernels.ops.matching.kernels.problems import (
     beats,
     first_best,
     real_columns,
+    score_at,
 )
 
 MAX_CHUNKS = tl.constexpr(128)
@@ -77,8 +78,7 @@ def _claim(
         won = holder == expected
         trying = ~won
         if trying:
-            column = scores.of_columns(scores.source, problem, col, trying)
-            rival = scores.in_row(scores.source, column, problem, holder, trying)
+            rival = score_at(scores, problem, holder, col)
             trying, expected = beats(score, row, rival, holder), holder
     return won, expected
 

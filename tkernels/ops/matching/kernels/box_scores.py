@@ -5,7 +5,13 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tkernels.ops.boxes.kernels.measures import Box, load_boxes, overlap
+from tkernels.ops.boxes.kernels.measures import (
+    Box,
+    common_sides,
+    load_boxes,
+    load_whole_boxes,
+    overlap,
+)
 
 
 class BoxPairs(NamedTuple):
@@ -16,7 +22,11 @@ class BoxPairs(NamedTuple):
 
 @triton.jit
 def anchor_columns(pairs: BoxPairs, problem: tl.tensor, col: tl.tensor, mask: tl.tensor) -> Box:
-    return load_boxes(pairs.anchors, problem, col, mask, pairs.measure)
+    if len(col.shape) == 0:
+        anchors = load_boxes(pairs.anchors, problem, col, mask, pairs.measure)
+    else:
+        anchors = load_whole_boxes(pairs.anchors, problem, col, mask, pairs.measure)
+    return anchors
 
 
 @triton.jit
@@ -27,3 +37,21 @@ def iou_scores(
     row = tl.cast(row, problem.dtype)
     gt = load_boxes(pairs.gt, problem, row, mask if len(row.shape) > 0 else None, pairs.measure)
     return overlap(gt, anchors, pairs.measure)
+
+
+@triton.jit
+def hull_of(anchors: Box, real: tl.tensor) -> Box:
+    """A box around the anchors. It is NaN if one of them is, or if none is real."""
+    is_sound = tl.max(tl.where(anchors.area == anchors.area, real.to(tl.int32), 2)) == 1
+    x1 = tl.where(is_sound, tl.min(anchors.x1), float("nan"))
+    return Box(x1, tl.min(anchors.y1), tl.max(anchors.x2), tl.max(anchors.y2), x1)
+
+
+@triton.jit
+def may_overlap(
+    pairs: BoxPairs, problem: tl.tensor, rows: tl.tensor, mask: tl.tensor, hull: Box
+) -> tl.tensor:
+    """False only where the IoU with every box inside `hull` is exactly 0, and so not NaN."""
+    gt = load_whole_boxes(pairs.gt, problem, rows.to(problem.dtype), mask, pairs.measure)
+    width, height = common_sides(gt, hull, pairs.measure)
+    return width * height != 0

@@ -12,8 +12,8 @@ from tkernels.ops.matching.kernels.augmenting_paths import (
     solve,
     task_of,
 )
-from tkernels.ops.matching.kernels.greedy import UNMATCHED
 from tkernels.ops.matching.kernels.problems import (
+    UNMATCHED,
     Problems,
     batch_row,
     real_columns,

@@ -16,6 +16,8 @@ NONE = tl.constexpr(2**31 - 1)
 """No row, or no column. It loses every tie, since the lowest index wins."""
 
 LOWEST = tl.constexpr(float("-inf"))
+UNMATCHED = tl.constexpr(-1)
+IGNORED = tl.constexpr(-2)
 
 
 class Problems(NamedTuple):
@@ -48,6 +50,14 @@ def matrix_scores(
 ) -> tl.tensor:
     score = tl.load(step(columns, matrix.rows, row), mask, 0)
     return convert(score, tl.float64 if score.dtype == tl.float64 else tl.float32)
+
+
+@triton.jit
+def score_at(scores: Scores, problem: tl.tensor, row: tl.tensor, col: tl.tensor) -> tl.tensor:
+    """Of one pair."""
+    wanted = tl.full([], True, tl.int1)
+    column = scores.of_columns(scores.source, problem, col, wanted)
+    return scores.in_row(scores.source, column, problem, row, wanted)
 
 
 @triton.jit
