@@ -55,7 +55,11 @@ def box_assign(config, number):
 def nms(config, number):
     n = beyond(config.get("CHUNK") or config["COLS"])
     scattered = boxes(n) + (torch.rand(n, 2) * 10 * n**0.5).repeat(1, 2)
-    return lambda *x: tkernels.nms(*x, 0.3), scattered, torch.randint(n // 2, (n,)).float()
+
+    def suppress(boxes, scores, labels):
+        return tkernels.nms(boxes, scores, 0.3, labels=labels if number % 2 else None)
+
+    return suppress, scattered, torch.randint(n // 2, (n,)).float(), torch.randint(3, (n,))
 
 
 def bidding(config, number):

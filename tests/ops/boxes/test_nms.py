@@ -55,6 +55,22 @@ def test_labels_and_masks_over_several_chunks(backend, max_out):
     assert_kept(result, expected, max_out or 140)
 
 
+@pytest.mark.parametrize("max_out", [20, 70, 500])
+@pytest.mark.parametrize("threshold", [0.25, -1])
+def test_boxes_kept_after_the_leading_chunks(backend, monkeypatch, max_out, threshold):
+    """Objects turn up as the scores fall, so boxes are kept in every block of the rest."""
+    monkeypatch.setattr("tkernels.ops.boxes.configs.NMS_LEADING", 128)
+    n = 2500
+    places = (torch.rand(2, n, 1) * torch.linspace(0, 30, n)[:, None]).floor()
+    box = in_a_row(1, 0.0) + places * torch.tensor([15, 0, 15, 0]) + torch.rand(2, n, 4)
+    scores, labels = -torch.arange(n * 1.0), torch.randint(-2, 2, (2, n)) * 40_000
+    mask = torch.rand(2, n) < 0.9
+    with backend.using(**SMALL_CHUNKS):
+        result = backend(nms, box, scores, threshold, labels=labels, mask=mask, max_out=max_out)
+    expected = [serial(box[i], scores, threshold, labels[i], mask[i], max_out) for i in range(2)]
+    assert_kept(result, expected, max_out)
+
+
 def test_a_dropped_box_drops_nothing(backend):
     """Each box overlaps only its neighbours, so every decision waits for the one before."""
     with backend.using(**SMALL_CHUNKS):

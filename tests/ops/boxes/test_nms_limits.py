@@ -48,7 +48,7 @@ def test_scratch_grows_with_the_boxes_not_the_pairs(shape, rounds):
 
 @pytest.mark.kernel
 def test_comparing_stops_at_max_out():
-    """Once enough are kept, the programs of later chunks only look at the count and a key."""
+    """Once enough are kept, the programs of later chunks only look at the count."""
 
     def compared(n):
         with tkernels.testing.execute(
@@ -60,7 +60,14 @@ def test_comparing_stops_at_max_out():
     first, *later = compared(512)
     assert len(later) == 7
     assert first.sectors_read > 10 * first.grid[0]
-    assert [run.sectors_read for run in later] == [2 * run.grid[0] for run in later]
+    assert [run.sectors_read for run in later] == [run.grid[0] for run in later]
+
+
+@pytest.mark.kernel
+def test_few_boxes_of_many_take_few_launches():
+    with tkernels.testing.record(compile=False) as launches:
+        nms(meta(2**20, 4), meta(2**20), 0.5, max_out=300)
+    assert len(launches) == 12
 
 
 @pytest.mark.kernel

@@ -34,6 +34,26 @@ def test_one_image(backend, force, above):
 
 
 @forces
+@pytest.mark.parametrize("offset", [0, 1])
+def test_tiles_that_a_box_misses(backend, force, offset):
+    """Anchors in a row, so that most tiles are skipped; some hold a NaN, infinity or no anchor."""
+    along = torch.tensor([3.0, 0, 3, 0])
+    anchors = coarse(2, 640) + torch.arange(640)[:, None] // 8 * along
+    gt = coarse(2, 70) + torch.randint(90, (2, 70, 1)) * along
+    anchors[0, 70, 1], anchors[0, 140, 3], anchors[0, 200, 1::2] = NAN, INF, INF
+    gt[0, 3, 3], gt[0, 40, 1], gt[1, 0, 0] = INF, NAN, NAN
+    gt_mask, anchor_mask = torch.rand(2, 70) < 0.8, torch.rand(2, 640) < 0.9
+    anchor_mask[1, :128] = False
+    options = {"force": force, "force_above": -INF}
+    masks = {"gt_mask": gt_mask, "anchor_mask": anchor_mask}
+    actual = backend(tkernels.assign_boxes, gt, anchors, 0.6, 0, offset=offset, **options, **masks)
+    iou = backend(tkernels.box_iou, gt, anchors, offset=offset)
+    images = zip(iou, gt_mask, anchor_mask, strict=True)
+    wanted = serial.stack(serial.argmax(x, 0.6, 0, force, -INF, *masks) for x, *masks in images)
+    assert_equal(tuple(actual), wanted)
+
+
+@forces
 def test_padded_batch(backend, force):
     gt, anchors = coarse(3, 10), coarse(3, 40)
     gt_mask, anchor_mask = torch.rand(3, 10) < 0.6, torch.rand(3, 40) < 0.8

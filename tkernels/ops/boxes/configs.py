@@ -37,7 +37,7 @@ def _pairs_backward(gpu: Gpu, dtype: torch.dtype, pairs: int) -> Config:
 
 def _compare(gpu: Gpu, dtype: torch.dtype, images: int, boxes: int) -> Config:
     """One warp learns without a barrier that a better box is near none of its own, and skips it."""
-    return {"COLS": 64 if dtype == torch.float64 else 128, "num_warps": 1}
+    return {"COLS": 64 if dtype == torch.float64 or images * boxes <= 8192 else 128, "num_warps": 1}
 
 
 def _suppress(gpu: Gpu, dtype: torch.dtype, images: int, boxes: int) -> Config:
@@ -51,7 +51,7 @@ def _suppress(gpu: Gpu, dtype: torch.dtype, images: int, boxes: int) -> Config:
         return {"CHUNK": 4096, "num_warps": 16}
     if boxes <= 512 or images >= 128:
         return {"CHUNK": 512, "num_warps": 4}
-    return {"CHUNK": 2048, "num_warps": 8}
+    return {"CHUNK": 2048, "num_warps": 16}
 
 
 IOU_ROWS = Space(
@@ -85,8 +85,12 @@ NMS_SUPPRESS = Space(
     lambda config: config["CHUNK"] // (32 * config["num_warps"]) in (2, 4, 8),
 )
 
-NMS_PER_BOX = {"BLOCK": 256, "num_warps": 4}
-"""For the kernels on either side of the sort, which are too small a part of a call to tune."""
+NMS_KEYS = {"BLOCK": 256, "num_warps": 4}
+NMS_FINISH = {"BLOCK": 1024, "num_warps": 8}
+"""These two kernels are too small a part of a call to tune."""
+
+NMS_FEW, NMS_LEADING = 512, 8192
+"""Up to that `max_out`, only so many boxes are taken in chunks: a whole number of any size."""
 
 SUM_BACKWARD_PROGRAMS = 2048
 """A box's partners are split until there are about this many programs."""

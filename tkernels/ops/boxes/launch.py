@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tkernels.ops.boxes import configs
 from tkernels.ops.boxes.kernels import nms as nms_kernels
-from tkernels.ops.boxes.kernels import overlap, overlap_backward
+from tkernels.ops.boxes.kernels import overlap, overlap_backward, sorted_boxes
 from tkernels.ops.boxes.kernels.measures import Measure
 from tkernels.ops.boxes.kernels.sorted_boxes import WORD, Output, SortedBoxes
 from tkernels.runtime import dtypes, layout
@@ -172,44 +172,63 @@ def nms(
     call: Call, indices: Tensor, counts: Tensor, boxes: Tensor, scores: Tensor,
     labels: Tensor | None, mask: Tensor | None, iou_threshold: float, max_out: int | None, fmt: str,
 ) -> None:  # fmt: skip
-    """A sort between two kernels, then two more for each chunk of boxes."""
+    """A sort between two kernels, then two more for each chunk of boxes.
+
+    If few boxes are wanted of many, the first chunks nearly always have them, and the launches for
+    the others would only exit. One pair of launches then stands for them all.
+    """
     batch, images, n = counts.shape, counts.numel(), boxes.shape[-2]
     if indices.numel() == 0 or n == 0:
         call.torch_step(_keep_nothing, [indices, counts])
         return
     out, dtype = Output(indices, counts, indices.shape[-1]), dtypes.working_float(boxes.dtype)
-    block, warps = configs.NMS_PER_BOX["BLOCK"], configs.NMS_PER_BOX["num_warps"]
+    in_chunks = min(n, configs.NMS_LEADING) if out.max_out <= configs.NMS_FEW else n
+    compare = configure(call, configs.NMS_COMPARE, dtype, images, in_chunks)
+    suppress = configure(call, configs.NMS_SUPPRESS, dtype, images, in_chunks)
+    longest, warps = suppress["CHUNK"], suppress["num_warps"]
 
-    keys = call.empty((images, n), scores.dtype)
+    keys, block = call.empty((images, n), scores.dtype), configs.NMS_KEYS["BLOCK"]
     by_box = call.row_vectors(scores, batch), call.row_vectors(mask, batch)
-    args: tuple[object, ...] = keys, *by_box, divisor(n), images * n
-    call.launch(nms_kernels.sort_key_kernel, cdiv(images * n, block), warps, args, block)
+    call.launch(
+        sorted_boxes.sort_key_kernel, cdiv(images * n, block), configs.NMS_KEYS["num_warps"],
+        (keys, *by_box, divisor(n), images * n), block,
+    )  # fmt: skip
     ordered = _sorted_boxes(call, keys, dtype, labels)
     call.torch_step(stable_sort, [ordered.key_ptr, ordered.index_ptr], [keys])
-    tiles = cdiv(max(n, out.max_out), block)
-    unsorted = call.matrix(boxes, batch), call.row_vectors(labels, batch)
-    args = ordered, out, *unsorted, measure_of(call, dtype, fmt), divisor(tiles)
-    call.launch(nms_kernels.reorder_kernel, images * tiles, warps, args, block)
+    chunks = cdiv(max(n, out.max_out), longest)
+    # These are gathered, so a stride compiled in would only multiply the compilations.
+    corners = call.view(boxes, layout.matrix(boxes.shape, boxes.stride(), batch, 1, False))
+    unsorted = corners, call.row_vectors(labels, batch, may_be_constant=False)
+    call.launch(
+        sorted_boxes.reorder_kernel, images * chunks, warps,
+        (ordered, out, *unsorted, measure_of(call, dtype, fmt), in_chunks, divisor(chunks)), longest,
+    )  # fmt: skip
 
-    compare = configure(call, configs.NMS_COMPARE, dtype, images, n)
-    suppress = configure(call, configs.NMS_SUPPRESS, dtype, images, n)
-    measure, threshold = measure_of(call, dtype, "xyxy"), number_of(dtype)(iou_threshold)
-    longest = min(suppress["CHUNK"], ordered.length)
-    words = call.empty((images, longest // _WORD, longest), torch.int32)
-    bits = Strided(words, _words(longest // _WORD * longest), _words(longest), _words(1))
-    for start in range(0, ordered.length, longest):
-        size = min(longest, ordered.length - start)
+    call.key.append(must_touch := iou_threshold >= 0)
+    threshold = number_of(dtype)(iou_threshold)
+    rule = nms_kernels.Rule(measure_of(call, dtype, "xyxy"), threshold, must_touch)
+    side = min(longest, ordered.length)
+    words = call.empty((images, side // _WORD, side), torch.int32)
+    bits = Strided(words, _words(side // _WORD * side), _words(side), _words(1))
+
+    def compared(start: int, size: int, own_words: int) -> nms_kernels.Chunk:
         chunk = nms_kernels.Chunk(_whole_words(start), _whole_words(size), bits)
-        tiles, rivals = cdiv(size, compare["COLS"]), cdiv(size + min(start, out.max_out), _WORD)
+        tiles = cdiv(size, compare["COLS"])
+        rivals = own_words + cdiv(min(start, out.max_out), _WORD)
         call.launch(
             nms_kernels.compare_kernel, images * rivals * tiles, compare["num_warps"],
-            (ordered, out, chunk, measure, threshold, divisor(tiles), divisor(rivals)),
-            compare["COLS"],
+            (ordered, out, chunk, rule, own_words, divisor(tiles), divisor(rivals)), compare["COLS"],
         )  # fmt: skip
-        call.launch(
-            nms_kernels.suppress_kernel, images, suppress["num_warps"],
-            (ordered, out, chunk), suppress["CHUNK"],
-        )  # fmt: skip
+        return chunk
+
+    for start in range(0, in_chunks, longest):
+        size = min(longest, ordered.length - start)
+        args = ordered, out, compared(start, size, size // _WORD)
+        call.launch(nms_kernels.suppress_kernel, images, warps, args, longest)
+    if in_chunks < n:
+        rest = compared(in_chunks, ordered.length - in_chunks, 0).start
+        block, warps = configs.NMS_FINISH["BLOCK"], configs.NMS_FINISH["num_warps"]
+        call.launch(nms_kernels.finish_kernel, images, warps, (ordered, out, rest, rule), block)
 
 
 def _words(stride: int) -> layout.Axes:
@@ -227,10 +246,9 @@ def _sorted_boxes(
     return SortedBoxes(
         corners=Strided(corners, _words(4 * length), _words(1), _words(length)),
         labels=None if labels is None else Strided(ordered_labels, _words(length), (), _words(1)),
+        rank_ptr=call.empty((images, length), torch.int32),
         key_ptr=call.empty((images, n), keys.dtype),
         index_ptr=call.empty((images, n), torch.int64),
-        dropped_ptr=call.empty((images, length), torch.int32),
-        kept_ptr=call.empty((images, length), torch.int32),
         n_boxes=n,
         length=_whole_words(length),
     )

@@ -107,7 +107,9 @@ def assign_boxes(
     *images, n_anchors = indices.shape
     dtype = best_scores.dtype
     measure = measure_of(call, dtype, fmt, "iou", offset)
-    pairs = box_scores.BoxPairs(call.matrix(gt, images, 4), call.matrix(anchors, images, 4), measure)
+    pairs = box_scores.BoxPairs(
+        call.matrix(gt, images, 4), call.matrix(anchors, images, 4), measure
+    )
     batch = _Batch(
         Scores(pairs, box_scores.anchor_columns, box_scores.iou_scores),
         _problems(call, images, gt.shape[-2], n_anchors, None, gt_mask, anchor_mask),

@@ -1,6 +1,6 @@
 """Suppression kernels.
 
-    sort_key -> torch's sort -> reorder -> (compare -> suppress) for each chunk of sorted boxes
+    sort_key -> torch's sort -> reorder -> (compare -> suppress) for each chunk [-> compare -> finish]
 
 Comparing boxes is nearly all the work, and is spread over the whole GPU. It leaves one bit for each
 pair within the chunk, so that the serial part, one program an image, does no geometry.
@@ -11,16 +11,20 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tkernels.ops.boxes.kernels.measures import Measure, load_boxes
+from tkernels.ops.boxes.kernels.measures import Box, Measure, load_boxes, overlap
 from tkernels.ops.boxes.kernels.sorted_boxes import (
+    OUT,
     WORD,
     Output,
     SortedBoxes,
-    conflicts,
+    index_of,
     load_labels,
+    takes_part,
 )
-from tkernels.runtime.kernels import address, convert, divide, program_index
-from tkernels.runtime.layout import Divisor, Strided
+from tkernels.runtime.kernels import address, divide, maximum, minimum, program_index, step
+from tkernels.runtime.layout import Divisor
+
+NONE = tl.constexpr(2**31 - 1)
 
 
 class Chunk(NamedTuple):
@@ -31,146 +35,202 @@ class Chunk(NamedTuple):
     bits: Any  # a Strided: [image, w, i] holds the boxes of word w that precede i and would drop it
 
 
-@triton.jit
-def sort_key_kernel(
-    key_ptr: tl.tensor, scores: Strided, mask: Strided, n_boxes: Divisor, total: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """Keys that sort upwards. All zeros and all NaNs get one sign, since a radix sort sees bits."""
-    at = program_index(total) * BLOCK + tl.arange(0, BLOCK)
-    image, index = divide(at, n_boxes)
-    real = at < total
-    if mask is not None:
-        real &= tl.load(address(mask, image, 0, index), real, False)
-    score = tl.load(address(scores, image, 0, index), real, 0.0)
-    score = convert(score, tl.float64 if score.dtype == tl.float64 else tl.float32)
-    key = tl.where(real & (score == score), 0.0 - score, float("nan"))
-    tl.store(key_ptr + at, convert(key, key_ptr.dtype.element_ty), at < total)
+class Rule(NamedTuple):
+    measure: Any
+    threshold: Any
+    must_touch: Any  # compiled in: false for a negative threshold, which an IoU of 0 exceeds
 
 
 @triton.jit
-def _takes_part(ordered: SortedBoxes, image: tl.tensor, position: tl.tensor) -> tl.tensor:
-    inside = position < ordered.n_boxes
-    key = tl.load(ordered.key_ptr + image * ordered.n_boxes + position, inside, 0.0).to(tl.float32)
-    return inside & (key == key)
+def _touch(a: Box, b: Box) -> tl.tensor:
+    """True for every pair whose IoU is above 0. It is how the IoU begins, so nothing is lost."""
+    across = maximum(a.x1, b.x1) < minimum(a.x2, b.x2)
+    return across & (maximum(a.y1, b.y1) < minimum(a.y2, b.y2))
 
 
 @triton.jit
-def reorder_kernel(
-    ordered: SortedBoxes, out: Output, boxes: Strided, labels: Strided, measure: Measure,
-    tiles: Divisor, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """Fills the sorted boxes, as corners in the dtype to compute in, and empties the results."""
-    image, tile = divide(program_index(ordered.n_boxes), tiles)
-    position = tile * BLOCK + tl.arange(0, BLOCK)
-    real, inside = _takes_part(ordered, image, position), position < ordered.length
-    index = tl.load(ordered.index_ptr + image * ordered.n_boxes + position, real, 0).to(image.dtype)
-    box = load_boxes(boxes, image, index, real, measure)
-    for coordinate in tl.static_range(4):
-        tl.store(address(ordered.corners, image, position, coordinate), box[coordinate], inside)
-    if labels is not None:
-        label = load_labels(labels, image, index, real)
-        tl.store(address(ordered.labels, image, 0, position), label, inside)
-    tl.store(ordered.dropped_ptr + image * ordered.length + position, ~real, inside)
-    tl.store(out.indices_ptr + image * out.max_out + position, -1, position < out.max_out)
-    tl.store(out.counts_ptr + image, 0, tile == 0)
+def _mark_dropped(
+    ordered: SortedBoxes, image: tl.tensor, at: tl.tensor, box: Box, label: tl.tensor, rule: Rule,
+    marks: tl.tensor, mark: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """`marks`, with `mark` added for each box that the one at position `at` would drop."""
+    rival = load_boxes(ordered.corners, image, at, None, rule.measure)
+    near = _touch(rival, box) if rule.must_touch else tl.full(marks.shape, True, tl.int1)
+    if ordered.labels is not None:
+        near &= load_labels(ordered.labels, image, at, None) == label
+    if tl.max(near.to(tl.int32)) > 0:
+        drops = near & (overlap(rival, box, rule.measure) > rule.threshold)
+        marks = tl.where(drops, marks | mark, marks)
+    return marks
+
+
+@triton.jit
+def _conflicts(
+    ordered: SortedBoxes, image: tl.tensor, position: tl.tensor, first: tl.tensor, end: tl.tensor,
+    rule: Rule,
+) -> tl.tensor:  # fmt: skip
+    """For each position a word, whose bit k says that the box at `first + k` would drop it."""
+    inside = position < ordered.length
+    label, low, high = load_labels(ordered.labels, image, position, inside), first, end
+    if ordered.labels is not None:  # only rivals within this tile's range of labels
+        rivals, own = first + tl.arange(0, WORD), label.to(tl.int32)
+        theirs = load_labels(ordered.labels, image, rivals, rivals < end).to(tl.int32)
+        within = (rivals < end) & (theirs >= tl.min(own)) & (theirs <= tl.max(own))
+        low, high = tl.min(tl.where(within, rivals, end)), tl.max(tl.where(within, rivals + 1, 0))
+    word = tl.zeros(position.shape, tl.int32)
+    if low < high:
+        box = load_boxes(ordered.corners, image, position, inside, rule.measure)
+        bit = 1 << (low - first).to(tl.int32)
+        for at in range(low, high):
+            word = _mark_dropped(ordered, image, at, box, label, rule, word, bit)
+            bit <<= 1
+    return word
 
 
 @triton.jit
 def compare_kernel(
-    ordered: SortedBoxes, out: Output, chunk: Chunk, measure: Measure, threshold: tl.tensor,
+    ordered: SortedBoxes, out: Output, chunk: Chunk, rule: Rule, own_words: tl.tensor,
     tiles: Divisor, words: Divisor, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     """COLS boxes of the chunk against one word of rivals: the chunk's own, then those kept."""
     rest, tile = divide(program_index(ordered.n_boxes), tiles)
     image, word = divide(rest, words)
-    lane = tile * COLS + tl.arange(0, COLS)
     count = tl.load(out.counts_ptr + image).to(image.dtype)
-    own = word * WORD < chunk.size
-    first = word * WORD + tl.where(own, chunk.start, -chunk.size)
-    end = tl.minimum(first + WORD, tl.where(own, ordered.n_boxes, count))
-    # Boxes drop only those after them, and the boxes that take no part come last.
-    wanted = (first < end) & (count < out.max_out) & (~own | (word * WORD < (tile + 1) * COLS))
-    if wanted & _takes_part(ordered, image, chunk.start + tile * COLS):
+    own = word < own_words
+    first = tl.where(own, chunk.start + word * WORD, (word - own_words) * WORD)
+    last_position = chunk.start + (tile + 1) * COLS - 1  # a box drops only those after it
+    end = tl.minimum(first + WORD, tl.where(own, tl.minimum(last_position, ordered.n_boxes), count))
+    if (first >= end) | (count >= out.max_out):
+        return
+    if takes_part(ordered, image, chunk.start + tile * COLS):
+        lane = tile * COLS + tl.arange(0, COLS)
         position = chunk.start + lane
-        bits = conflicts(ordered, image, position, first, end, ~own, measure, threshold)
+        bits = _conflicts(ordered, image, position, first, end, rule)
         if own:
             ahead = tl.minimum(tl.maximum(position - first, 0), WORD).to(tl.int32)
             bits = tl.where(ahead < WORD, bits & ~(-1 << (ahead % WORD)), bits)
             tl.store(address(chunk.bits, image, word, lane), bits, lane < chunk.size)
         else:  # programs that drop the same box store the same value
-            dropped_ptr = ordered.dropped_ptr + image * ordered.length + position
-            tl.store(dropped_ptr, 1, (bits != 0) & (lane < chunk.size))
+            rank_ptr = ordered.rank_ptr + image * ordered.length + position
+            tl.store(rank_ptr, OUT, (bits != 0) & (lane < chunk.size))
 
 
 @triton.jit
 def _suppress_word(running: tl.tensor, dropped_by: tl.tensor) -> tl.tensor:
-    """Which of one word's `running` boxes are kept. Each warp works this out for itself.
+    """The word of those that are kept, from each box's bit or 0. Each warp works it out alone.
 
     Keep what no kept box drops, until that is stable. Pass k decides bit k for good, so there are
     at most 33, and seldom over three.
     """
-    bit = running & (1 << tl.arange(0, WORD))
-    kept, before = running, tl.zeros_like(running)
+    kept, before = tl.sum(running), tl.zeros([], tl.int32)
     while kept != before:
-        kept, before = tl.sum(tl.where((dropped_by & kept) == 0, bit, 0)), kept
+        kept, before = tl.sum(tl.where((dropped_by & kept) == 0, running, 0)), kept
     return kept
 
 
 @triton.jit
-def _load_word(
-    ordered: SortedBoxes,
-    chunk: Chunk,
-    image: tl.tensor,
-    first: tl.tensor,
-    lane: tl.tensor,
-    end: tl.tensor,
-) -> tl.tuple:
-    """For the word from `first`: its bits in the chunk, its bits in itself, and its indices."""
-    own = first + tl.arange(0, WORD)
-    position = chunk.start + own
-    return (
-        tl.load(address(chunk.bits, image, first // WORD, lane), (lane >= first) & (lane < end), 0),
-        tl.load(address(chunk.bits, image, first // WORD, own), own < end, 0),
-        tl.load(ordered.index_ptr + image * ordered.n_boxes + position, position < ordered.n_boxes),
-    )
+def _load_word(row: tl.tensor, first: tl.tensor, lane: tl.tensor, end: tl.tensor) -> tl.tuple:
+    """The bits of the word from `first`: for the whole chunk, and for its own boxes."""
+    first = tl.multiple_of(first, WORD)
+    bits = tl.load(row + lane, (lane >= first) & (lane < end), 0)
+    return bits, tl.load(row + first + tl.arange(0, WORD), first < end, 0)
+
+
+@triton.jit
+def _move_up(
+    ordered: SortedBoxes, image: tl.tensor, position: tl.tensor, count: tl.tensor, kept: tl.tensor
+) -> None:
+    """Puts the `kept` boxes behind the `count` kept before, as rivals for later chunks."""
+    place = count + tl.cumsum(kept.to(tl.int32), 0) - 1
+    for i in tl.static_range(4 if ordered.labels is None else 5):
+        if i < 4:
+            ptr = address(ordered.corners, image, 0, i)
+        else:
+            ptr = address(ordered.labels, image, 0, 0)
+        value = tl.load(ptr + position, kept)
+        tl.debug_barrier()
+        tl.store(ptr + place, value, kept)
 
 
 @triton.jit
 def _append(
-    ordered: SortedBoxes, out: Output, image: tl.tensor, count: tl.tensor,
-    first: tl.tensor, index: tl.tensor, kept: tl.tensor,
-) -> tl.tensor:  # fmt: skip
-    """Adds the `kept` boxes of the word at position `first` to the results, and counts them in."""
-    bit = tl.arange(0, WORD)
-    taken = (kept >> bit) & 1
-    place = count + tl.cumsum(taken, 0) - 1
-    fits = (taken != 0) & (place < out.max_out)
-    tl.store(out.indices_ptr + image * out.max_out + place, index, fits)
-    tl.store(ordered.kept_ptr + image * ordered.length + place, first + bit, fits)
-    return count + tl.sum(fits.to(tl.int32))
+    ordered: SortedBoxes, out: Output, chunk: Chunk, image: tl.tensor, count: tl.tensor,
+    rank: tl.tensor, kept: tl.tensor,
+) -> None:  # fmt: skip
+    """Adds a chunk's `kept` boxes to the results."""
+    lane = tl.arange(0, kept.shape[0])
+    position, total = chunk.start + lane, count + tl.sum(kept.to(tl.int32))
+    if (total < out.max_out) & (chunk.start + chunk.size < ordered.length):
+        _move_up(ordered, image, position, count, kept)
+    if ordered.labels is not None:  # back into the order of ranks, by way of their scratch
+        flags, inside = ordered.rank_ptr + image * ordered.length, lane < chunk.size
+        tl.store(flags + position, 0, inside)
+        tl.debug_barrier()
+        tl.store(flags + rank, 1, kept)
+        tl.debug_barrier()
+        kept = tl.load(flags + position, inside, 0) != 0
+    place = count + tl.cumsum(kept.to(tl.int32), 0) - 1
+    kept &= place < out.max_out
+    index = index_of(ordered, image, position, kept)
+    tl.store(out.indices_ptr + image * out.max_out + place, index, kept)
+    tl.store(out.counts_ptr + image, tl.minimum(total, out.max_out))
 
 
 @triton.jit
 def suppress_kernel(ordered: SortedBoxes, out: Output, chunk: Chunk, CHUNK: tl.constexpr) -> None:
-    """Applies the serial rule to the chunk, a word at a time, until it ends or enough are kept."""
+    """Applies the serial rule to the chunk, a word at a time."""
     image = program_index(ordered.n_boxes)
     count = tl.load(out.counts_ptr + image).to(image.dtype)
     if count >= out.max_out:
         return
     lane = tl.arange(0, CHUNK)
-    dropped_ptr = ordered.dropped_ptr + image * ordered.length + chunk.start
-    alive = tl.load(dropped_ptr + lane, lane < chunk.size, 1) == 0
-    word, words = tl.zeros([], tl.int32), tl.max(tl.where(alive, lane // WORD + 1, 0))
+    rank_ptr = ordered.rank_ptr + image * ordered.length + chunk.start
+    rank = tl.load(rank_ptr + lane, lane < chunk.size, OUT)
+    alive = tl.where(rank != OUT, 1 << (lane % WORD), 0)  # each box's bit in its word
+    end = (tl.max(tl.where(alive != 0, lane, -1)) + WORD) // WORD * WORD
 
-    upcoming = _load_word(ordered, chunk, image, 0, lane, words * WORD)
-    while (word < words) & (count < out.max_out):
-        bits, own_bits, index = upcoming  # the next word's are on their way while this is decided
-        upcoming = _load_word(ordered, chunk, image, (word + 1) * WORD, lane, words * WORD)
-        running = tl.sum(tl.where(alive & (lane // WORD == word), 1 << (lane % WORD), 0))
-        kept = _suppress_word(running, own_bits)
-        alive &= (bits & kept) == 0
-        count = _append(ordered, out, image, count, chunk.start + word * WORD, index, kept)
-        word += 1
+    row, first = address(chunk.bits, image, 0, 0), tl.zeros([], tl.int32)
+    upcoming = _load_word(row, first, lane, end)
+    while first < end:
+        running = tl.gather(alive, first + tl.arange(0, WORD), 0)
+        bits, own_bits = upcoming  # the next word's are on their way while this is decided
+        row, first = step(row, chunk.bits.rows, 1), first + WORD
+        upcoming = _load_word(row, first, lane, end)
+        alive = tl.where((bits & _suppress_word(running, own_bits)) == 0, alive, 0)
+    tl.debug_barrier()  # every warp has read the old count and the ranks
+    _append(ordered, out, chunk, image, count, rank, alive != 0)
+
+
+@triton.jit
+def finish_kernel(
+    ordered: SortedBoxes, out: Output, start: tl.tensor, rule: Rule, BLOCK: tl.constexpr
+) -> None:
+    """The serial rule itself, for the boxes from `start` on that none kept so far drops.
+
+    They are not grouped, so a position is a rank. Those kept here are listed where ranks were.
+    """
+    image = program_index(ordered.n_boxes)
+    count = tl.load(out.counts_ptr + image).to(image.dtype)
+    settled, ranks = count, ordered.rank_ptr + image * ordered.length
+    while (start < ordered.n_boxes) & (count < out.max_out):
+        position = start + tl.arange(0, BLOCK)
+        inside = position < ordered.length
+        dropped = (tl.load(ranks + position, inside, OUT) == OUT).to(tl.int32)
+        if tl.min(dropped) == 0:
+            box = load_boxes(ordered.corners, image, position, inside, rule.measure)
+            label = load_labels(ordered.labels, image, position, inside)
+            tl.debug_barrier()
+            for k in range(settled, count):
+                rival = tl.load(ranks + k)
+                dropped = _mark_dropped(ordered, image, rival, box, label, rule, dropped, 1)
+            best = tl.min(tl.where(dropped == 0, position, NONE))
+            while (best != NONE) & (count < out.max_out):
+                index = index_of(ordered, image, best, True)
+                tl.store(out.indices_ptr + image * out.max_out + count, index)
+                tl.store(ranks + count, best)
+                dropped = _mark_dropped(ordered, image, best, box, label, rule, dropped, 1)
+                best = tl.min(tl.where((dropped == 0) & (position > best), position, NONE))
+                count += 1
+        start += BLOCK
     tl.debug_barrier()  # every warp has read the old count
     tl.store(out.counts_ptr + image, count)

@@ -1,25 +1,37 @@
-"""The scratch that the suppression kernels share: each image's boxes, best first."""
+"""The scratch that the suppression kernels share, and the kernels that fill it.
+
+An image's boxes are sorted by score and cut into *chunks*. A box's *rank* is its place by score, and
+its *position* its place in the scratch. They differ because each chunk is grouped by label, still
+best first within a label, so that most tiles of pairs hold no two boxes of one class.
+"""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from tkernels.ops.boxes.kernels.measures import Box, Measure, load_boxes, overlap
-from tkernels.runtime.kernels import address
-from tkernels.runtime.layout import Strided
+from tkernels.ops.boxes.kernels.measures import Measure, load_boxes
+from tkernels.runtime.kernels import address, convert, divide, program_index
+from tkernels.runtime.layout import Divisor, Strided
 
 WORD = tl.constexpr(32)
 """Boxes to a word of bits."""
 
+OUT = tl.constexpr(-1)
+"""In place of the rank of a box that takes no part, or was dropped by one of an earlier chunk."""
+
+GROUPS = tl.constexpr(2**16)
+"""Labels are grouped modulo this, and compared whole."""
+
 
 class SortedBoxes(NamedTuple):
+    """Once a chunk is settled, its kept boxes move up behind those kept before."""
+
     corners: Any  # a Strided, [images, positions, 4], with each coordinate contiguous
     labels: Any  # a Strided, [images, 1, positions], or None
-    key_ptr: Any  # [images, n_boxes]: the sorted keys, NaN for boxes that take no part
-    index_ptr: Any  # [images, n_boxes]: where each box came from
-    dropped_ptr: Any  # [images, length]: nonzero if out of the running before its own round
-    kept_ptr: Any  # [images, length]: the positions kept so far, packed together
+    rank_ptr: Any  # [images, length]
+    key_ptr: Any  # [images, n_boxes] by rank: the sort keys, NaN for boxes that take no part
+    index_ptr: Any  # [images, n_boxes] by rank: where each box came from
     n_boxes: Any
     length: Any  # n_boxes, rounded up to whole words
 
@@ -42,33 +54,60 @@ def load_labels(
 
 
 @triton.jit
-def _touch(a: Box, b: Box) -> tl.tensor:
-    """True for every pair whose IoU is above 0, in a fifth of the instructions."""
-    return (a.x1 < b.x2) & (b.x1 < a.x2) & (a.y1 < b.y2) & (b.y1 < a.y2)
+def takes_part(ordered: SortedBoxes, image: tl.tensor, rank: tl.tensor) -> tl.tensor:
+    """Those that do not come last in their chunk, so this holds for a position too."""
+    inside = rank < ordered.n_boxes
+    key = tl.load(ordered.key_ptr + image * ordered.n_boxes + rank, inside, 0.0).to(tl.float32)
+    return inside & (key == key)
 
 
 @triton.jit
-def conflicts(
-    ordered: SortedBoxes, image: tl.tensor, position: tl.tensor, first: tl.tensor, end: tl.tensor,
-    among_kept: tl.tensor, measure: Measure, threshold: tl.tensor,
-) -> tl.tensor:  # fmt: skip
-    """For each position a word, whose bit k says that rival `first + k` would drop it.
+def index_of(ordered: SortedBoxes, image: tl.tensor, rank: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(ordered.index_ptr + image * ordered.n_boxes + rank, mask, 0).to(image.dtype)
 
-    Rivals are counted along the sorted boxes, or `among_kept`.
-    """
-    inside = position < ordered.length
-    box = load_boxes(ordered.corners, image, position, inside, measure)
-    label = load_labels(ordered.labels, image, position, inside)
-    word, bit = tl.zeros(position.shape, tl.int32), tl.full([], 1, tl.int32)
-    for k in range(first, end):
-        at = tl.where(
-            among_kept, tl.load(ordered.kept_ptr + image * ordered.length + k, among_kept), k
-        )
-        rival = load_boxes(ordered.corners, image, at, None, measure)
-        near = _touch(rival, box) | (threshold < 0)
-        if ordered.labels is not None:
-            near &= load_labels(ordered.labels, image, at, None) == label
-        if tl.max(near.to(tl.int32)) > 0:
-            word = tl.where(near & (overlap(rival, box, measure) > threshold), word | bit, word)
-        bit <<= 1
-    return word
+
+@triton.jit
+def sort_key_kernel(
+    key_ptr: tl.tensor, scores: Strided, mask: Strided, n_boxes: Divisor, total: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Keys that sort upwards. All zeros and all NaNs get one sign, since a radix sort sees bits."""
+    at = program_index(total) * BLOCK + tl.arange(0, BLOCK)
+    image, index = divide(at, n_boxes)
+    real = at < total
+    if mask is not None:
+        real &= tl.load(address(mask, image, 0, index), real, False)
+    score = tl.load(address(scores, image, 0, index), real, 0.0)
+    score = convert(score, tl.float64 if score.dtype == tl.float64 else tl.float32)
+    key = tl.where(real & (score == score), 0.0 - score, float("nan"))
+    tl.store(key_ptr + at, convert(key, key_ptr.dtype.element_ty), at < total)
+
+
+@triton.jit
+def reorder_kernel(
+    ordered: SortedBoxes, out: Output, boxes: Strided, labels: Strided, measure: Measure,
+    grouped_end: tl.tensor, chunks: Divisor, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Fills one chunk, with corners in the dtype to compute in, and empties the results."""
+    image, chunk = divide(program_index(ordered.n_boxes), chunks)
+    start, lane = chunk * CHUNK, tl.arange(0, CHUNK)
+    position = start + lane
+    rank, real = position, takes_part(ordered, image, position)
+    if labels is not None:
+        if start < grouped_end:
+            label = load_labels(labels, image, index_of(ordered, image, rank, real), real)
+            group = tl.where(real, label.to(tl.int32) & (GROUPS - 1), GROUPS)
+            rank = start + (tl.sort(group * CHUNK + lane) & (CHUNK - 1))
+
+    index, inside = index_of(ordered, image, rank, real), position < ordered.length
+    box = load_boxes(boxes, image, index, real, measure)
+    for coordinate in tl.static_range(4):
+        tl.store(address(ordered.corners, image, position, coordinate), box[coordinate], inside)
+    if labels is not None:
+        label = load_labels(labels, image, index, real)
+        tl.store(address(ordered.labels, image, 0, position), label, inside)
+    tl.store(
+        ordered.rank_ptr + image * ordered.length + position, tl.where(real, rank, OUT), inside
+    )
+    tl.store(out.indices_ptr + image * out.max_out + position, -1, position < out.max_out)
+    tl.store(out.counts_ptr + image, 0, chunk == 0)

@@ -186,7 +186,10 @@ def row_best_kernel(
     first_row, end = row_range(problems, problem)
     n_tiles = tl.where((row >= first_row) & real_rows(problems, problem, row, end), n_tiles, 0)
     tops_ptr, lane = forcing.tile_best_ptr + flat_row * n_tiles, tl.arange(0, SPAN)
-    tops, top_tiles = tl.zeros([SPAN], force_above.dtype) + force_above, tl.full([SPAN], NONE, tl.int32)
+    tops, top_tiles = (
+        tl.zeros([SPAN], force_above.dtype) + force_above,
+        tl.full([SPAN], NONE, tl.int32),
+    )
     for first in range(0, n_tiles, SPAN):
         number = tl.cast(first, tl.int32) + lane
         top = tl.load(tops_ptr + number, number < n_tiles, LOWEST)

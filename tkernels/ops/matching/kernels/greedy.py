@@ -40,7 +40,9 @@ def _scan(
         best = tl.full([ROWS], LOWEST, min_score.value.dtype)
         best_col = tl.full([ROWS], NONE, tl.int32)
         start = chunk * candidates.chunk_cols
-        for first_col in range(start, tl.minimum(start + candidates.chunk_cols, problems.n_cols), BLOCK):
+        for first_col in range(
+            start, tl.minimum(start + candidates.chunk_cols, problems.n_cols), BLOCK
+        ):
             col = first_col + tl.arange(0, BLOCK)
             real = real_columns(problems, problem, col)
             columns = scores.of_columns(scores.source, problem, col, real)
