@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 import tkernels
+from tkernels.ops.matching.checks import MAX_SIDE
+from tkernels.ops.matching.hungarian_reference import linear_assignment as on_host
 from tkernels.runtime import checks, dtypes
 
 _NUMBERS = (torch.bool, *dtypes.INTEGERS, *dtypes.WIDE_UNSIGNED, *dtypes.FLOATS)
@@ -32,7 +34,10 @@ def linear_sum_assignment(cost: Any, maximize: bool = False) -> tuple[Any, Any]:
     checks.tensor(fn, "cost", cost, _NUMBERS)
     checks.rank(fn, "cost", cost, 2, "[R, C]")
     cost = cost if cost.is_floating_point() else cost.double()
-    row_to_col = tkernels.linear_assignment(cost, maximize).row_to_col
+    if max(cost.shape) <= MAX_SIDE:
+        row_to_col = tkernels.linear_assignment(cost, maximize).row_to_col
+    else:
+        row_to_col = on_host(cost.cpu(), None, None, None, maximize)[0].to(cost.device)
     best = math.inf if maximize else -math.inf
     if (cost.isnan() | (cost == best)).any():
         raise ValueError(f"{fn}: matrix contains invalid numeric entries, NaN or {best}")

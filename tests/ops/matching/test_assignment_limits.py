@@ -69,7 +69,7 @@ def test_a_search_in_one_warp_has_no_barrier():
     code = MachineCode(launches[0].compiled).instructions
     loops = [code[each.target : at] for at, each in enumerate(code) if (each.target or at) < at]
     opcodes = ([each.opcode for each in loop] for loop in loops)
-    search = next(loop for loop in opcodes if any(x.startswith("REDUX") for x in loop))
+    search = next(loop for loop in opcodes if any(x.startswith("DADD") for x in loop))
     assert sum(opcode.startswith("REDUX") for opcode in search) == 3
     assert not any(opcode.startswith("BAR") for opcode in search)
 

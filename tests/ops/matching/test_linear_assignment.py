@@ -9,7 +9,6 @@ from scipy.optimize import linear_sum_assignment
 import tkernels
 from tests.support import FLOATS, INF, NAN, assert_equal, dtypes, far_apart
 from tkernels import linear_assignment
-from tkernels.runtime import mode
 
 
 def pairs_of(result, cost):
@@ -156,16 +155,35 @@ def test_equal_costs_match_in_order(backend, value):
     assert pairs_of(backend(linear_assignment, cost), cost) == [(i, i) for i in range(9)]
 
 
-@pytest.mark.parametrize("warps", [1, 4])
-def test_ties_fall_as_on_the_cpu(kernels, warps):
+def test_ties_fall_alike_under_every_configuration(kernels):
     values = torch.tensor([-0.0, 0.0, 0.1, 0.2, 0.3, 1e30, NAN, INF, INF, -INF])
     cost = values[torch.randint(10, (6, 9, 40))]
     cost[:3] = cost[:3].abs()
     cost[..., 8:] = NAN
-    with mode.use(mode.ORDINARY):
-        expected = linear_assignment(cost)
-    with kernels.using(augment={"num_warps": warps}):
-        assert_equal(kernels(linear_assignment, cost), expected)
+    results = []
+    for warps in (1, 4):
+        with kernels.using(augment={"num_warps": warps}):
+            results.append(kernels(linear_assignment, cost))
+    assert_equal(*results)
+
+
+@pytest.mark.parametrize("maximize", [False, True])
+def test_square_problems_of_every_kind(backend, maximize):
+    """Only some may start from their columns' least costs."""
+    cost = torch.randint(1, 10, (5, 60, 6, 6)).double()
+    cost[1] -= 5
+    cost[2, :, :, 0] = 1e30
+    cost[3].masked_fill_(torch.rand(60, 6, 6) < 0.6, INF)
+    cost[4].masked_fill_(torch.rand(60, 6, 6) < 0.3, 1e30).diagonal(0, 1, 2).fill_(20)
+    result = backend(linear_assignment, -cost if maximize else cost, maximize)
+    for problem, pairs in each_problem(result, -cost if maximize else cost):
+        problem = -problem if maximize else problem
+        if (problem[:, 0] == 1e30).all():  # beside which it does not matter who pays it
+            pairs = [(row, col) for row, col in pairs if col > 0]
+            rest = problem[[row for row, _ in pairs], 1:]
+            assert (len(pairs), total(problem, pairs)) == by_exhaustion(rest)
+        else:
+            assert (len(pairs), total(problem, pairs)) == by_exhaustion(problem)
 
 
 def test_masks_leave_the_problem_of_the_real_entries(backend):

@@ -118,7 +118,7 @@ def linear_assignment(
     This is the Hungarian algorithm, as in SciPy's `linear_sum_assignment`.
     Every row or every column is matched, whichever are fewer. NaN and the infinity on the bad side
     forbid a pair; as many pairs as can be are then matched, at the best total among such matchings.
-    Which of equal optima comes back is the same on every device.
+    Which of equal optima comes back is fixed, but may differ between the CPU and a GPU.
 
     A problem has at most 4,096 rows and 4,096 columns, masked ones included.
 

@@ -65,6 +65,11 @@ def hungarian_warps(block: int, config: Config) -> int:
     return min(max(config["num_warps"], block // (32 * 16)), block // 32)
 
 
+def hungarian_group(block: int, warps: int) -> int:
+    """Agents that claim a task at once: four a warp, if a thread has few enough tasks."""
+    return min(4 * warps, 64 * 32 * warps // block)
+
+
 def _hungarian(gpu: Gpu, dtype: torch.dtype, problems: int, side: int) -> Config:
     """Four tasks a thread, so up to 128 need no barrier. Over 8 warps would lack registers."""
     return {"num_warps": min(hungarian_block(side) // (32 * 4) or 1, 8)}

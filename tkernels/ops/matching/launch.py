@@ -225,8 +225,10 @@ def linear_assignment(
     fewest_rows = 0
     for block in sorted(blocks):
         config = configure(call, configs.HUNGARIAN, cost.dtype, problems.count, block)
+        warps = configs.hungarian_warps(block, config)
         call.launch(
-            hungarian.hungarian_kernel, problems.count, configs.hungarian_warps(block, config),
-            (row_to_col, col_to_row, col_scores, matrix, problems, scale, fewest_rows), block,
+            hungarian.hungarian_kernel, problems.count, warps,
+            (row_to_col, col_to_row, col_scores, matrix, problems, scale, fewest_rows),
+            block, configs.hungarian_group(block, warps),
         )  # fmt: skip
         fewest_rows = block + 1

@@ -1,4 +1,18 @@
-"""The Hungarian algorithm's search. `hungarian_reference.py` explains the method and its terms.
+"""The Hungarian algorithm's search, by shortest augmenting paths.
+
+The side with fewer real entries are the *agents*, and the other side the *tasks*. Agents join one
+at a time, each by the cheapest chain of moves: it takes a task, whose holder takes another, and so
+on to a free task. That keeps the matching optimal for the agents so far. A task's *label* is the
+cost of the cheapest known chain that ends by taking it. Its *price* is its dual variable, which
+makes `label - price` a distance that never falls along a chain, so Dijkstra's search applies.
+
+If forbidden pairs leave no free task in reach, the matching cannot grow. The newcomer then enters
+only if a chain that ends by dismissing some holder lowers the total. This is what a huge cost for
+going unmatched would give, without the digits that it would take from the real costs.
+
+A huge cost that is held for a while and then *shed* by a dismissal takes those digits too. So if
+what was shed dwarfs all that is still paid, there is another *round*, in which the agents that
+were left out come last.
 
 A program has one lane for each task, and all its state is in registers. The steps of a search
 depend on each other, so what counts is the latency of one: a row of costs, then the least distance.
@@ -16,7 +30,6 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tkernels.ops.matching import hungarian_reference as reference
 from tkernels.runtime.kernels import convert
 
 FIELD = tl.constexpr(13)
@@ -31,7 +44,8 @@ NEVER = tl.constexpr(2**31 - 1)  # the turn of a lane with no agent
 INF = tl.constexpr(float("inf"))
 INF_HIGH = tl.constexpr(0x7FF00000)  # its upper 32 bits
 MAGNITUDE = tl.constexpr(2**63 - 1)
-RETRY_RATIO = tl.constexpr(reference.RETRY_RATIO)
+RETRY_RATIO = tl.constexpr(2.0**10)
+"""A shed cost this many times the largest that is still paid calls for another round."""
 
 
 class Costs(NamedTuple):
@@ -69,9 +83,13 @@ def _load(costs: Costs, agent: tl.tensor, offset: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _at(values: tl.tensor, chosen: tl.tensor) -> tl.tensor:
-    """The value in the one lane that is chosen."""
-    return tl.sum(tl.where(chosen, values, 0))
+def _at(values: tl.tensor, moves: tl.tensor, move: tl.tensor) -> tl.tensor:
+    """The value in the lane of a move's task. The largest block has no registers for a gather."""
+    if values.shape[0] > 2048:
+        values = tl.where(moves == move, values, 0)
+    else:
+        values = tl.gather(values, tl.zeros([1], tl.int32) + task_of(move), 0)
+    return tl.sum(values)
 
 
 @triton.jit
@@ -122,7 +140,7 @@ def _admit(costs: Costs, agent: tl.tensor, price: tl.tensor, moves: tl.tensor) -
             taken = _load(costs, holder_of(move), costs.lanes)
             left = _paid(costs, move)
             closed |= moves == move
-            onward = _at(label, moves == move) - left + taken
+            onward = _at(label, moves, move) - left + taken
             better = (onward < label) & ~closed
             label, sources = tl.where(better, onward, label), tl.where(better, move, sources)
             move = _least(tl.where(closed, INF, label - price), moves)
@@ -132,34 +150,35 @@ def _admit(costs: Costs, agent: tl.tensor, price: tl.tensor, moves: tl.tensor) -
             move = _least(tl.where(closed & (change < 0), change, INF), moves)
         left_out = tl.where(move == NO_MOVE, agent, holder_of(move))
         if move != NO_MOVE:
-            reach = _at(label, moves == move)  # its distance too, if it is free: the price is 0
             if left_out != NOBODY:
-                saved = _paid(costs, move) - reach
-                reach -= _at(price, moves == move)
+                saved = _paid(costs, move) - _at(label, moves, move)
+            reach = _at(label, moves, move) - _at(price, moves, move)
             price = tl.where(closed & (label - reach < price), label - reach, price)
 
         while task_of(move) != NOBODY:
-            source = _at(sources, moves == move)
+            source = _at(sources, moves, move)
             moves = tl.where(moves == move, pack(task_of(move), holder_of(source)), moves)
             move = source
     return price, moves, left_out, saved
 
 
 @triton.jit
-def solve(costs: Costs, agents: tl.tensor, tasks: tl.tensor) -> tl.tensor:
-    """Each task's move in the best matching. `agents` and `tasks` say which lanes have one.
+def solve(
+    costs: Costs, agents: tl.tensor, placed: tl.tensor, price: tl.tensor, holders: tl.tensor
+) -> tl.tensor:
+    """Each task's move in the best matching, from a start in which some `agents` are `placed`.
 
     A lane with no task has price -inf, which puts it out of reach. An agent's *turn* is its lane,
     plus LATE if the last round left it out. A round is repeated only if it shed less than half as
     much as the one before, so that ends.
     """
-    lane = tl.arange(0, tasks.shape[0])
-    turns = tl.where(agents, lane, NEVER)
-    price, moves = tl.where(tasks, 0.0, -INF).to(tl.float64), pack(lane, NOBODY)
+    lane = tl.arange(0, agents.shape[0])
+    turns, moves = (
+        tl.where(agents, lane + tl.where(placed, NEXT_ROUND, 0), NEVER),
+        pack(lane, holders),
+    )
     shed_before, again = tl.full([], INF, tl.float64), True
     while again:
-        # Undone rather than made afresh, which would keep a copy of each in registers.
-        price, moves = tl.where(price > -INF, 0.0, price), pack(task_of(moves), NOBODY)
         shed, turn = tl.zeros([], tl.float64), tl.min(turns)
         while turn < NEXT_ROUND:
             agent = turn % LATE
@@ -171,4 +190,6 @@ def solve(costs: Costs, agents: tl.tensor, tasks: tl.tensor) -> tl.tensor:
         again, shed_before = (shed > 0) & (shed < 0.5 * shed_before), shed
         if again:
             again = shed > tl.max(tl.abs(_held(costs, moves))) * RETRY_RATIO
+        if again:  # undone rather than made afresh, which would keep a copy of each in registers
+            price, moves = tl.where(price > -INF, 0.0, price), pack(task_of(moves), NOBODY)
     return moves

@@ -12,6 +12,7 @@ from tkernels.ops.matching.kernels.augmenting_paths import (
     solve,
     task_of,
 )
+from tkernels.ops.matching.kernels.first_matching import are_good_prices, claim_nearest, survey
 from tkernels.ops.matching.kernels.problems import (
     UNMATCHED,
     Problems,
@@ -20,7 +21,7 @@ from tkernels.ops.matching.kernels.problems import (
     real_rows,
     row_range,
 )
-from tkernels.runtime.kernels import address, convert, program_index
+from tkernels.runtime.kernels import address, program_index
 from tkernels.runtime.layout import Strided
 
 MAX_SIDE = tl.constexpr(checks.MAX_SIDE)
@@ -29,25 +30,35 @@ OUTWEIGHS = tl.constexpr(hungarian_reference.OUTWEIGHS)
 
 
 @triton.jit
-def _largest_finite(
-    cost: Strided, problems: Problems, problem: tl.tensor, first: tl.tensor, end: tl.tensor,
-    col: tl.tensor, cols: tl.tensor,
-) -> tl.tensor:  # fmt: skip
-    """The largest magnitude among a problem's finite costs."""
-    DTYPE: tl.constexpr = tl.float64 if cost.ptr.dtype.element_ty == tl.float64 else tl.float32
-    largest = tl.zeros(col.shape, DTYPE)
-    for row in range(first, end):
-        real = cols & real_rows(problems, problem, row, end)
-        size = tl.abs(convert(tl.load(address(cost, problem, row, col), real, 0), DTYPE))
-        largest = tl.where((size > largest) & (size < INF), size, largest)
-    return tl.max(largest).to(tl.float64)
+def _match(
+    costs: Costs, agents: tl.tensor, tasks: tl.tensor, is_square: tl.tensor, GROUP: tl.constexpr
+) -> tl.tensor:
+    """Each task's move in the best matching.
+
+    If every task is sure to be taken, any first prices will do, and each task's least cost halves
+    the steps (Jonker and Volgenant's column reduction). Otherwise a free task's price must be 0.
+    """
+    price = tl.where(tasks, 0.0, -INF).to(tl.float64)
+    holders, placed = tl.full(tasks.shape, NOBODY, tl.int32), tl.zeros(tasks.shape, tl.int1)
+    is_priced, floor = False, tl.full([], -(2.0**1000), tl.float64)  # masked costs are read too
+    if is_square:
+        least, _, all_finite = survey(costs, agents, tasks)
+        is_priced = all_finite & are_good_prices(least, tasks)
+        price = tl.where(is_priced & tasks, least, price)
+    if not is_priced:
+        holders, placed, has_floor = claim_nearest(costs, agents, tasks, GROUP)
+        if has_floor:
+            largest = survey(costs, agents, tasks)[1]
+            floor = tl.where(largest == 0, 1.0, largest) * OUTWEIGHS
+    costs = Costs(costs.ptr, costs.agent_stride, costs.task_stride, costs.lanes, costs.scale, floor)
+    return solve(costs, agents, placed, price, holders)
 
 
 @triton.jit
 def hungarian_kernel(
     row_to_col_ptr: tl.tensor, col_to_row_ptr: tl.tensor, col_scores_ptr: tl.tensor,
     cost: Strided, problems: Problems, scale: tl.tensor, fewest_rows: tl.tensor,
-    BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr, GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Solves the problems that have from `fewest_rows` to BLOCK rows. BLOCK covers the columns."""
     problem = program_index(problems.n_cols)
@@ -61,20 +72,20 @@ def hungarian_kernel(
     lane = tl.arange(0, BLOCK)
     rows = real_rows(problems, problem, first + lane, end)
     cols = real_columns(problems, problem, lane)
-    tall = tl.sum(rows.to(tl.int32) - cols.to(tl.int32)) > 0  # then the columns are the agents
+    excess = tl.sum(rows.to(tl.int32) - cols.to(tl.int32))
+    tall = excess > 0  # then the columns are the agents
     agents, tasks = tl.where(tall, cols, rows), tl.where(tall, rows, cols)
     row_stride, col_stride = cost.rows[0].stride, cost.cols[0].stride
     task_stride = tl.where(tall, row_stride, col_stride)
-    largest = _largest_finite(cost, problems, problem, first, end, lane, cols) * tl.abs(scale)
     costs = Costs(
         address(cost, problem, first, 0),
         tl.where(tall, col_stride, row_stride),
         task_stride,
         tl.where(tasks, lane, 0) * task_stride,
         scale,
-        tl.where(largest == 0, 1.0, largest) * OUTWEIGHS,
+        None,
     )
-    moves = solve(costs, agents, tasks)
+    moves = _match(costs, agents, tasks, excess == 0, GROUP)
 
     task, holder = task_of(moves), holder_of(moves)  # `task` is `lane`, in the search's layout
     row_to_col_ptr += batch_row(problems, problem, first)

@@ -1,0 +1,85 @@
+"""Cheap starts for the search in `augmenting_paths.py`, which spare it many of its steps."""
+
+import triton
+import triton.language as tl
+
+from tkernels.ops.matching.kernels.augmenting_paths import INF, NOBODY, Costs
+from tkernels.runtime.kernels import convert
+
+PRICE_RANGE = tl.constexpr(2.0**24)
+"""First prices further apart than this would take too many digits from the small ones."""
+
+
+@triton.jit
+def _signed(costs: Costs, ptr: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Costs to minimise, unscaled and no wider than they need be; NaN where masked."""
+    DTYPE: tl.constexpr = tl.float64 if ptr.dtype.element_ty == tl.float64 else tl.float32
+    cost = convert(tl.load(ptr, mask, float("nan")), DTYPE)
+    return cost * tl.where(costs.scale < 0, -1.0, 1.0)
+
+
+@triton.jit
+def _count(real: tl.tensor) -> tl.tensor:
+    """Lanes up to the last that is real."""
+    return tl.max(tl.where(real, tl.arange(0, real.shape[0]) + 1, 0))
+
+
+@triton.jit
+def _afresh(x: tl.tensor) -> tl.tensor:
+    """`x`, without the layout of the tile that it came from, which would spread to its users."""
+    return tl.gather(x, tl.arange(0, x.shape[0]), 0)
+
+
+@triton.jit
+def survey(costs: Costs, agents: tl.tensor, tasks: tl.tensor) -> tl.tuple:
+    """Each task's least cost, the largest finite magnitude, and whether all are finite."""
+    least = tl.zeros(tasks.shape, _signed(costs, costs.ptr, False).dtype) + INF
+    largest, finite = tl.zeros_like(least), tl.full(tasks.shape, True, tl.int1)
+    lane = tl.arange(0, agents.shape[0])
+    agent = tl.min(tl.where(agents, lane, NOBODY))
+    while agent != NOBODY:
+        cost = _signed(costs, costs.ptr + (agent * costs.agent_stride + costs.lanes), tasks)
+        is_finite = tl.abs(cost) < INF
+        least, finite = tl.minimum(least, cost), finite & (is_finite | ~tasks)
+        largest = tl.where(is_finite, tl.maximum(largest, tl.abs(cost)), largest)
+        agent = tl.min(tl.where(agents & (lane > agent), lane, NOBODY))
+    scale = tl.abs(costs.scale)
+    return least * scale, tl.max(largest) * scale, tl.min(finite.to(tl.int32)) > 0
+
+
+@triton.jit
+def are_good_prices(least: tl.tensor, tasks: tl.tensor) -> tl.tensor:
+    sizes = tl.abs(least)
+    return tl.max(tl.where(tasks, sizes, 0)) <= tl.min(tl.where(tasks, sizes, INF)) * PRICE_RANGE
+
+
+@triton.jit
+def claim_nearest(
+    costs: Costs, agents: tl.tensor, tasks: tl.tensor, GROUP: tl.constexpr
+) -> tl.tuple:
+    """Every agent claims its cheapest task, GROUP at a time, and the first to claim one holds it.
+
+    Returns each task's holder, which agents hold a task, and whether a cost may be -inf. Masked
+    tasks before the last real one are read like any other, and claims on them come to nothing.
+    """
+    lane = tl.arange(0, tasks.shape[0])
+    holders, claimed = tl.full(lane.shape, NOBODY, tl.int32), tl.zeros_like(lane)
+    n_tasks, has_floor = _count(tasks), tl.zeros([GROUP], tl.int32)
+    for first in range(0, _count(agents), GROUP):
+        agent = first + tl.arange(0, GROUP)
+        real = tl.gather(agents.to(tl.int32), agent, 0)[:, None] != 0
+        rows = costs.ptr + (first + tl.arange(0, GROUP)[:, None]) * costs.agent_stride
+        best = tl.zeros([GROUP, 32], _signed(costs, costs.ptr, False).dtype) + INF
+        nearest = tl.full(best.shape, NOBODY, tl.int32)
+        for start in range(0, n_tasks, 32):
+            task = start + tl.arange(0, 32)[None, :]
+            cost = _signed(costs, rows + task * costs.task_stride, real & (task < n_tasks))
+            best, nearest = tl.minimum(best, cost), tl.where(cost < best, task, nearest)
+        least = tl.min(best, 1)
+        nearest = _afresh(tl.min(tl.where(best == least[:, None], nearest, NOBODY), 1))
+        has_floor |= (least == -INF).to(tl.int32)
+        claims = tl.where(nearest[:, None] == lane[None, :], agent[:, None], NOBODY)
+        holders = tl.minimum(holders, tl.min(claims, 0))
+        claimed = tl.where(lane >= first, tl.gather(nearest, lane % GROUP, 0), claimed)
+    holders = tl.where(tasks, _afresh(holders), NOBODY)
+    return holders, tl.gather(holders, claimed % lane.shape[0], 0) == lane, tl.max(has_floor) > 0
