@@ -58,4 +58,5 @@ def test_refuses_what_scipy_refuses(cost, maximize, error, message):
 
 def test_a_matrix_beyond_the_size_limit():
     cost = np.random.default_rng(0).random((3, 5000))
-    np.testing.assert_array_equal(linear_sum_assignment(cost), optimize.linear_sum_assignment(cost))
+    expected = scipy.optimize.linear_sum_assignment(cost)
+    np.testing.assert_array_equal(linear_sum_assignment(cost), expected)

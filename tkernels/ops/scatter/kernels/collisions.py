@@ -1,10 +1,12 @@
 """Atomic reduction of a tile, with colliding rows first combined in registers.
 
 Atomics on one address run one after another, so collisions set a scatter's speed. The host sees no
-values; each tile therefore samples its own indices, and only on finding a repeat does it
+values; each tile therefore compares a sample of its indices with the next two, and
 
-1. reduce all rows bound for the sample's commonest slot to one, and
-2. scan runs of equal neighbours, leaving the last row of each to stand for the run.
+1. if runs of equal neighbours are long, scans them, leaving the last row of each to stand for it;
+2. or, if a slot comes back after another, reduces all rows bound for the commonest slot to one.
+
+In a full slot most values cannot be the maximum or minimum, which a load shows without an atomic.
 """
 
 import triton
@@ -15,8 +17,17 @@ from tkernels.ops.scatter.kernels.slots import DROPPED, Slots, slot_of
 from tkernels.runtime.kernels import address
 from tkernels.runtime.layout import Strided
 
-SAMPLE = tl.constexpr(16)
-"""Enough that a slot which takes half of all rows is missed in fewer than 1 tile in 3,000."""
+SAMPLE = tl.constexpr(32)
+"""Rows compared with their neighbours: one for each lane, so that counting needs no barrier."""
+
+VOTERS = tl.constexpr(16)
+"""The first rows of a tile, whose commonest slot is taken for the hot one."""
+
+LONG_RUN, LONG_SCALAR_RUN = tl.constexpr(4), tl.constexpr(2)
+"""The mean length from which a scan repays itself, with vector atomics and without."""
+
+FULL_SLOT = tl.constexpr(8)
+"""The mean number of rows a slot from which a load before each atomic repays itself."""
 
 
 @triton.jit
@@ -72,14 +83,35 @@ def _atomic(ptr: tl.tensor, value: tl.tensor, mask: tl.tensor, REDUCE: tl.conste
 
 
 @triton.jit
+def _repeats(slots: Slots, first_row: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """How many sampled rows share a slot with the next row, and how many only with the second."""
+    row = first_row + tl.arange(0, SAMPLE) * ROWS // SAMPLE
+    slot = slot_of(slots, row, True)
+    returns = tl.where(slot == slot_of(slots, row + 2, True), 1 << 8, 0)
+    votes = tl.where(slot == slot_of(slots, row + 1, True), 1, returns)
+    counts = tl.sum(tl.where(slot != DROPPED, votes, 0))
+    return counts & 0xFF, counts >> 8
+
+
+@triton.jit
 def _most_frequent(slots: Slots, first_row: tl.tensor) -> tl.tensor:
     """The slot that occurs most often among the tile's first rows; DROPPED if none repeats."""
-    lane = tl.arange(0, SAMPLE)
+    lane = tl.arange(0, VOTERS)
     sample = slot_of(slots, first_row + lane, True)
     others = slot_of(slots, first_row + lane[:, None], True)
     count = tl.sum(((others == sample) & (sample != DROPPED)).to(tl.int32), 0)
-    vote = tl.max(count * SAMPLE + lane, 0)
-    return slot_of(slots, first_row + vote % SAMPLE, vote >= 2 * SAMPLE)
+    vote = tl.max(count * VOTERS + lane, 0)
+    return slot_of(slots, first_row + vote % VOTERS, vote >= 2 * VOTERS)
+
+
+@triton.jit
+def _without_losers(
+    ptr: tl.tensor, value: tl.tensor, mask: tl.tensor, REDUCE: tl.constexpr
+) -> tl.tensor:
+    """The identity for values that are beaten already. What a slot holds can only get better."""
+    held = tl.load(ptr, mask, volatile=True)
+    wins = value > held if REDUCE == "max" else value < held
+    return tl.where(wins, value, identity(REDUCE, value.dtype))
 
 
 @triton.jit
@@ -89,18 +121,26 @@ def accumulate(
 ) -> None:  # fmt: skip
     """Reduce `value` [ROWS, COLS] into `target` at `slot` [ROWS, 1]. Max and min take integers."""
     ROWS: tl.constexpr = value.shape[0]
-    tl.static_assert(ROWS >= SAMPLE)
-    pending = slot != DROPPED
-    hot = _most_frequent(slots, first_row)
-    if hot != DROPPED:
-        _atomic(
-            address(target, 0, hot, col), _reduce_rows(value, slot == hot, REDUCE), in_cols, REDUCE
-        )
-        pending &= slot != hot
+    tl.static_assert(ROWS >= VOTERS)
+    LONG: tl.constexpr = LONG_RUN if value.dtype == tl.float32 else LONG_SCALAR_RUN
+    ptr, pending = address(target, 0, slot, col), slot != DROPPED
+    continuing, returning = _repeats(slots, first_row, ROWS)
+    has_runs, has_hot = (SAMPLE - continuing) * LONG <= SAMPLE, returning > 0
+    if continuing == SAMPLE:  # perhaps a single run, and a reduction is cheaper than a scan
+        has_hot = slot_of(slots, first_row, True) == slot_of(slots, first_row + ROWS - 1, True)
+        has_runs = ~has_hot
 
+    if has_runs:
         lane = tl.arange(0, ROWS)[:, None]
-        continues = pending & (slot == slot_of(slots, first_row + lane - 1, lane > 0))
-        if tl.max(continues.to(tl.int32)) > 0:
-            value = _scan_runs(value, ~continues, REDUCE)
-            pending &= slot != slot_of(slots, first_row + lane + 1, lane < ROWS - 1)
-    _atomic(address(target, 0, slot, col), value, pending & in_cols, REDUCE)
+        starts = slot != slot_of(slots, first_row + lane - 1, lane > 0)
+        value = _scan_runs(value, starts, REDUCE)
+        pending &= slot != slot_of(slots, first_row + lane + 1, lane < ROWS - 1)
+    else:
+        if has_hot:
+            hot = _most_frequent(slots, first_row)
+            total = _reduce_rows(value, slot == hot, REDUCE)
+            _atomic(address(target, 0, hot, col), total, in_cols & (hot != DROPPED), REDUCE)
+            pending &= slot != hot
+        if REDUCE != "add" and slots.n_rows // FULL_SLOT >= slots.n_slots:
+            value = _without_losers(ptr, value, pending & in_cols, REDUCE)
+    _atomic(ptr, value, pending & in_cols, REDUCE)
