@@ -101,6 +101,10 @@ class Workload:
     quick: tuple[str, ...] = ()
     stubbed: bool = False
 
+    def within(self, **limits: float) -> "Workload":
+        """With these limits as well."""
+        return replace(self, limits={**self.limits, **limits})
+
     @property
     def operator(self) -> str:
         return self.name.partition("/")[0]

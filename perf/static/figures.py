@@ -38,7 +38,7 @@ class Work:
     sectors_read: int
     sectors_written: int
     atomics_issued: int
-    fewest_programs: int  # in one launch
+    main_programs: int  # of the launch that issues the most
     floor: int  # the sectors of the inputs and results
 
     def values(self) -> Values:

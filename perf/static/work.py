@@ -23,6 +23,6 @@ def count(workload: Workload) -> Work:
         sectors_read=sum(run.sectors_read for run in runs),
         sectors_written=sum(run.sectors_written for run in runs),
         atomics_issued=sum(run.atomics for run in runs),
-        fewest_programs=min(run.launch.programs for run in runs),
+        main_programs=max(runs, key=lambda run: run.instructions).launch.programs,
         floor=tensors.nbytes((inputs, result)) // SECTOR_BYTES,
     )

@@ -29,7 +29,7 @@ MATRIX = Goal(
 )
 RETINANET_ASSIGNMENT = Goal(
     "`assign_boxes`, RetinaNet, batch 8, padded",
-    (Speedup(20, _TORCHVISION), Speedup(3, (COMPILED,))),
+    (Speedup(50, _TORCHVISION), Speedup(5, (COMPILED,))),
 )
 LISTS_ASSIGNMENT = Goal(
     "`assign_boxes`, RetinaNet, batch 8, from lists", (Speedup(20, _TORCHVISION, "wall"),)
@@ -196,10 +196,12 @@ def _from_lists(case: str, detector: Detector, images: int, own_anchors: bool) -
 
 def _assignments() -> Iterator[Workload]:
     retinanet = assignment("retinanet", RETINANET, scenes.counts(8))
+    retinanet = retinanet.within(issued=7.45e6, sectors_read=1.875e6)
     yield replace(retinanet, goal=RETINANET_ASSIGNMENT, quick=GPU)
     lists = _from_lists("retinanet", RETINANET, 8, own_anchors=True)
     yield replace(lists, goal=LISTS_ASSIGNMENT, quick=GPU)
-    yield replace(assignment("ssd300", SSD300, scenes.counts(32)), goal=SSD_ASSIGNMENT, quick=BOTH)
+    ssd300 = assignment("ssd300", SSD300, scenes.counts(32)).within(issued=3.42e6)
+    yield replace(ssd300, goal=SSD_ASSIGNMENT, quick=BOTH)
     yield assignment("rpn", RPN, scenes.counts(8))
     yield assignment("roi-heads", ROI_HEADS, scenes.counts(8))
     paddle = SSD300._replace(rule=(0.5, 0.5, "bipartite"))
@@ -207,10 +209,9 @@ def _assignments() -> Iterator[Workload]:
     for images in (8, 64):
         yield replace(_from_lists("ssd300", SSD300, images, own_anchors=False), size=images)
     shuffled = RETINANET._replace(anchors=lambda: scenes.shuffled(RETINANET.anchors()))
-    yield assignment("retinanet-shuffled", shuffled, scenes.counts(8))
-    crowd = _among_random_anchors(500_000)
-    limits, sample = {**crowd.limits, "scratch_bytes": 32e6}, _among_random_anchors(4096).inputs
-    yield replace(crowd, limits=limits, sample=sample, judged_by_cpu_path=True)
+    yield assignment("retinanet-shuffled", shuffled, scenes.counts(8)).within(issued=37.1e6)
+    crowd = _among_random_anchors(500_000).within(scratch_bytes=32e6, issued=19.0e6)
+    yield replace(crowd, sample=_among_random_anchors(4096).inputs, judged_by_cpu_path=True)
     for count in (1, 8, 64, 512):
         one_image = assignment("retinanet-boxes", RETINANET, (count,))
         yield replace(one_image, size=count, quick=GPU, judged_by_cpu_path=count > 64)
@@ -264,7 +265,8 @@ def _suppressions() -> Iterator[Workload]:
         sample = functools.partial(_detections, 1, 20_000) if count > 20_000 else None
         inputs = functools.partial(_detections, 1, count)
         yield _nms("one-image", inputs, size=count, sample=sample, quick=quick)
-    yield _nms("80-classes", functools.partial(_around_objects, 40, 5000, 80))
-    yield _nms("one-class", functools.partial(_around_objects, 400, 5000, 1))
-    yield _nms("few-kept", functools.partial(_detections, 1, 100_000), 300)
+    many_classes = _nms("80-classes", functools.partial(_around_objects, 40, 5000, 80))
+    yield many_classes.within(issued=2.55e6, path=19_000)
+    yield _nms("one-class", functools.partial(_around_objects, 400, 5000, 1)).within(issued=8.27e6)
+    yield _nms("few-kept", functools.partial(_detections, 1, 100_000), 300).within(launches=16)
     yield _nms("few-objects", functools.partial(_around_objects, 40, 100_000, 1), 300)

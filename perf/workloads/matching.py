@@ -40,7 +40,7 @@ def workloads() -> Iterator[Workload]:
 
 def _greedies() -> Iterator[Workload]:
     ssd300 = functools.partial(_overlaps, SSD300, scenes.counts(32))
-    yield _greedy("ssd300", ssd300, goal=GREEDY, quick=GPU)
+    yield _greedy("ssd300", ssd300, goal=GREEDY, quick=GPU).within(issued=2.43e6)
     equal, fewer = (functools.partial(_square, torch.ones, side) for side in (1000, 300))
     yield _greedy("all-equal", equal, sample=fewer, quick=GPU)
     for side in (16, 64, 256, 1024, 4096):
@@ -144,7 +144,8 @@ def _optimals() -> Iterator[Workload]:
         lengths = scenes.counts(problems) if problems > 1 else (40,)
         quick = BOTH if problems <= 48 else GPU
         yield _optimal("detr-batch", 300, lengths, size=problems, goal=goal, quick=quick)
-    yield _optimal("detr-boxes", 300, scenes.counts(8), _box_costs)
-    yield _optimal("crowd-boxes", 300, (250,), _box_costs)
+    yield _optimal("detr-boxes", 300, scenes.counts(8), _box_costs).within(path=4073)
+    yield _optimal("crowd-boxes", 300, (250,), _box_costs).within(path=273e3)
     for side in (16, 128, 1024):
-        yield _optimal("one-square", side, (side,), size=side, quick=GPU)
+        square = _optimal("one-square", side, (side,), size=side, quick=GPU)
+        yield square.within(path=2.74e6) if side == 1024 else square

@@ -118,7 +118,7 @@ def _sums() -> Iterator[Workload]:
             yield replace(plain, goal=UNIFORM)
         else:
             combined = {"atomics" if pattern == "sorted" else "hot_atomics": 1 / 8}
-            yield replace(plain, goal=COLLIDING, index=index, limits={**plain.limits, **combined})
+            yield replace(plain, goal=COLLIDING, index=index).within(**combined)
     for width in (3, 129):
         yield summed(f"uniform-{width}", _uniform, SLOTS, width, torch.float32)
     yield summed("uniform-512", functools.partial(_uniform, ROWS // 4), SLOTS, 512, torch.float32)
@@ -229,6 +229,19 @@ def _power_law(rows: int, slots: int) -> Tensor:
     return torch.randperm(slots)[(slots ** torch.rand(rows)).long() - 1]
 
 
+_GRAPH_LIMITS: dict[str, dict[str, float]] = {
+    "scatter/citations": {"issued": 476e3},
+    "scatter/power-law": {"issued": 1.32e6},
+    "scatter/power-law-sorted": {"issued": 2.41e6, "atomics_issued": 74.8e3},
+    "scatter_max/power-law": {"issued": 3.39e6},
+    "scatter_max/power-law-sorted": {"issued": 4.71e6, "atomics_issued": 167e3},
+    "scatter_max/degree-64": {"issued": 7.35e6, "atomics_issued": 1.02e6},
+    "scatter_softmax/citations": {"issued": 723e3, "main_programs": 132},
+    "scatter_softmax/power-law": {"issued": 1.47e6},
+    "scatter_softmax/power-law-sorted": {"issued": 1.69e6},
+}
+
+
 def _graphs() -> Iterator[Workload]:
     """Small enough that their work is counted whole."""
     graphs: dict[str, tuple[Callable[[], Tensor], int]] = {
@@ -244,7 +257,7 @@ def _graphs() -> Iterator[Workload]:
             reduced("max", case, index, slots, 64, backward=False),
             reduced("softmax", case, index, slots, 8, backward=False),
         ):
-            yield replace(each, sample=each.inputs)
+            yield replace(each, sample=each.inputs).within(**_GRAPH_LIMITS.get(each.name, {}))
 
 
 def _slices_of(

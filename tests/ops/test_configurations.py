@@ -75,7 +75,8 @@ def assign(config, number):
 
 
 def augment(config, number):
-    return tkernels.linear_assignment, tie_heavy(2, 20, 300) + torch.arange(300) // 8
+    """Without ties, which SciPy settles differently."""
+    return tkernels.linear_assignment, torch.rand(2, 20, 300) * 4 + torch.arange(300) // 8
 
 
 def scatter_tile(config, number):
@@ -151,6 +152,15 @@ def test_the_result_is_the_same(kernels, space, number, config):
         torch.testing.assert_close(actual, expected)  # gradients and softmax round differently
     else:
         assert_equal(actual, expected)
+
+
+@pytest.mark.sweep
+def test_equal_optima_are_settled_alike(kernels):
+    cost, results = tie_heavy(2, 20, 300) + torch.arange(300) // 8, []
+    for number, config in enumerate(catalog.spaces()["augment"].candidates()):
+        with kernels.using(number, augment=config):
+            results.append(kernels(tkernels.linear_assignment, cost))
+    assert_equal(results[1:], results[:-1])
 
 
 @pytest.mark.sweep

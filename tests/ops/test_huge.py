@@ -1,4 +1,4 @@
-"""Beyond 2^31 elements without the memory: only the last programs run, and they read zeros.
+"""Beyond 2^31 elements without the memory: only a few programs run, and they read zeros.
 
 The sizes are below 2^32, so an offset that was worked out in 32 bits comes out negative.
 """
@@ -45,9 +45,9 @@ class Nowhere:
         pass
 
 
-class LastPrograms:
+class OuterPrograms:
     def run(self, programs, run_program):
-        for program in {programs * 9 // 10, programs - 1}:
+        for program in {0, programs * 9 // 10, programs - 1}:
             run_program(program)
 
     def pause(self):
@@ -93,7 +93,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_the_last_programs_stay_in_bounds(name):
+def test_the_outer_programs_stay_in_bounds(name):
     fn, *inputs = CALLS[name]
     with tkernels.testing.record(compile=False) as launches:
         outputs(fn, tuple(inputs))
@@ -101,7 +101,7 @@ def test_the_last_programs_stay_in_bounds(name):
     for plan in launches.plans:
         memory = Nowhere(plan)
         for launch in plan.launches:
-            interpreter._Run(launch, memory, LastPrograms()).start()
+            interpreter._Run(launch, memory, OuterPrograms()).start()
         assert memory.furthest >= 2**31
 
 

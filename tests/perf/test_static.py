@@ -118,6 +118,22 @@ def test_a_scatter_that_combines_nothing_is_beyond_its_limit():
     assert list(faults) == ["atomics is 1.0, and the limit is 0.125"]
 
 
+def test_assignment_that_skips_no_tile_is_beyond_its_limit():
+    ordered, shuffled = (DECLARED[f"assign_boxes/retinanet{x}:float32"] for x in ("", "-shuffled"))
+    figures = Recording(dataclasses.replace(ordered, inputs=shuffled.inputs)).figures()
+    (fault,) = budgets.beyond_limits(figures.values(), ordered.limits)
+    assert fault.startswith("issued is ")
+    assert any(
+        "issued" in x for x in budgets.beyond_budget(figures, KNOWN[0].workloads[ordered.key])
+    )
+
+
+def test_whatever_depends_on_data_is_counted():
+    for each in KNOWN:
+        for key, figures in each.workloads.items():
+            assert figures.work or figures.bound != "depends on data", key
+
+
 @pytest.mark.parametrize(("factor", "fails"), [(0.9, False), (1.04, False), (1.06, True)])
 @pytest.mark.parametrize("name", ["registers", "code"])
 def test_the_leeway_is_five_percent_for_each_kernel(name, factor, fails):

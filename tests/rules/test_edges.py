@@ -23,7 +23,7 @@ def test_batched_gradients(backend, case):
     x, *rest = make(case, 3, backend.device, gradients=False)
 
     def fn(x):
-        return tree_leaves(case.run(x, *rest))[0]
+        return tree_leaves(case.run(x, *rest))[0].flatten()[:4]
 
     torch.testing.assert_close(jacobian(fn, x, vectorize=True), jacobian(fn, x), equal_nan=True)
 

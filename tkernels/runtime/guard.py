@@ -4,9 +4,7 @@ torch answers that only through private names. If one has gone, every call is di
 """
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,12 +12,7 @@ from torch.autograd import forward_ad
 
 DISPATCHER, AUTOGRAD, DIRECT = range(3)
 
-_T = TypeVar("_T")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_DIFFERENTIATION_KEYS = (
-    "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "FuncTorchGradWrapper",
-    "AutogradCPU", "ADInplaceOrView", "PythonTLSSnapshot",
-)  # fmt: skip
 
 _functorch: Callable[[], bool]
 try:
@@ -57,18 +50,6 @@ def route(tensors: Iterable[Any]) -> int:
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation may be active."""
     return _functorch() or forward_ad._current_level >= 0
-
-
-def differentiate(fn: Callable[[], _T]) -> _T:
-    """Run `fn`, which uses `torch.func`, below the dispatcher, where the keys for that are off."""
-    with ExitStack() as stack:
-        try:
-            for name in _DIFFERENTIATION_KEYS:
-                key = torch._C._dispatch_key_parse(name)
-                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
-        except (AttributeError, TypeError):  # a new thread has them all on
-            return stack.enter_context(ThreadPoolExecutor(1)).submit(fn).result()
-        return fn()
 
 
 def are_plain(tensors: Iterable[object]) -> bool:

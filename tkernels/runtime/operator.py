@@ -138,16 +138,13 @@ class Operator:
 
     def _run_reference(self, results: list[Result], args: Arguments) -> Any:
         """Run the reference, and give its results the layout that the check promised."""
-
-        def as_promised(x: Tensor, result: Result) -> Tensor:
-            is_own = getattr(x, "_base", x) is None  # not a view
-            fits = x.stride() == dense_strides(result.shape, result.order)
-            return x if is_own and fits else result.empty().copy_(x)
-
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            output = self._reference(*args)
-            tensors = () if output is None else output if isinstance(output, tuple) else (output,)
-            return as_output([as_promised(*pair) for pair in zip(tensors, results, strict=True)])
+        if torch.is_autocast_enabled("cpu") or guard.wants_gradient(args[: self._n_tensors]):
+            with torch.no_grad(), torch.autocast("cpu", enabled=False):
+                return self._run_reference(results, args)
+        output = self._reference(*args)
+        if isinstance(output, tuple):
+            return tuple(map(_as_promised, output, results))
+        return None if output is None else _as_promised(output, results[0])
 
     def _each_in_batch(
         self, info: Any, dims: Sequence[int | None], *args: Any
@@ -163,6 +160,12 @@ class Operator:
         if guard.are_plain(args[: self._n_tensors]) and mode.current().stand_in(_META):
             return self._run(*args)
         return as_output([result.empty() for result in self._check(*args)])
+
+
+def _as_promised(x: Tensor, result: Result) -> Tensor:
+    is_own = getattr(x, "_base", x) is None  # not a view
+    fits = x.stride() == dense_strides(result.shape, result.order)
+    return x if is_own and fits else result.empty().copy_(x)
 
 
 def exportable(cls: type[_T]) -> type[_T]:

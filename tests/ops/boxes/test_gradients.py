@@ -5,6 +5,7 @@ import torch
 from torchvision import ops
 
 import tkernels
+from tests.ops.boxes.definition import overlap
 from tests.ops.boxes.test_overlap import MODES, TORCHVISION
 from tests.support import assert_equal, boxes
 
@@ -104,16 +105,13 @@ def test_only_the_wanted_gradient(backend, aligned):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_degenerate_boxes_have_the_same_finite_gradients_everywhere(kernels, mode):
-    from tkernels.ops.boxes import reference
-
+def test_degenerate_boxes_have_the_same_finite_gradients_everywhere(backend, mode):
     a = torch.tensor([[5.0, 5, 5, 5], [0, 4, 4, 0], [1, 2, 7, 9], [0, 3, 6, 3], [9, 9, 2, 2]])
     ours = functools.partial(tkernels.box_iou, mode=mode, aligned=True)
     pairs = a.repeat(5, 1), a.repeat_interleave(5, 0)
-    results = kernels(differentiate, ours, *pairs)
+    results = backend(differentiate, ours, *pairs)
     assert all(each.isfinite().all() for each in results)
-    definition = lambda a, b: reference.box_iou(a, b, None, 1e-7, "xyxy", mode, "aligned", None)  # noqa: E731
-    torch.testing.assert_close(results, differentiate(definition, *pairs))
+    torch.testing.assert_close(results, differentiate(lambda a, b: overlap(a, b, mode), *pairs))
 
 
 @pytest.mark.may_launch_nothing

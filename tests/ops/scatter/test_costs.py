@@ -92,7 +92,7 @@ def test_aligned_rows_use_unfenced_vector_reductions(shape, dtype):
 
 def test_scalar_atomics_give_neighbouring_columns_to_neighbouring_lanes():
     ttgir = accumulation(scatter_max, (ROWS, 4)).asm["ttgir"]
-    (layout,) = re.findall(r"tensor<256x4x!tt.ptr<i64>, (#\w+)>, tensor<256x4xi64", ttgir)
+    (layout,) = re.findall(r"tensor<128x4x!tt.ptr<i64>, (#\w+)>, tensor<128x4xi64", ttgir)
     assert f"{layout} = #ttg.blocked<{{sizePerThread = [1, 1], threadsPerWarp = [8, 4]" in ttgir
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tkernels.ops.boxes import autograd, checks, nms_reference, reference
+from tkernels.ops.boxes import autograd, checks, gradient_reference, nms_reference, reference
 from tkernels.runtime.autograd import refused
 from tkernels.runtime.checks import at_least, option, real, threshold
 from tkernels.runtime.operator import Operator, exportable
@@ -22,7 +22,7 @@ _PAIRS = "Tensor boxes1, Tensor boxes2, Scalar? offset, Scalar eps, str fmt, str
 _BOX_IOU_BACKWARD = Operator(
     f"box_iou_backward(Tensor grad, {_PAIRS}, bool first, bool second) -> (Tensor, Tensor)",
     check=checks.box_iou_backward,
-    reference=reference.box_iou_backward,
+    reference=gradient_reference.box_iou_backward,
     launch=lambda: _launches().box_iou_backward,
     gradient=refused("box_iou: second derivatives are not supported"),
 )

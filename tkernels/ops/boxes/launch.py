@@ -201,7 +201,8 @@ def nms(
     unsorted = corners, call.row_vectors(labels, batch, may_be_constant=False)
     call.launch(
         sorted_boxes.reorder_kernel, images * chunks, warps,
-        (ordered, out, *unsorted, measure_of(call, dtype, fmt), in_chunks, divisor(chunks)), longest,
+        (ordered, out, *unsorted, measure_of(call, dtype, fmt), in_chunks, divisor(chunks)),
+        longest,
     )  # fmt: skip
 
     call.key.append(must_touch := iou_threshold >= 0)
@@ -217,7 +218,8 @@ def nms(
         rivals = own_words + cdiv(min(start, out.max_out), _WORD)
         call.launch(
             nms_kernels.compare_kernel, images * rivals * tiles, compare["num_warps"],
-            (ordered, out, chunk, rule, own_words, divisor(tiles), divisor(rivals)), compare["COLS"],
+            (ordered, out, chunk, rule, own_words, divisor(tiles), divisor(rivals)),
+            compare["COLS"],
         )  # fmt: skip
         return chunk
 

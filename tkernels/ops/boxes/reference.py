@@ -1,101 +1,140 @@
-"""Box overlap in plain torch: the CPU path and the definition. It is differentiable as written."""
+"""Box overlap in plain torch: the CPU path and the definition."""
 
+import itertools
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tkernels.runtime import dtypes, guard
+from tkernels.runtime import checks, dtypes
 
-NEGLIGIBLE = {torch.float32: 2.0**-103, torch.float64: 2.0**-970}
-"""No gradient passes through a smaller denominator, whose inverse would soon overflow."""
+ASPECT_WEIGHT = 4 / math.pi**2
+
+_TILE = 2**16  # pairs at a time, so that temporaries stay in cache
+_TILE_COLS = 2**14
+
+
+class Boxes(NamedTuple):
+    """Corners as `[2, ...]`, x then y. Contiguous coordinates let the work on pairs vectorise."""
+
+    low: Tensor
+    high: Tensor
+    area: Tensor
+
+    def part(self, *index: slice | None) -> "Boxes":
+        at = (..., *index)
+        return Boxes(self.low[at], self.high[at], self.area[at])
+
+
+class Measure(NamedTuple):
+    """What to compute. `kernels/measures.py` does the same operations in the same order."""
+
+    mode: str
+    offset: float | None
+    eps: float
+    is_loss: bool  # 1 - the measure, with `eps` in every denominator
+
+    def lengths(self, low: Tensor, high: Tensor) -> Tensor:
+        return high - low if self.offset is None else (high - low).add_(self.offset)
+
+    def denominator(self, area: Tensor) -> Tensor:
+        return area + self.eps if self.is_loss else area
+
+    def common_sides(self, a: Boxes, b: Boxes) -> Tensor:
+        return self.lengths(a.low.maximum(b.low), a.high.minimum(b.high)).relu_()
+
+    def hull_sides(self, a: Boxes, b: Boxes) -> Tensor:
+        """Of the smallest box around both."""
+        return self.lengths(a.low.minimum(b.low), a.high.maximum(b.high)).relu_()
+
+    def angle(self, boxes: Boxes) -> Tensor:
+        """atan(width / height), signs and all. It is 0 for a point."""
+        width, height = self.lengths(boxes.low, boxes.high).unbind()
+        return torch.atan2(torch.where(height < 0, -width, width), height.abs())
+
+    def as_corners(self, fmt: str, *pair: Tensor) -> Iterator[Boxes]:
+        """Both operands, with one rank and the dtype to compute in."""
+        dtype, rank = dtypes.working_float(*(x.dtype for x in pair)), max(x.ndim for x in pair)
+        for boxes in pair:
+            coordinates = boxes[(None,) * (rank - boxes.ndim)].movedim(-1, 0).to(dtype).contiguous()
+            low, high = coordinates.chunk(2)
+            if fmt == "xywh":
+                high = low + high
+            elif fmt == "cxcywh":
+                low, high = low - 0.5 * high, low + 0.5 * high
+            yield Boxes(low, high, area_of(self.lengths(low, high).relu_()))
 
 
 def box_iou(
     boxes1: Tensor, boxes2: Tensor, offset: float | None, eps: float,
-    fmt: str, mode: str, pairing: str, out_dtype: torch.dtype | None, negligible: float = 0,
+    fmt: str, mode: str, pairing: str, out_dtype: torch.dtype | None,
 ) -> Tensor:  # fmt: skip
-    """A denominator no larger than `negligible` counts as 0."""
-    dtype = dtypes.working_float(boxes1.dtype, boxes2.dtype)
+    measure = Measure(mode, offset, eps, pairing == "loss")
+    a, b = measure.as_corners(fmt, boxes1, boxes2)
     if pairing == "pairwise":
-        boxes1, boxes2 = boxes1.unsqueeze(-2), boxes2.unsqueeze(-3)
-    a, b = _corners(boxes1.to(dtype), fmt), _corners(boxes2.to(dtype), fmt)
-    value = _overlap(a, b, offset, eps, mode, pairing == "loss", negligible)
-    return (1 - value if pairing == "loss" else value).to(out_dtype or dtype)
+        return matrix(a, b, measure, out_dtype)
+    return _overlap(a, b, measure).to(out_dtype or a.area.dtype)
 
 
-def box_iou_backward(
-    grad: Tensor, boxes1: Tensor, boxes2: Tensor, offset: float | None, eps: float,
-    fmt: str, mode: str, pairing: str, first: bool, second: bool,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Autograd's own gradient of the definition, and an empty tensor where none is wanted."""
-    dtype = dtypes.working_float(boxes1.dtype, boxes2.dtype)
+def matrix(a: Boxes, b: Boxes, measure: Measure, out_dtype: torch.dtype | None = None) -> Tensor:
+    batch = checks.broadcast("", "", a.area.shape[:-1], b.area.shape[:-1])
+    out = a.area.new_empty((*batch, a.area.shape[-1], b.area.shape[-1]), dtype=out_dtype)
+    for rows, cols in tiles(out.shape):
+        out[..., rows, cols] = _overlap(a.part(rows, None), b.part(None, cols), measure)
+    return out
 
-    def forward(a: Tensor, b: Tensor) -> Tensor:
-        return box_iou(a, b, offset, eps, fmt, mode, pairing, None, NEGLIGIBLE[dtype])
 
-    grad1, grad2 = guard.differentiate(
-        lambda: torch.func.vjp(forward, boxes1.to(dtype), boxes2.to(dtype))[1](grad.to(dtype))
+def tiles(shape: torch.Size) -> Iterator[tuple[slice, ...]]:
+    """Rows and columns that cover a batch of matrices."""
+    *batch, n_rows, n_cols = shape
+    width = math.ceil(n_cols / math.ceil(n_cols / _TILE_COLS)) if n_cols else 1
+    height = math.ceil(_TILE / (width * math.prod(batch) or 1))
+    return itertools.product(
+        [slice(row, row + height) for row in range(0, n_rows, height)],
+        [slice(col, col + width) for col in range(0, n_cols, width)],
     )
-    return grad1 if first else grad1.new_empty(0), grad2 if second else grad2.new_empty(0)
 
 
-def _corners(boxes: Tensor, fmt: str) -> tuple[Tensor, ...]:
-    # Contiguous coordinates let the N x M operations that follow vectorise.
-    x, y, u, v = boxes.movedim(-1, 0).contiguous()
-    if fmt == "xywh":
-        return x, y, x + u, y + v
-    if fmt == "cxcywh":
-        return x - 0.5 * u, y - 0.5 * v, x + 0.5 * u, y + 0.5 * v
-    return x, y, u, v
+def area_of(sides: Tensor) -> Tensor:
+    return torch.mul(*sides.unbind())
 
 
-def _overlap(
-    a: tuple[Tensor, ...], b: tuple[Tensor, ...], offset: float | None, eps: float,
-    mode: str, is_loss: bool, negligible: float,
-) -> Tensor:  # fmt: skip
-    def ratio(x: Tensor, y: Tensor) -> Tensor:
-        """x / y, or 0 where y is 0. A NaN in `x` stays."""
-        return x / torch.where(y.abs() <= negligible if negligible else y == 0, math.inf, y)
+def squared_norm(vectors: Tensor) -> Tensor:
+    return torch.add(*(vectors * vectors).unbind())
 
-    def share(part: Tensor, whole: Tensor) -> Tensor:
-        return ratio(part, whole + eps if is_loss else whole)
 
-    def lengths(x1: Tensor, y1: Tensor, x2: Tensor, y2: Tensor) -> tuple[Tensor, Tensor]:
-        width, height = x2 - x1, y2 - y1
-        return (width, height) if offset is None else (width + offset, height + offset)
+def centre_gap(a: Boxes, b: Boxes) -> Tensor:
+    return (a.low + a.high) * 0.5 - (b.low + b.high) * 0.5
 
-    def sides(*corners: Tensor) -> tuple[Tensor, Tensor]:
-        width, height = lengths(*corners)
-        return width.relu(), height.relu()  # not clamp, whose gradient at 0 varies by version
 
-    high, low = torch.maximum, torch.minimum
-    area_a, area_b = torch.mul(*sides(*a)), torch.mul(*sides(*b))
-    common = torch.mul(*sides(high(a[0], b[0]), high(a[1], b[1]), low(a[2], b[2]), low(a[3], b[3])))
-    if mode == "iof":
-        return share(common, area_a)
-    union = area_a + area_b - common
-    iou = share(common, union)
-    if mode == "iou":
-        return iou
+def _share(part: Tensor, whole: Tensor) -> Tensor:
+    """part / whole, or 0 where `part` is. A sum is the fastest way to look for a NaN."""
+    quotient = part / whole
+    return quotient.masked_fill_(part == 0, 0) if math.isnan(quotient.sum()) else quotient
 
-    width, height = sides(low(a[0], b[0]), low(a[1], b[1]), high(a[2], b[2]), high(a[3], b[3]))
+
+def ratio(a: Tensor, b: Tensor) -> Tensor:
+    """a / b, or 0 where b is 0."""
+    quotient = a / b
+    if math.isfinite(quotient.sum()):
+        return quotient
+    return quotient.masked_fill_((a == 0) | (b == 0), 0)
+
+
+def _overlap(a: Boxes, b: Boxes, measure: Measure) -> Tensor:
+    """Between boxes whose fields broadcast against each other."""
+    mode, common = measure.mode, area_of(measure.common_sides(a, b))
+    whole = a.area if mode == "iof" else (a.area + b.area).sub_(common)
+    value = iou = _share(common, measure.denominator(whole))
     if mode == "giou":
-        hull = width * height
-        return iou - share(hull - union, hull)
-    dx = (a[0] + a[2]) * 0.5 - (b[0] + b[2]) * 0.5
-    dy = (a[1] + a[3]) * 0.5 - (b[1] + b[3]) * 0.5
-    diou = iou - ratio(dx * dx + dy * dy, width * width + height * height + eps)
-    if mode == "diou":
-        return diou
-
-    turn = _angle(*lengths(*a), negligible) - _angle(*lengths(*b), negligible)
-    aspect = 4 / math.pi**2 * (turn * turn)
-    return diou - ratio(aspect, 1 - iou + aspect + eps).detach() * aspect
-
-
-def _angle(width: Tensor, height: Tensor, negligible: float) -> Tensor:
-    """atan(width / height), or 0 for a point. A box that is all but a point has no gradient."""
-    sign, point = torch.where(height < 0, -1, 1), width * width + height * height <= negligible
-    angle = torch.atan2(torch.where(point, 0, width * sign), torch.where(point, 1, height * sign))
-    return torch.where(point, torch.atan2(width * sign, height.abs()).detach(), angle)
+        hull = area_of(measure.hull_sides(a, b))
+        value = iou - _share(hull - whole, measure.denominator(hull))
+    elif mode in ("diou", "ciou"):
+        diagonal = squared_norm(measure.hull_sides(a, b)).add_(measure.eps)
+        value = iou - ratio(squared_norm(centre_gap(a, b)), diagonal)
+    if mode == "ciou":
+        aspect = ASPECT_WEIGHT * (measure.angle(a) - measure.angle(b)).square_()
+        value -= ratio(aspect, 1 - iou + aspect + measure.eps) * aspect
+    return 1 - value if measure.is_loss else value

@@ -26,8 +26,8 @@ def binary(
     op: str, out_dtype: torch.dtype | None,
 ) -> list[Result]:  # fmt: skip
     """An operand that is None stands for `number`."""
-    promoted = _promoted if is_dynamo_compiling() else _promoted_before
-    fn, dtype = promoted(op, definitions.operands(a, b, number), type(alpha))
+    by_dtypes = promoted if is_dynamo_compiling() else _promoted_before
+    fn, dtype = by_dtypes(op, definitions.operands(a, b, number), type(alpha))
     if a is not None and (a.is_nested or a.layout is not torch.strided):
         checks.tensor(fn, "a", a, ALL)
     if b is not None and (b.is_nested or b.layout is not torch.strided):
@@ -37,7 +37,7 @@ def binary(
     return [_result(fn, b if a is None else a, a if b is None else b, dtype)]  # type: ignore[arg-type]
 
 
-def _promoted(op: str, operands: Operands, alpha_type: type) -> tuple[str, torch.dtype]:
+def promoted(op: str, operands: Operands, alpha_type: type) -> tuple[str, torch.dtype]:
     """All that depends on dtypes alone. Returns the name for messages, and the result's dtype."""
     fn, (a_kind, _, b_kind, _, default) = public_name(op), operands
     a, b = definitions.dtype_of(a_kind, default), definitions.dtype_of(b_kind, default)
@@ -58,7 +58,7 @@ def _promoted(op: str, operands: Operands, alpha_type: type) -> tuple[str, torch
     return fn, types.result
 
 
-_promoted_before = functools.cache(_promoted)  # which torch.compile would warn of
+_promoted_before = functools.cache(promoted)  # which torch.compile would warn of
 
 
 def binary_out(

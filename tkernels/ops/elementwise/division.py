@@ -4,6 +4,7 @@ On the CPU its remainders are NaN where the quotient overflows. Compiled, it flo
 quotient, so that 1.0 // 0.1 is 10 and 1e10 % 3 can be 256.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -20,6 +21,8 @@ def _with_integers(floats: Division, integers: Division, odd: bool) -> Division:
     def divide(a: Tensor, b: Tensor) -> Tensor:
         if a.is_floating_point():
             return floats(a, b)
+        if not is_compiling() and b.numel() and b.min().item() > 0:
+            return integers(a, b)
         special = (b == 0) | (b == -1) if b.is_signed() else b == 0
         return torch.where(special, a * b if odd else 0, integers(a, torch.where(special, 1, b)))
 
@@ -43,15 +46,22 @@ def _crosses_zero(rest: Tensor, b: Tensor) -> Tensor:
     return (rest != 0) & ((rest < 0) != (b < 0))
 
 
+def _surely_no_nan(x: Tensor) -> bool:
+    """A sum is the fastest way to look for one."""
+    return not math.isnan(x.detach().sum())
+
+
 def _fmod(a: Tensor, b: Tensor) -> Tensor:
     rest = torch.fmod(a, b)
-    if is_compiling() or not rest.isnan().any():
+    if is_compiling() or _surely_no_nan(rest):
         return rest
     with np.errstate(invalid="ignore"):
         return torch.as_tensor(np.fmod(a.numpy(force=True), b.numpy(force=True)), device=a.device)
 
 
 def _remainder(a: Tensor, b: Tensor) -> Tensor:
+    if not is_compiling() and _surely_no_nan(rest := torch.remainder(a, b)):
+        return rest
     rest = _fmod(a, b)
     return torch.where(_crosses_zero(rest, b), rest + b, rest)
 

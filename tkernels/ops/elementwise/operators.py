@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from tkernels.ops.elementwise import autograd, checks, definitions, dense, reference
+from tkernels.ops.elementwise import autograd, checks, definitions, dense, on_cpu, reference
 from tkernels.runtime import checks as shared_checks
 from tkernels.runtime import guard
 from tkernels.runtime.guard import DIRECT, route
@@ -94,6 +94,8 @@ def apply(
     # The operator would come to the same, in a tenth more time.
     if not is_dynamo_compiling() and route((a, b)) == DIRECT:
         result = dense.run(operator, a, b, number, alpha, op, out_dtype)
+        if result is None:
+            result = on_cpu.run(a, b, number, alpha, op, out_dtype)
         if result is not None:
             return result
     if is_compiling():
@@ -116,7 +118,8 @@ def _into(out: Tensor, args: tuple[Any, ...], out_dtype: torch.dtype | None) -> 
     if out.numel() == 0:  # torch's idiom for "allocate it"
         (result,) = checks.binary(a, b, number, alpha, op, None)
         if tuple(out.shape) != result.shape:
-            checks.binary_out(out, *args, any_shape=True)  # a refusal must leave it as it is
+            # A refusal must leave it as it is.
+            checks.binary_out(out, a, b, number, alpha, op, any_shape=True)
             out.resize_(result.shape)
             if result.order is not None:
                 out.as_strided_(result.shape, dense_strides(result.shape, result.order))

@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 
 from tkernels.ops.elementwise import definitions
-from tkernels.ops.elementwise.definitions import Number
+from tkernels.ops.elementwise.definitions import PREDICATES, Number, Types
 from tkernels.ops.elementwise.quantization import Rescale
+
+AS_IN_TORCH = ("add", "sub", "mul", "minimum", "maximum", *PREDICATES)
+"""On two tensors of one dtype torch computes these as we do, and widens no half type in memory."""
 
 
 def binary(
@@ -18,11 +21,18 @@ def binary(
     op: str,
     out_dtype: torch.dtype | None,
 ) -> Tensor:
-    device = (b if a is None else a).device
     types = definitions.promote(op, definitions.operands(a, b, number))
+    return in_types(types, a, b, number, alpha, op, out_dtype)
+
+
+def in_types(
+    types: Types, a: Any, b: Any, number: Number | None, alpha: Number | None,
+    op: str, out_dtype: torch.dtype | None,
+) -> Tensor:  # fmt: skip
+    device = (b if a is None else a).device
     a, b = number if a is None else a, number if b is None else b
-    x = _as_tensor(a, device).to(types.a).to(types.math)
-    y = _as_tensor(b, device).to(types.b).to(types.math)
+    x = _cast(_as_tensor(a, device), types.a, types.math)
+    y = _cast(_as_tensor(b, device), types.b, types.math)
     if x.device != y.device:  # one is a 0-d tensor on the host
         x, y = (
             (x.to(y.device, non_blocking=True), y)
@@ -36,11 +46,19 @@ def binary(
         value = definition(x, y, alpha=alpha)
     else:  # wraps, as integer operands do
         value = definition(x, y * _as_tensor(alpha, y.device).to(types.math))
-    return value.to(types.result).to(out_dtype or types.result)
+    return _cast(value, types.result, out_dtype or types.result)
 
 
 def binary_out(out: Tensor, a: Any, b: Any, number: Any, alpha: Any, op: str) -> None:
-    out.copy_(binary(a, b, number, alpha, op, None))
+    is_plain = a is not None and b is not None and a.dtype == b.dtype and alpha is None
+    if (
+        is_plain
+        and op in AS_IN_TORCH
+        and out.dtype == (torch.bool if op in PREDICATES else a.dtype)
+    ):
+        definitions.OPERATORS[op].in_torch(a, b, out=out)
+    else:
+        out.copy_(binary(a, b, number, alpha, op, None))
 
 
 def quantized(
@@ -57,6 +75,12 @@ def _as_tensor(x: Tensor | Number, device: torch.device) -> Tensor:
         return x
     exact = torch.float64 if isinstance(x, float | torch.SymFloat) else torch.int64
     return torch.scalar_tensor(x, dtype=exact, device=device)
+
+
+def _cast(x: Tensor, first: torch.dtype, second: torch.dtype) -> Tensor:
+    """Comparing dtypes takes a tenth of the time of a cast that does nothing."""
+    x = x if x.dtype == first else x.to(first)
+    return x if first == second else x.to(second)
 
 
 def _rescale(codes: Tensor, by: Rescale) -> Tensor:

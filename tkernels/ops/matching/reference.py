@@ -1,165 +1,204 @@
-"""Greedy and argmax matching in plain torch: the CPU path and the definition."""
+"""Greedy and argmax matching on the CPU, a few rows at a time, so that no matrix need be held."""
 
-import itertools
+import functools
+import heapq
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tkernels.ops.boxes.reference import box_iou
-from tkernels.runtime import dtypes
+from tkernels.ops.boxes.reference import Boxes, Measure, matrix
+from tkernels.ops.matching.host_problems import (
+    IGNORED,
+    UNMATCHED,
+    Batch,
+    Problem,
+    as_array,
+    as_results,
+)
+from tkernels.runtime import checks
 
-UNMATCHED, IGNORED = -1, -2
+Scores = Callable[[slice], np.ndarray]
+"""Reads or computes those of a problem's real rows, for its real columns."""
+
+_BLOCK = 2**22  # scores at a time
+_COUNTDOWN = np.arange(255, 0, -1, dtype=np.uint8)[:, None]
+
+
+class Rule(NamedTuple):
+    high: Any
+    low: Any
+    lowest_forced: Any
+    force: str
+
+
+class Pair(NamedTuple):
+    """These sort best first, and then by the lowest row."""
+
+    minus_score: float
+    row: int
+    col: int
 
 
 def bipartite_match(
     score: Tensor, offsets: Tensor | None, row_mask: Any, col_mask: Any, min_score: float
 ) -> tuple[Tensor, ...]:
-    def solve(score: Tensor, valid: Tensor, col_mask: Tensor | None) -> tuple[Tensor, ...]:
-        row_to_col, col_to_row = _greedy(score, valid & (score >= _rounded(min_score, score)))
-        return row_to_col, col_to_row, scores_at(score, col_to_row)
-
-    return for_each_problem(solve, score, offsets, row_mask, col_mask, per_row=1)
+    values, batch = as_array(score), Batch(score.shape, offsets, row_mask, col_mask)
+    row_to_col, col_to_row = batch.by_row(UNMATCHED), batch.by_col(UNMATCHED)
+    col_scores, (lowest,) = batch.by_col(0, values.dtype), _rounded(values.dtype, min_score)
+    for problem in batch:
+        scores = functools.partial(problem.real, values[problem.by_row])
+        favourites = [x for at in _blocks(problem) for x in _favourites(scores(at), at, lowest)]
+        if pairs := _greedy(scores, favourites, lowest, len(problem.cols)):
+            minus_scores, rows, cols = map(np.array, zip(*pairs, strict=True))
+            rows, cols = problem.rows[rows], problem.cols[cols]
+            row_to_col[problem.by_row][rows], col_to_row[problem.by_col][cols] = cols, rows
+            col_scores[problem.by_col][cols] = -minus_scores
+    return as_results(row_to_col, col_to_row, col_scores, dtype=score.dtype)
 
 
 def argmax_match(
     score: Tensor, offsets: Tensor | None, row_mask: Any, col_mask: Any,
     high: float, low: float, force_above: float, force: str,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    def solve(score: Tensor, valid: Tensor, col_mask: Tensor | None) -> tuple[Tensor, ...]:
-        best_row = _first_best(score, valid, -2)
-        best = scores_at(score, best_row)
-        indices = torch.where((best_row >= 0) & (best >= _rounded(low, score)), IGNORED, UNMATCHED)
-        indices = torch.where(best >= _rounded(high, score), best_row, indices)
-        if force != "none" and score.numel() > 0:
-            forced = _forced(score, valid & (score > _rounded(force_above, score)), best_row, force)
-            indices = torch.where(forced >= 0, forced, indices)
-            best = torch.where(forced >= 0, scores_at(score, forced), best)
-        return indices if col_mask is None else indices.masked_fill(~col_mask, IGNORED), best
+    values, batch = as_array(score), Batch(score.shape, offsets, row_mask, col_mask)
 
-    return for_each_problem(solve, score, offsets, row_mask, col_mask, per_row=0)
+    def scores_of(problem: Problem) -> Scores:
+        return functools.partial(problem.real, values[problem.by_row])
+
+    rule = _rule(values.dtype, high, low, force_above, force)
+    return as_results(*_assign_each(batch, scores_of, rule), dtype=score.dtype)
 
 
 def assign_boxes(
     gt: Tensor, anchors: Tensor, gt_mask: Tensor | None, anchor_mask: Tensor | None,
     offset: float | None, high: float, low: float, force_above: float, force: str, fmt: str,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """An image at a time, and its real boxes only, so that the matrix stays small."""
-    batch = torch.broadcast_shapes(gt.shape[:-2], anchors.shape[:-2])
-    shape = (*batch, anchors.shape[-2])
-    indices = torch.empty(shape, dtype=torch.int64)
-    scores = torch.empty(shape, dtype=dtypes.working_float(gt.dtype, anchors.dtype))
-    gt, anchors = gt.expand(*batch, -1, 4), anchors.expand(*batch, -1, 4)
-    for image in itertools.product(*map(range, batch)):
-        rows = torch.arange(gt.shape[-2])
-        if gt_mask is not None:
-            rows = rows[gt_mask.expand(gt.shape[:-1])[image]]
-        col_mask = None if anchor_mask is None else anchor_mask.expand(shape)[image]
-        iou = _in_pieces(gt[image][rows], anchors[image], offset, fmt)
-        found, scores[image] = argmax_match(
-            iou, None, None, col_mask, high, low, force_above, force
-        )
-        indices[image] = rows[found.clamp(min=0)].where(found >= 0, found) if len(rows) else found
-    return indices, scores
+    images = checks.broadcast("", "", gt.shape[:-2], anchors.shape[:-2])
+    batch = Batch((*images, gt.shape[-2], anchors.shape[-2]), None, gt_mask, anchor_mask)
+    measure = Measure("iou", offset, 0, False)
+    all_gt, all_anchors = measure.as_corners(fmt, gt, anchors)
+
+    def real(boxes: Boxes, image: tuple[int, ...], numbers: np.ndarray) -> Boxes:
+        *sizes, count = boxes.area.shape
+        at: Any = (..., *[i % size for i, size in zip(image, sizes, strict=True)], slice(None))
+        if len(numbers) == count:
+            return Boxes(*(x[at] for x in boxes))
+        return Boxes(*(x[at].index_select(-1, torch.from_numpy(numbers)) for x in boxes))
+
+    def scores_of(problem: Problem) -> Scores:
+        a = real(all_gt, problem.by_row, problem.rows)
+        b = real(all_anchors, problem.by_col, problem.cols)
+        return lambda rows: matrix(a.part(rows), b, measure).numpy()
+
+    rule = _rule(all_gt.area.numpy().dtype, high, low, force_above, force)
+    return as_results(*_assign_each(batch, scores_of, rule), dtype=all_gt.area.dtype)
 
 
-def _in_pieces(gt: Tensor, anchors: Tensor, offset: float | None, fmt: str) -> Tensor:
-    """The IoU matrix, with temporaries the size of a few rows rather than of all."""
-    out = torch.empty(len(gt), len(anchors), dtype=dtypes.working_float(gt.dtype, anchors.dtype))
-    step = max(2**21 // max(len(anchors), 1), 1)
-    for start in range(0, len(gt), step):
-        rows = slice(start, start + step)
-        out[rows] = box_iou(gt[rows], anchors, offset, 0, fmt, "iou", "pairwise", None)
-    return out
+def _rounded(dtype: np.dtype, *thresholds: float) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return np.array(thresholds, np.float64).astype(dtype)
 
 
-def for_each_problem(
-    solve: Callable[..., tuple[Tensor, ...]],
-    score: Tensor,
-    offsets: Tensor | None,
-    row_mask: Tensor | None,
-    col_mask: Tensor | None,
-    per_row: int,
-) -> tuple[Tensor, ...]:
-    """Run `solve(score, valid pairs, col_mask)`, whose first `per_row` results are by row."""
-    wide = score.to(dtypes.working_float(score.dtype))
-    valid = ~wide.isnan()
-    if row_mask is not None:
-        valid = valid & row_mask.unsqueeze(-1)
-
-    def run(score: Tensor, valid: Tensor, col_mask: Tensor | None) -> tuple[Tensor, ...]:
-        return solve(score, valid if col_mask is None else valid & col_mask.unsqueeze(-2), col_mask)
-
-    if offsets is None:
-        results = run(wide, valid, col_mask)
-    elif len(offsets) == 1:
-        none = wide.new_zeros(0, *wide.shape)
-        results = run(none, none.bool(), None)
-        results = (*(each.flatten() for each in results[:per_row]), *results[per_row:])
-    else:
-        masks = None if col_mask is None else col_mask.expand(len(offsets) - 1, score.shape[-1])
-        parts = [
-            run(wide[start:end], valid[start:end], None if masks is None else masks[problem])
-            for problem, (start, end) in enumerate(itertools.pairwise(offsets.tolist()))
-        ]
-        results = tuple(
-            torch.cat(each) if place < per_row else torch.stack(each)
-            for place, each in enumerate(zip(*parts, strict=True))
-        )
-    return *results[:-1], results[-1].to(score.dtype)
+def _rule(dtype: np.dtype, high: float, low: float, force_above: float, force: str) -> Rule:
+    upper, lower, above, infinity = _rounded(dtype, high, low, force_above, math.inf)
+    with np.errstate(over="ignore"):
+        lowest_forced = np.nextafter(above, infinity)
+    return Rule(upper, lower, lowest_forced, force if above < infinity else "none")
 
 
-def scores_at(score: Tensor, rows: Tensor) -> Tensor:
-    """Each column's score in the row that `rows` gives it, or 0 where that is negative."""
-    if score.shape[-2] == 0:
-        return score.new_zeros(rows.shape)
-    return score.gather(-2, rows.clamp(min=0).unsqueeze(-2)).squeeze(-2).masked_fill(rows < 0, 0)
+def _blocks(problem: Problem) -> Iterator[slice]:
+    if n_cols := len(problem.cols):
+        height = min(math.ceil(_BLOCK / n_cols), len(_COUNTDOWN))
+        yield from (slice(row, row + height) for row in range(0, len(problem.rows), height))
 
 
-def _rounded(threshold: float, like: Tensor) -> Tensor:
-    return torch.tensor(threshold, dtype=torch.float64).to(like.dtype)
+def _assign_each(
+    batch: Batch, scores_of: Callable[[Problem], Scores], rule: Rule
+) -> tuple[np.ndarray, np.ndarray]:
+    indices, col_scores = batch.by_col(IGNORED), batch.by_col(0, rule.high.dtype)
+    for problem in batch:
+        cols = problem.cols if len(problem.cols) < indices.shape[-1] else slice(None)
+        found, best = _assign(problem, scores_of(problem), rule)
+        indices[problem.by_col][cols] = np.append(problem.rows, (IGNORED, UNMATCHED))[found]
+        col_scores[problem.by_col][cols] = best
+    return indices, col_scores
 
 
-def _first_best(score: Tensor, valid: Tensor, dim: int) -> Tensor:
-    """The lowest index of the best valid score along `dim`, or -1."""
-    if score.shape[dim] == 0:
-        return torch.full_like(score.sum(dim), UNMATCHED, dtype=torch.int64)
-    best, index = score.masked_fill(~valid, -math.inf).max(dim)
-    if (best == -math.inf).any():  # a score of -inf may be valid
-        any_valid, first_valid = valid.max(dim)
-        index = torch.where(
-            best == -math.inf, first_valid.masked_fill(~any_valid, UNMATCHED), index
-        )
-    return index
+def _assign(problem: Problem, scores: Scores, rule: Rule) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's row, counted among the real ones, and its score."""
+    n_cols = len(problem.cols)
+    best, best_row = np.full(n_cols, math.nan, rule.high.dtype), np.full(n_cols, UNMATCHED)
+    is_tied, favourites = np.zeros(n_cols, bool), []
+    for at in _blocks(problem):
+        block = scores(at)
+        top, row = _column_maxima(block)
+        better = ~(top <= best) & (top == top)
+        best, best_row = np.where(better, top, best), np.where(better, row + at.start, best_row)
+        if rule.force == "ties":
+            is_tied |= (block == _row_maxima(block, rule.lowest_forced)).any(0)
+        elif rule.force != "none":
+            favourites += _favourites(block, at, rule.lowest_forced)
+
+    below = np.where(best >= rule.low, IGNORED, UNMATCHED)
+    found = np.where((best >= rule.high) | is_tied, best_row, below)
+    best[best_row == UNMATCHED] = 0
+    if rule.force == "bipartite":
+        favourites = _greedy(scores, favourites, rule.lowest_forced, n_cols)
+    for minus_score, its_row, col in favourites:  # of rows that share a column, the last keeps it
+        found[col], best[col] = its_row, -minus_score
+    return found, best
 
 
-def _greedy(score: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
-    """Rounds that accept each pair which is best in both its row and its column.
+def _column_maxima(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first of each, NaN aside, and its row. `argmax` down columns is not vectorised."""
+    marks = (block == np.fmax.reduce(block)) * _COUNTDOWN[-len(block) :]
+    row = len(block) - marks.max(0, initial=1).astype(np.int64)
+    return block[row, np.arange(block.shape[1])], row
 
-    The best free pair overall is one such, and no other can be taken from it by a better pair,
-    so this is the serial rule.
+
+def _row_maxima(block: np.ndarray, lowest: Any) -> np.ndarray:
+    """As a column, with NaN for a row that has no score of `lowest` or more."""
+    top = np.fmax.reduce(block, 1, keepdims=True)
+    top[top < lowest] = math.nan
+    return top
+
+
+def _favourites(block: np.ndarray, at: slice, lowest: Any) -> list[Pair]:
+    """Each row's first best column, if its score is `lowest` or more."""
+    cols = (block == _row_maxima(block, lowest)).argmax(1)
+    top = block[np.arange(len(block)), cols]
+    (rows,) = (top >= lowest).nonzero()
+    return [*map(Pair, (-top[rows]).tolist(), (rows + at.start).tolist(), cols[rows].tolist())]
+
+
+def _greedy(scores: Scores, favourites: list[Pair], lowest: Any, n_cols: int) -> list[Pair]:
+    """The serial rule. Each open row has one pair in a heap, and replaces it if it comes too late.
+
+    A row is read again only on its first loss, and cannot lose more often than there are rows.
     """
-    *batch, n_rows, n_cols = score.shape
-    row_to_col = torch.full((*batch, n_rows), UNMATCHED)
-    col_to_row = torch.full((*batch, n_cols), UNMATCHED)
-    while free.any():
-        cols, rows = _first_best(score, free, -1), _first_best(score, free, -2)
-        row_won = (cols >= 0) & (rows.gather(-1, cols.clamp(min=0)) == torch.arange(n_rows))
-        col_won = (rows >= 0) & (cols.gather(-1, rows.clamp(min=0)) == torch.arange(n_cols))
-        row_to_col, col_to_row = cols.where(row_won, row_to_col), rows.where(col_won, col_to_row)
-        free = free & ~row_won.unsqueeze(-1) & ~col_won.unsqueeze(-2)
-    return row_to_col, col_to_row
+    free = np.ones(n_cols, bool)
+    matched: list[Pair] = []
 
+    def next_best(row: int) -> Iterator[Pair]:
+        (values,) = scores(slice(row, row + 1))
+        (cols,) = ((values >= lowest) & free).nonzero()
+        cols = cols[(-values[cols]).argsort(kind="stable")[: len(heap) + 1]]
+        values = values[cols]
+        return (Pair(-values.item(i), row, col) for i, col in enumerate(cols.data) if free[col])
 
-def _forced(score: Tensor, eligible: Tensor, best_row: Tensor, force: str) -> Tensor:
-    """The row that the rule forces on each column, or -1."""
-    if force == "bipartite":
-        return _greedy(score, eligible)[1]
-    if force == "ties":
-        row_best = score.masked_fill(~eligible, -math.inf).amax(-1, keepdim=True)
-        return best_row.where((eligible & (score == row_best)).any(-2), UNMATCHED)
-    cols = _first_best(score, eligible, -1)
-    rows = torch.arange(score.shape[-2]).where(cols >= 0, UNMATCHED)
-    return torch.full_like(best_row, UNMATCHED).scatter_reduce(-1, cols.clamp(min=0), rows, "amax")
+    heap, losers = sorted(favourites), {}
+    while heap and len(matched) < n_cols:
+        pair = heapq.heappop(heap)
+        if free[pair.col]:
+            free[pair.col] = False
+            matched.append(pair)
+            continue
+        if pair.row not in losers:
+            losers[pair.row] = next_best(pair.row)
+        if replacement := next(losers[pair.row], None):
+            heapq.heappush(heap, replacement)
+    return matched

@@ -14,7 +14,9 @@ def resized(shape: Sequence[int], dim: int, size: int) -> tuple[int, ...]:
 
 def aligned(index: Tensor, rank: int, dim: int) -> Tensor:
     """`index` with `rank` axes: a vector lies along `dim`, and any other broadcasts."""
-    return index[aligned_sizes([slice(None)] * index.ndim, None, rank, dim)]
+    if index.ndim == rank:
+        return index
+    return index.view(aligned_sizes(index.shape, 1, rank, dim))
 
 
 def aligned_sizes(sizes: Sequence[Any], new: Any, rank: int, dim: int) -> tuple[Any, ...]:

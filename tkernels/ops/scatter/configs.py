@@ -10,8 +10,7 @@ INDICES_ONLY = {"ROWS": 512, "COLS": 1, "num_warps": 4}
 """For the passes that read only indices."""
 
 _WIDTHS = (1, 4, 16, 64, 128)
-_HEIGHTS = {1: 512, 4: 256, 16: 64, 64: 32}  # by width
-_SHORT_HEIGHTS = {1: 64, 4: 32, 16: 32, 64: 32}
+_HEIGHTS = {1: 512, 4: 128, 16: 64, 64: 32}  # by width
 
 
 def _width(cols: int) -> int:
@@ -22,15 +21,16 @@ def _width(cols: int) -> int:
 
 
 def _tile(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
-    """Tall enough that a run or a hot slot has many rows in one tile to combine, unless so few
-    tiles would leave multiprocessors idle."""
+    """Tall enough that a run or a hot slot has many rows in one tile to combine.
+
+    And short enough that 10,000 edges with 8 heads fill the GPU. A height that followed `rows`
+    would double the kernels to compile.
+    """
     width = _width(cols)
     height = _HEIGHTS[width]
-    if cdiv(rows, height) * cdiv(cols, width) < gpu.multiprocessors:
-        height = _SHORT_HEIGHTS[width]
     # Every thread pays for the tile's sample and its assertion, so each takes many values.
     per_thread = 4 if width == 1 else 8 if width == 4 or dtype.itemsize > 4 else 16
-    warps = cdiv(height * width, 32 * per_thread)
+    warps = height * width // (32 * per_thread)
     return {"ROWS": height, "COLS": width, "num_warps": warps}
 
 
@@ -51,7 +51,7 @@ def _per_thread(config: Config) -> int:
 
 TILE = Space(
     "scatter_tile",
-    {"ROWS": (16, 32, 64, 256, 512, 1024), "COLS": _WIDTHS, "num_warps": (1, 2, 4, 8)},
+    {"ROWS": (16, 32, 64, 128, 256, 512, 1024), "COLS": _WIDTHS, "num_warps": (2, 4, 8)},
     _tile,
     lambda config: 2 <= _per_thread(config) <= (4 if config["COLS"] == 1 else 16),
 )

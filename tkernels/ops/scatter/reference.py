@@ -30,35 +30,57 @@ def scatter_nd_(
     reduce: str, zero_init: bool, out_of_range: str, deterministic: bool, fn: str = "scatter_nd_",
 ) -> None:  # fmt: skip
     k = indices.shape[-1]
-    slot = slots_of(indices, data.shape[:k], out_of_range)
-    updates = updates.reshape(len(slot), *data.shape[k:])
-    if (dropped := slot < 0).any() and out_of_range != "skip":
-        bad = indices.reshape(len(slot), k)[dropped][0]
-        raise IndexError(
-            f"{fn}: indices must lie within {list(data.shape[:k])} "
-            f"(out_of_range={out_of_range!r}), got {bad.tolist()}"
-        )
+    bounds, n_rows = data.shape[:k], math.prod(indices.shape[:-1])
+    if k == 1 and _all_within(indices, bounds[0]):
+        slot = indices.flatten().long()
+    else:
+        slot = slots_of(indices, bounds, out_of_range)
+        if (dropped := slot < 0).any():
+            if out_of_range != "skip":
+                raise IndexError(
+                    f"{fn}: indices must lie within {list(bounds)} (out_of_range="
+                    f"{out_of_range!r}), got {indices.reshape(n_rows, k)[dropped][0].tolist()}"
+                )
+            kept = _signed(updates).reshape(n_rows, *data.shape[k:])[~dropped]
+            slot, updates, n_rows = slot[~dropped], kept.view(data.dtype), len(kept)
     if zero_init:
         data.zero_()
-    dtype = data.dtype
-    if dtype in _SIGNED:  # torch can hold these, but not index or reduce them
-        data, updates = data.view(_SIGNED[dtype]), updates.view(_SIGNED[dtype])
-    if dropped.any():
-        slot, updates = slot[~dropped], updates[~dropped]
-    if len(slot) == 0 or data.numel() == 0:
+    if n_rows == 0 or data.numel() == 0:
         return
+    if indices.ndim != 2:
+        updates = updates.reshape(n_rows, *data.shape[k:])
 
-    # Only the touched slots are gathered, reduced and put back.
-    touched, slot = slot.unique(return_inverse=True)
-    data, where = (
-        (data, torch.unravel_index(touched, data.shape[:k])) if k else (data[None], (touched,))
-    )
-    if reduce == "update":
-        last = torch.zeros_like(touched).scatter_reduce_(0, slot, torch.arange(len(slot)), "amax")
-        data[where] = updates[last]
-    else:
-        start, updates = data[where].view(dtype), updates.view(dtype)
-        data[where] = _reduce(start, slot, updates, 0, reduce).view(data.dtype)
+    if k == 1 or data.is_contiguous():
+        rows = data if k == 1 else data.view(-1, *data.shape[k:])
+        _reduce_rows_(rows, slot, updates, reduce)
+    else:  # the slots do not make one axis, so those that are touched are gathered and put back
+        touched, slot = slot.unique(return_inverse=True)
+        target = _signed(data) if k else _signed(data)[None]
+        where = torch.unravel_index(touched, bounds or (1,))
+        _reduce_rows_((rows := target[where]).view(data.dtype), slot, updates, reduce)
+        target[where] = rows
+
+
+def _reduce_rows_(data: Tensor, slot: Tensor, updates: Tensor, reduce: str) -> None:
+    if reduce != "update":
+        return _reduce_(data, slot, updates, 0, reduce)
+    row = torch.arange(len(slot))
+    last = row.new_empty(len(data)).scatter_reduce_(0, slot, row, "amax", include_self=False)
+    (winners,) = (last.index_select(0, slot) == row).nonzero(as_tuple=True)
+    if len(winners) < len(slot):
+        slot, updates = slot[winners], _signed(updates).index_select(0, winners)
+    _signed(data)[slot] = _signed(updates)
+
+
+def _all_within(index: Tensor, size: int) -> bool:
+    """Without its sign a negative index is too large. NumPy takes a fifth of torch's time."""
+    unsigned = index.numpy().view(f"u{index.itemsize}")
+    return int(unsigned.max(initial=0)) < min(size, 2 ** (8 * index.itemsize - 1))
+
+
+def _signed(x: Tensor) -> Tensor:
+    """torch can hold wide unsigned integers, but not index or reduce them."""
+    return x.view(_SIGNED[x.dtype]) if x.dtype in _SIGNED else x
 
 
 def slots_of(indices: Tensor, bounds: tuple[int, ...], out_of_range: str) -> Tensor:
@@ -79,7 +101,9 @@ def _widen(x: Tensor, reduce: str) -> Tensor:
     """`x` in a dtype that torch reduces without loss."""
     if x.dtype == torch.uint64:  # flipping the top bit turns unsigned order into signed
         return x.view(torch.int64) ^ (_TOP_BIT if reduce in ("max", "min") else 0)
-    return x.to(dtypes.working_float(x.dtype) if x.is_floating_point() else torch.int64)
+    if x.is_floating_point():
+        return x.float() if x.dtype in dtypes.HALVES else x
+    return x if x.is_signed() and reduce != "mean" else x.long()
 
 
 def _narrow(x: Tensor, reduce: str, dtype: torch.dtype) -> Tensor:
@@ -97,23 +121,48 @@ def _divide(total: Tensor, count: Tensor, dtype: torch.dtype) -> Tensor:
     return even + (total - even * count >= count)
 
 
-def _reduce(
-    start: Tensor, slot: Tensor, src: Tensor, dim: int, reduce: str, include_start: bool = True
-) -> Tensor:
-    """Row by row, in order. An empty slot keeps its value from `start`."""
-    total, values = _widen(start, reduce), _widen(src, reduce)
-    slot = axis.aligned(slot, src.dim(), dim).expand_as(src)
-    if reduce in ("add", "sub"):
-        total = total.scatter_add(dim, slot, values if reduce == "add" else -values)
-    elif reduce == "mean":
-        zeros = torch.zeros_like(total, dtype=torch.int64)
-        count = zeros.scatter_add(dim, slot, slot.new_ones(()).expand_as(slot))
-        sums = torch.zeros_like(total).scatter_add(dim, slot, values)
-        total = _divide(sums, count.clamp(min=1), src.dtype).where(count > 0, total)
+def _reduce_(
+    target: Tensor, slot: Tensor, src: Tensor, dim: int, reduce: str, include_target: bool = True
+) -> None:
+    """Row by row, in order, and in time proportional to `src`. An empty slot keeps its value.
+
+    `slot` is a vector along `dim`, or has the rank of `src`.
+    """
+    values = _widen(src, reduce)
+    if values is src and reduce != "mean":
+        _accumulate_(target, slot, src, dim, reduce, include_target)
+    elif 2 * slot.numel() < target.shape[dim]:  # widen only the slots that are touched
+        touched, slot = slot.unique(return_inverse=True)
+        part = _signed(target).index_select(dim, touched)
+        _reduce_(part.view(target.dtype), slot, src, dim, reduce, include_target)
+        _signed(target).index_copy_(dim, touched, part)
     else:
-        name = _TORCH_NAMES[reduce]
-        total = total.scatter_reduce(dim, slot, values, name, include_self=include_start)
-    return _narrow(total, reduce, src.dtype)
+        total = _widen(target, reduce)
+        if reduce == "mean":
+            total = _means(total, slot, values, dim, src.dtype)
+        else:
+            _accumulate_(total, slot, values, dim, reduce, include_target)
+        target.copy_(_narrow(total, reduce, target.dtype))
+
+
+def _accumulate_(
+    total: Tensor, slot: Tensor, values: Tensor, dim: int, reduce: str, include_total: bool = True
+) -> None:
+    slot = axis.aligned(slot, values.ndim, dim).expand_as(values)
+    if reduce in ("add", "sub"):
+        total.scatter_add_(dim, slot, values if reduce == "add" else -values)
+    else:
+        total.scatter_reduce_(dim, slot, values, _TORCH_NAMES[reduce], include_self=include_total)
+
+
+def _means(empty: Tensor, slot: Tensor, values: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    """Of `values`, widened from `dtype`. Slots that receive none take theirs from `empty`."""
+    slot = axis.aligned(slot, values.ndim, dim)
+    slot = slot.expand(axis.resized(slot.shape, dim, values.shape[dim]))
+    count = slot.new_zeros(axis.resized(slot.shape, dim, empty.shape[dim]))
+    _accumulate_(count, slot, slot.new_ones(()).expand_as(slot), dim, "add")
+    _accumulate_(sums := torch.zeros_like(empty), slot, values, dim, "add")
+    return _divide(sums, count.clamp(min=1), dtype).where(count > 0, empty)
 
 
 class _Slots:
@@ -122,35 +171,57 @@ class _Slots:
     def __init__(
         self, fn: str, index: Tensor, shape: Sequence[int], dim: int, size: int, out_of_range: str
     ) -> None:
-        slot = slots_of(index[..., None], (size,), out_of_range).view(index.shape)
-        if out_of_range != "skip" and shape[dim] and (slot < 0).any():
-            raise IndexError(
-                f"{fn}: index must lie within the {size} slots (out_of_range={out_of_range!r}), "
-                f"got {index[slot < 0][0].item()}"
-            )
-        self.slot = axis.aligned(slot.where(slot >= 0, size), len(shape), dim).expand(shape)
-        self.position = axis.aligned(torch.arange(shape[dim]), len(shape), dim)
-        self._dim, self._size = dim, size
+        self._shape, self._dim, self._size, self.drops = shape, dim, size, False
+        if not _all_within(index, size):
+            slot = slots_of(index[..., None], (size,), out_of_range).view(index.shape)
+            self.drops = bool((slot < 0).any())
+            if self.drops and out_of_range != "skip" and shape[dim]:
+                raise IndexError(
+                    f"{fn}: index must lie within the {size} slots (out_of_range="
+                    f"{out_of_range!r}), got {index[slot < 0][0].item()}"
+                )
+            index = slot.where(slot >= 0, size)
+        self._is_vector = index.ndim == 1 and index.shape[0] == shape[dim]
+        self._slot = index.long() if self._is_vector else self._aligned(index.long())
+
+    def _aligned(self, x: Tensor) -> Tensor:
+        return axis.aligned(x, len(self._shape), self._dim)
+
+    @property
+    def position(self) -> Tensor:
+        return self._aligned(torch.arange(self._shape[self._dim], dtype=torch.int32))
+
+    @property
+    def dropped(self) -> Tensor:
+        return self._aligned(self._slot == self._size)
 
     def _pad(self, of_slots: Tensor) -> Tensor:
-        return torch.cat(
-            [of_slots, of_slots.new_zeros(axis.resized(of_slots.shape, self._dim, 1))], self._dim
-        )
+        spare = of_slots.new_zeros(axis.resized(of_slots.shape, self._dim, 1))
+        return torch.cat([of_slots, spare], self._dim)
 
-    def reduce_into(self, start: Tensor, src: Tensor, reduce: str, include: bool = True) -> Tensor:
-        total = _reduce(
-            self._pad(start), self.slot, src.expand_as(self.slot), self._dim, reduce, include
+    def reduce_into(self, into: Tensor, src: Tensor, reduce: str) -> None:
+        if not self.drops:
+            return _reduce_(into, self._slot, src, self._dim, reduce)
+        touched, slot = self._slot.unique(return_inverse=True)  # the last is the spare one
+        part = self._pad(_signed(into).index_select(self._dim, touched[:-1]))
+        _reduce_(part.view(into.dtype), slot, src, self._dim, reduce)
+        _signed(into).index_copy_(
+            self._dim, touched[:-1], part.narrow(self._dim, 0, len(touched) - 1)
         )
-        return total.narrow(self._dim, 0, self._size)
 
     def reduce(self, src: Tensor, reduce: str, empty: int | None = None) -> Tensor:
-        empty = int(reduce == "mul") if empty is None else empty
-        start = src.new_full(axis.resized(self.slot.shape, self._dim, self._size), empty)
-        return self.reduce_into(start, src, reduce, include=False)
+        shape = axis.resized(self._shape, self._dim, self._size + self.drops)
+        total = src.new_full(shape, int(reduce == "mul") if empty is None else empty)
+        src = src if src.shape == self._shape else src.expand(self._shape)
+        _reduce_(total, self._slot, src, self._dim, reduce, include_target=False)
+        return total.narrow(self._dim, 0, self._size) if self.drops else total
 
     def gather(self, of_slots: Tensor) -> Tensor:
-        shape = axis.resized(self.slot.shape, self._dim, self._size)
-        return self._pad(of_slots.expand(shape)).gather(self._dim, self.slot)
+        of_slots = of_slots.expand(axis.resized(self._shape, self._dim, self._size))
+        of_slots = self._pad(of_slots) if self.drops else of_slots
+        if self._is_vector:
+            return of_slots.index_select(self._dim, self._slot)
+        return of_slots.gather(self._dim, self._slot.expand(self._shape))
 
     def evaluate(self, name: str, rows: Sequence[Any], per_slot: Sequence[Any]) -> Tensor:
         formula = FORMULAS[name]
@@ -173,7 +244,7 @@ def scatter_into(
     reduce: str, out_of_range: str, deterministic: bool,
 ) -> None:  # fmt: skip
     slots = _Slots("scatter", index, src.shape, dim, into.shape[dim], out_of_range)
-    into.copy_(slots.reduce_into(into, src, reduce))
+    slots.reduce_into(into, src, reduce)
 
 
 def scatter_arg(
@@ -182,9 +253,11 @@ def scatter_arg(
     slots = _Slots(f"scatter_{reduce}", index, src.shape, dim, dim_size, out_of_range)
     values, length = _widen(src, reduce), src.shape[dim]
     is_best = tied(values, slots.gather(slots.reduce(values, reduce)))
-    arg = slots.reduce(slots.position.where(is_best, length), "min", empty=length)
-    zero = _widen(src.new_zeros(axis.resized(src.shape, dim, 1)), reduce)
-    return _narrow(torch.cat([values, zero], dim).gather(dim, arg), reduce, src.dtype), arg
+    arg = slots.reduce(slots.position.where(is_best, length), "min", empty=length).long()
+    if length == 0:
+        return src.new_zeros(arg.shape), arg
+    best = _signed(src).gather(dim, arg.clamp(max=length - 1)).masked_fill_(arg == length, 0)
+    return best.view(src.dtype) if src.dtype in _SIGNED else best, arg
 
 
 def scatter_exp(
@@ -194,9 +267,9 @@ def scatter_exp(
     x = _widen(src, "max")
     maximum = slots.reduce(x, "max")
     shifted = x - slots.gather(maximum)
-    total = slots.reduce(shifted.exp(), "add")
+    total = slots.reduce(weights := shifted.exp(), "add")
     if function == "softmax":
-        out = shifted.exp() / slots.gather(total)
+        out = weights.div_(slots.gather(total))
     elif function == "log_softmax":
         out = shifted - slots.gather(total.log())
     else:
@@ -227,5 +300,6 @@ def gather_term(
 ) -> Tensor:  # fmt: skip
     shape, size = axis.resized(p.shape, dim, length), p.shape[dim]
     slots = _Slots("scatter", index, shape, dim, size, out_of_range)
-    values = slots.evaluate(name, (a, b), (p, q)).masked_fill_(slots.slot == size, 0)
+    values = slots.evaluate(name, (a, b), (p, q))
+    values = values.masked_fill(slots.dropped, 0) if slots.drops else values
     return values.to((p if a is None else a).dtype)

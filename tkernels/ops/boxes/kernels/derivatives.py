@@ -7,6 +7,7 @@ exactly 0 passes none on.
 import triton
 import triton.language as tl
 
+from tkernels.ops.boxes.gradient_reference import NEGLIGIBLE
 from tkernels.ops.boxes.kernels.measures import (
     ASPECT_WEIGHT,
     Box,
@@ -20,7 +21,6 @@ from tkernels.ops.boxes.kernels.measures import (
     share,
     turn,
 )
-from tkernels.ops.boxes.reference import NEGLIGIBLE
 
 NEGLIGIBLE_32, NEGLIGIBLE_64 = map(tl.constexpr, NEGLIGIBLE.values())
 

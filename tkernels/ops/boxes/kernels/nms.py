@@ -1,6 +1,6 @@
 """Suppression kernels.
 
-    sort_key -> torch's sort -> reorder -> (compare -> suppress) for each chunk [-> compare -> finish]
+    sort_key -> sort -> reorder -> (compare -> suppress) for each chunk [-> compare -> finish]
 
 Comparing boxes is nearly all the work, and is spread over the whole GPU. It leaves one bit for each
 pair within the chunk, so that the serial part, one program an image, does no geometry.
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tkernels.ops.boxes.kernels.measures import Box, Measure, load_boxes, overlap
+from tkernels.ops.boxes.kernels.measures import Box, load_boxes, overlap
 from tkernels.ops.boxes.kernels.sorted_boxes import (
     OUT,
     WORD,

@@ -1,8 +1,8 @@
 """The scratch that the suppression kernels share, and the kernels that fill it.
 
-An image's boxes are sorted by score and cut into *chunks*. A box's *rank* is its place by score, and
-its *position* its place in the scratch. They differ because each chunk is grouped by label, still
-best first within a label, so that most tiles of pairs hold no two boxes of one class.
+An image's boxes are sorted by score and cut into *chunks*. A box's *rank* is its place by score,
+and its *position* its place in the scratch. They differ because each chunk is grouped by label,
+still best first within a label, so that most tiles of pairs hold no two boxes of one class.
 """
 
 from typing import Any, NamedTuple

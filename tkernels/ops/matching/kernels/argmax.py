@@ -141,7 +141,8 @@ def assign_kernel(
 ) -> None:  # fmt: skip
     """Each column's best row, thresholded or forced. A program keeps COLS while the rows go by.
 
-    PASS is "none", "note" for the first of two passes, "ties" or "bipartite". ROWS is None for boxes.
+    PASS is "none", "note" for the first of two passes, "ties" or "bipartite".
+    ROWS is None for boxes.
     """
     # Last to first: detectors list their largest anchors last, and those meet the most boxes.
     program = problems.count * tiles.value - 1 - program_index(problems.n_cols)

@@ -1,0 +1,113 @@
+"""The CPU path works piece by piece: the seams change nothing, and memory stays in proportion."""
+
+import tracemalloc
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import tkernels
+from tests.ops.boxes.test_gradients import differentiate
+from tests.ops.matching.test_assign_boxes import coarse
+from tests.ops.matching.test_bipartite import tie_heavy
+from tests.support import INF, NAN, assert_equal, boxes
+from tkernels.ops.boxes import gradient_reference
+from tkernels.ops.boxes import reference as overlap
+from tkernels.ops.matching import reference as matching
+from tkernels.ops.scatter import reference as scatter
+
+FORCES = ("none", "ties", "best", "bipartite")
+
+
+class Allocations(TorchDispatchMode):
+    """The bytes of each new tensor. It sees only what is called below tkernels' own operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = []
+
+    def __torch_dispatch__(self, op, types, args, kwargs=None):
+        out = op(*args, **kwargs or {})
+        if not op.is_view and not op._schema.is_mutable:
+            self.sizes += [x.nbytes for x in tree_leaves(out) if torch.is_tensor(x)]
+        return out
+
+
+@pytest.mark.parametrize("force", FORCES)
+def test_blocks_of_rows_change_no_match(force, monkeypatch):
+    score = tie_heavy(2, 300, 9).masked_fill(torch.rand(300, 9) < 0.2, NAN)
+    gt, anchors, masks = coarse(2, 11), coarse(40), (torch.rand(2, 300) < 0.8, torch.rand(9) < 0.8)
+
+    def results():
+        return (
+            tkernels.argmax_match(score, 4, 3, force=force, row_mask=masks[0], col_mask=masks[1]),
+            tkernels.bipartite_match(score, row_mask=masks[0], col_mask=masks[1]),
+            tkernels.assign_boxes(gt, anchors, 0.6, 0.3, force=force),
+        )
+
+    whole = results()
+    monkeypatch.setattr(matching, "_BLOCK", 50)
+    assert_equal(results(), whole)
+
+
+@pytest.mark.parametrize("mode", ["iou", "iof", "giou", "diou"])
+def test_tiles_change_no_overlap(mode, monkeypatch):
+    def fn(a, b):
+        return tkernels.box_iou(a, b, mode=mode)
+
+    pair = boxes(2, 1, 7).double(), boxes(3, 11).double()
+    value, *gradients = differentiate(fn, *pair)
+    monkeypatch.setattr(overlap, "_TILE", 40)
+    monkeypatch.setattr(overlap, "_TILE_COLS", 4)
+    tiled_value, *tiled_gradients = differentiate(fn, *pair)
+    assert_equal(tiled_value, value)
+    torch.testing.assert_close(tiled_gradients, gradients)
+
+
+def test_no_temporary_is_the_size_of_an_overlap_matrix():
+    arguments = boxes(500), boxes(8000), None, 1e-7, "xyxy", "giou", "pairwise"
+    with Allocations() as allocations:
+        matrix = overlap.box_iou(*arguments, None)
+        gradient_reference.box_iou_backward(matrix, *arguments, True, True)
+    *others, largest = sorted(allocations.sizes)
+    assert largest == matrix.nbytes > 20 * max(others)
+
+
+@pytest.mark.parametrize("force", FORCES)
+def test_a_crowd_is_assigned_without_its_matrix(force, monkeypatch):
+    monkeypatch.setattr(matching, "_BLOCK", 2**16)
+    gt, anchors = boxes(400), boxes(10_000)
+    tracemalloc.start()  # which sees NumPy's memory, and not torch's
+    with Allocations() as allocations:
+        matching.assign_boxes(gt, anchors, None, None, None, 0.5, 0.4, 0.0, force, "xyxy")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak + max(allocations.sizes) < 400 * 10_000 * 4 / 2
+
+
+def test_equal_scores_are_read_twice_at_most(monkeypatch):
+    read, real = [], matching.Problem.real
+    monkeypatch.setattr(matching.Problem, "real", lambda *x: read.append(y := real(*x)) or y)
+    assert_equal(tkernels.bipartite_match(torch.ones(600, 600)).row_to_col, torch.arange(600))
+    assert 600 <= sum(map(len, read)) <= 2 * 600
+
+
+@pytest.mark.parametrize("out_of_range", ["error", "skip"])
+@pytest.mark.parametrize("reduce", ["add", "mean", "max"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint16])
+def test_a_few_rows_in_place_copy_no_target(dtype, reduce, out_of_range):
+    into, src = torch.zeros(100_000, 8, dtype=dtype), torch.ones(4, 8).to(dtype)
+    index = torch.tensor([7, 99_999, 7, -1 if out_of_range == "skip" else 7])
+    with Allocations() as allocations:
+        scatter.scatter_into(into, src, index, 0, reduce, out_of_range, False)
+    assert max(allocations.sizes, default=0) <= 4 * 8 * 8
+    expected = torch.zeros(100_000, 8)
+    expected[7], expected[-1] = (index == 7).sum() if reduce == "add" else 1, 1
+    assert_equal(into.float(), expected)
+
+
+@pytest.mark.parametrize("mode", ["iou", "iof"])
+def test_an_endless_line_overlaps_nothing(backend, mode):
+    line, box = torch.tensor([[0, 5, INF, 5]]), torch.tensor([[0.0, 0, 2, 2]])
+    assert_equal(backend(tkernels.box_iou, line, box, mode=mode), torch.zeros(1, 1))
