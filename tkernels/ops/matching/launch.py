@@ -156,8 +156,8 @@ def _assign(
     if force == "ties":
         assign("ties")
     else:
-        args = indices, best_scores, scores, problems, forcing.row_col_ptr, rows
-        call.launch(argmax.force_best_kernel, n_rows, 1, args)
+        targets = indices, best_scores, scores, problems, forcing.row_col_ptr, rows
+        call.launch(argmax.force_best_kernel, n_rows, 1, targets)
 
 
 def _scan_config(call: Call, batch: _Batch) -> Config:
