@@ -16,7 +16,12 @@ ENTRIES = [
     for entry in json.loads((DATA / "interpreter.json").read_text())["entries"]
     if entry["triton"] == TRITON
 ]
-CORRECTED = {"augment", "iou_pairs_backward"}  # since the release, so their timings are stale
+CHANGED = {
+    *("iou_pairs", "iou_pairs_backward", "nms_compare", "nms_settle", "scatter_tile"),
+    *("assign", "augment", "bidding", "box_assign", "box_bidding"),
+}
+"""Their kernels differ from the release's, so their timings are stale."""
+
 same_triton = pytest.mark.skipif(not ENTRIES, reason="timings hold only for their own Triton")
 
 
@@ -32,11 +37,11 @@ def test_the_tuning_cache_is_still_used(cache):
         if choice.source == "cache"
     ]
     stored = [(entry["space"], entry["sizes"], entry["config"]) for entry in ENTRIES]
-    assert {entry[0] for entry in stored if entry not in used} == CORRECTED, explanation
+    assert {entry[0] for entry in stored if entry not in used} == CHANGED, explanation
     stale = {
         x.space.name for x in explanation.choices if "kernel has changed" in str(x.passed_over)
     }
-    assert stale == CORRECTED
+    assert stale == CHANGED
 
 
 @same_triton

@@ -27,7 +27,10 @@ def _rows(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
 
 
 def _pairs(gpu: Gpu, dtype: torch.dtype, pairs: int) -> Config:
-    return {"BLOCK": 128 * VECTOR_BYTES // dtype.itemsize, "num_warps": 4}
+    """A vector of results a thread. In float32 two share its set-up, once the GPU is full."""
+    block = 128 * VECTOR_BYTES // dtype.itemsize
+    doubled = dtype == torch.float32 and pairs >= 2 * block * programs_to_fill(gpu)
+    return {"BLOCK": block, "num_warps": 2 if doubled else 4}
 
 
 def _pairs_backward(gpu: Gpu, dtype: torch.dtype, pairs: int) -> Config:

@@ -66,7 +66,8 @@ def load_whole_boxes(
 ) -> Box:
     """`load_boxes` for a block: a box is one vector, if it is laid out as one."""
     ptr = address(boxes, batch, index[:, None], tl.arange(0, 4)[None, :])
-    values = convert(tl.load(ptr, mask[:, None], 0), measure.eps.dtype)
+    values = tl.load(ptr) if mask is None else tl.load(ptr, mask[:, None], 0)
+    values = convert(values, measure.eps.dtype)
     xs, ys = tl.split(tl.reshape(values, [index.shape[0], 2, 2]))
     x1, x2 = tl.split(xs)
     y1, y2 = tl.split(ys)

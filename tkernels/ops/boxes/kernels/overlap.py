@@ -61,11 +61,11 @@ def iou_pairs_kernel(
     """Aligned boxes, and matrices too narrow for a tile: each lane fetches its own two boxes."""
     first = program_index(n_pairs) * BLOCK
     pair = first + tl.arange(0, BLOCK)
-    inside = pair < n_pairs
-    a = load_whole_boxes(boxes1, 0, pair, inside, measure)
-    b = load_whole_boxes(boxes2, 0, pair, inside, measure)
+    source = tl.minimum(pair, n_pairs - 1)  # cheaper than a mask, and its zeros, for each load
+    a = load_whole_boxes(boxes1, 0, source, None, measure)
+    b = load_whole_boxes(boxes2, 0, source, None, measure)
     value = convert(overlap(a, b, measure), out_ptr.dtype.element_ty)
     if first + BLOCK <= n_pairs:
         tl.store(out_ptr + pair, value)
     else:
-        tl.store(out_ptr + pair, value, inside)
+        tl.store(out_ptr + pair, value, pair < n_pairs)
