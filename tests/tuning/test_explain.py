@@ -26,7 +26,7 @@ def test_the_text_names_launch_configuration_and_source():
         "  elementwise_flat float32 elements=4096: COLS=512 num_warps=2, from the cache",
         f"    {entry()}",
         "    passed over: COLS=2048 num_warps=2 (stale: timed with Triton 2.1)",
-        "CPU tensors run in plain torch: this is what a GPU would launch.",
+        "CPU tensors run no kernel: this is what a GPU would launch.",
     ]
 
 

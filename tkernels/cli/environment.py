@@ -24,7 +24,7 @@ def versions() -> Iterator[str]:
 
 def gpus() -> Iterator[str]:
     if not torch.cuda.is_available():
-        yield "No GPU: CPU tensors run in plain torch"
+        yield "No GPU: CPU tensors take the CPU path, which runs no kernel"
         return
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)

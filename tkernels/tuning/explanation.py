@@ -41,7 +41,7 @@ class Explanation:
     def __repr__(self) -> str:
         lines = [line for plan in self.plans for line in _describe(plan)]
         if self.on_cpu:
-            lines.append("CPU tensors run in plain torch: this is what a GPU would launch.")
+            lines.append("CPU tensors run no kernel: this is what a GPU would launch.")
         return "\n".join(lines) or "The call reaches no tkernels operator."
 
 
