@@ -85,36 +85,34 @@ def of_the_first(case, device):
     return x, lambda x: tree_leaves(case.run(x, *rest))[0]
 
 
-def right_or_refused(case, attempt, expected):
-    try:
-        actual = attempt()
-    except NotImplementedError as error:
-        assert "not supported" in str(error) or "no second derivative" in str(error)  # noqa: PT017
+def is_product(case):
+    return case.operator.startswith("scatter") and case.form == "mul"
+
+
+def right_or_refused(refusal, attempt, expected):
+    """Refused with these words, or right if there are none."""
+    if refusal:
+        with pytest.raises(NotImplementedError, match=refusal):
+            attempt()
     else:
-        torch.testing.assert_close(actual, expected())
+        torch.testing.assert_close(attempt(), expected())
 
 
 @each(DIFFERENTIABLE)
-def test_forward_mode_is_right_or_refused(case, device):
+def test_forward_mode_is_refused(case, device):
     x, fn = of_the_first(case, device)
-    tangent = torch.rand_like(x)
-
-    def forward():
-        with forward_ad.dual_level():
-            return forward_ad.unpack_dual(fn(forward_ad.make_dual(x, tangent))).tangent
-
-    def expected():
-        return torch.autograd.functional.jacobian(fn, x).flatten(-x.dim()) @ tangent.flatten()
-
-    right_or_refused(case, forward, expected)
-    right_or_refused(case, lambda: torch.func.jvp(fn, (x,), (tangent,))[1], expected)
+    refusal = "forward-mode differentiation is not supported"
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match=refusal):
+        fn(forward_ad.make_dual(x, torch.rand_like(x)))
+    with pytest.raises(NotImplementedError, match=refusal):
+        torch.func.jvp(fn, (x,), (torch.rand_like(x),))
 
 
 @each(DIFFERENTIABLE)
 def test_func_grad_is_right_or_refused(case, device):
     x, fn = of_the_first(case, device)
     right_or_refused(
-        case,
+        is_product(case) and "no second derivative",
         lambda: torch.func.grad(lambda x: fn(x).square().sum())(x),
         lambda: torch.autograd.grad(fn(x.requires_grad_()).square().sum(), x)[0],
     )
@@ -135,7 +133,10 @@ def test_second_derivatives_are_right_or_refused(case, device):
     def by_differences():
         return (slope(x + 1e-6 * direction) - slope(x - 1e-6 * direction)) / 2e-6
 
-    right_or_refused(case, lambda: curvature().float(), lambda: by_differences().float())
+    refusal = is_product(case) and "no second derivative"
+    if case.operator.startswith("box_iou"):
+        refusal = "second derivatives are not supported"
+    right_or_refused(refusal, lambda: curvature().float(), lambda: by_differences().float())
 
 
 @each([case for case in CASES if case.form not in ("out", "into")])

@@ -5,7 +5,6 @@ import torch
 
 import tkernels
 from tests.ops.elementwise.test_values import OPERATORS
-from tests.support import dtypes
 
 NAMES = sorted({name.partition(":")[0] for name in OPERATORS} - {"squared_difference"})
 
@@ -20,13 +19,17 @@ def database():
 
 @pytest.mark.interpreted
 @pytest.mark.may_launch_nothing
-@pytest.mark.parametrize("name", NAMES)
-@dtypes([torch.float32, torch.int32])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, torch.int32) for name in NAMES]
+    + [(name, torch.float32) for name in NAMES if not name.startswith("bitwise")],
+    ids=str,
+)
 def test_samples(backend, database, name, dtype):
     entries = [info for info in database if info.name == name]
-    assert entries
-    for info in entries:
-        for sample in info.sample_inputs("cpu", dtype) if info.supports_dtype(dtype, "cpu") else ():
-            args = (sample.input, *sample.args)
-            actual = backend(getattr(tkernels, name), *args, **sample.kwargs)
-            torch.testing.assert_close(actual, info.op(*args, **sample.kwargs), equal_nan=True)
+    samples = [(info.op, each) for info in entries for each in info.sample_inputs("cpu", dtype)]
+    assert samples
+    for theirs, sample in samples:
+        args = (sample.input, *sample.args)
+        actual = backend(getattr(tkernels, name), *args, **sample.kwargs)
+        torch.testing.assert_close(actual, theirs(*args, **sample.kwargs), equal_nan=True)

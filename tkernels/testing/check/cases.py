@@ -11,6 +11,7 @@ import tkernels
 from tkernels.testing.check.inputs import (
     Inputs,
     boxes,
+    costs,
     factors,
     mask,
     offsets,
@@ -80,19 +81,19 @@ def _boxes() -> Iterator[Case]:
 
 
 def _matching() -> Iterator[Case]:
-    def batch(n: int, dtype: torch.dtype) -> Inputs:
-        return (signed(dtype, 2, 5, n),)
+    def batch(n: int, dtype: torch.dtype, fill: Callable[..., Tensor] = signed) -> Inputs:
+        return (fill(dtype, 2, 5, n),)
 
-    def stacked(n: int, dtype: torch.dtype) -> Inputs:
-        return signed(dtype, 11, n), offsets(11, 3), mask(11), mask(n)
+    def stacked(n: int, dtype: torch.dtype, fill: Callable[..., Tensor] = signed) -> Inputs:
+        return fill(dtype, 11, n), offsets(11, 3), mask(11), mask(n)
 
     def ragged(fn: Callable[..., Any], score: Tensor, *rest: Tensor) -> Any:
         return fn(score, row_offsets=rest[0], row_mask=rest[1], col_mask=rest[2])
 
     for operator in ("bipartite_match", "linear_assignment", "argmax_match"):
-        largest = 4096 if operator == "linear_assignment" else 2**20
-        yield Case(operator, "", batch, FLOATS, _with(), largest=largest)
-        yield Case(operator, "ragged", stacked, FLOATS, ragged, largest=largest)
+        fill, largest = (costs, 4096) if operator == "linear_assignment" else (signed, 2**20)
+        yield Case(operator, "", partial(batch, fill=fill), FLOATS, _with(), largest=largest)
+        yield Case(operator, "ragged", partial(stacked, fill=fill), FLOATS, ragged, largest=largest)
     for force in _FORCES[1:]:
         yield Case("argmax_match", force, batch, FLOATS, _with(3.0, 2.0, force=force))
 

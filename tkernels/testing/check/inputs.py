@@ -46,3 +46,13 @@ def offsets(n: int, count: int) -> Tensor:
     """Cuts `n` rows into `count` runs."""
     cuts = torch.randint(n + 1, (count - 1,)).sort().values
     return torch.cat([torch.tensor([0]), cuts, torch.tensor([n])])
+
+
+def costs(dtype: torch.dtype, *shape: int) -> Tensor:
+    """Matrices with one optimal assignment, since among several devices may choose differently.
+
+    Each cost is its row's rank times its column's, so all rows compete for the same columns.
+    """
+    *batch, rows, cols = shape
+    row, col = (torch.rand(*batch, size).argsort(-1) + 1 for size in (rows, cols))
+    return (row[..., :, None] * col[..., None, :]).to(dtype)
