@@ -82,7 +82,7 @@ def test_a_long_batch(scale):
         (lambda *pair: tkernels.assign_boxes(*pair, force="bipartite").indices, gt, anchors),
         (lambda *pair: tkernels.nms(*pair, 0.3).indices, anchors, score[:, 0]),
         (lambda x: tkernels.bipartite_match(x).row_to_col, score),
-        (lambda x: tkernels.linear_assignment(x, True).row_to_col, score),
+        (lambda x: tkernels.linear_assignment(x, True).row_to_col, torch.rand_like(score)),
         (lambda x: tkernels.scatter_max(x, (x * 3).long(), 2, 4).arg, score),
     ]
     for call, *inputs in calls:
