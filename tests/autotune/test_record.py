@@ -74,9 +74,9 @@ def awkward_calls(n, dtype):
         tkernels.box_iou(truths, many, out_dtype=dtype)
         iou = tkernels.box_iou(many, many, aligned=True, out_dtype=dtype)
         torch.autograd.grad(iou, many, iou)
-        tkernels.assign_boxes(truths, many, force="ties")
+        tkernels.assign_boxes(truths, many, force="bipartite")
         tkernels.nms(many, meta(3, n, dtype=dtype), 0.5)
-        tkernels.argmax_match(x, force="best")
+        tkernels.argmax_match(x, force="bipartite")
         tkernels.linear_assignment(x)
 
 

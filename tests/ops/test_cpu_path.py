@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -111,3 +112,23 @@ def test_a_few_rows_in_place_copy_no_target(dtype, reduce, out_of_range):
 def test_an_endless_line_overlaps_nothing(backend, mode):
     line, box = torch.tensor([[0, 5, INF, 5]]), torch.tensor([[0.0, 0, 2, 2]])
     assert_equal(backend(tkernels.box_iou, line, box, mode=mode), torch.zeros(1, 1))
+
+
+@pytest.mark.parametrize("force", FORCES)
+def test_zero_is_not_above_zero_where_denormals_are_flushed(force):
+    torch.set_flush_denormal(True)
+    try:
+        with np.errstate(all="raise"):
+            assert tkernels.argmax_match(torch.zeros(2, 3), force=force).indices.eq(-1).all()
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def test_a_widened_operand_does_not_decide_the_layout():
+    a, b = torch.rand(3, 1).half().expand(3, 4), torch.rand(4, 3).half().T
+    assert tkernels.remainder(a, b).stride() == torch.remainder(a, b).stride() == (1, 3)
+
+
+def test_out_may_be_another_view_of_an_operand(backend):
+    out = backend.put(torch.ones(1, 4))
+    assert tkernels.add(out[0], torch.ones_like(out), out=out).tolist() == [[2] * 4]

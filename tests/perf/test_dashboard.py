@@ -53,7 +53,7 @@ def _page(browser, tmp_path_factory):
         tmp_path_factory.mktemp("dashboard"),
         run(assignment("ssd300", 2e-3), commit="older"),
         run(
-            assignment("ssd300", 1e-3), assignment("retinanet", 1e-3), *sweep, commit="newer", day=2
+            assignment("ssd300", 1e-3), assignment("retinanet", 5e-4), *sweep, commit="newer", day=2
         ),
         run(hostile, gpu=MARKUP, commit=MARKUP),
         run(measurement(), gpu=None),
@@ -73,9 +73,10 @@ def rows(page, text=""):
 
 def test_targets(page):
     assert page.inner_text(".tally:visible").startswith("1 met, 1 missed, ")
-    assert [row[2:] for row in rows(page, "assign_boxes/")] == [
-        ["20x torchvision", "met", "30.00x"],
-        ["3x torch.compile", "not measured", "torch.compile: skipped"],
+    padded = rows(page, "assign_boxes/retinanet:") + rows(page, "assign_boxes/ssd300:")
+    assert [row[2:] for row in padded] == [
+        ["50x torchvision", "met", "60.00x"],
+        ["5x torch.compile", "not measured", "torch.compile: skipped"],
         ["50x torchvision", "missed", "30.00x"],
     ]
 

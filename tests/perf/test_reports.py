@@ -63,7 +63,7 @@ def test_publishing_a_gpu_run_judges_its_targets(tmp_path, monkeypatch):
     assert main(["publish", saved(tmp_path / "run.json", run(found))]) == 0
     page = publish.PAGE.read_text(encoding="utf-8")
     assert "| 50x torchvision | met | 60.00x |" in page
-    assert "| 20x torchvision | not measured |" in page
+    assert "| 50x torchvision | not measured |" in page
     assert "No GPU has been timed" not in page
     assert results.load_all([publish.PUBLISHED]) == [run(found)]
 

@@ -122,6 +122,11 @@ def test_forbidden_pairs_give_the_best_of_the_largest_matchings(backend, shape, 
         assert (len(pairs), sign * total(problem, pairs)) == by_exhaustion(sign * problem)
 
 
+def test_a_row_of_huge_gains_takes_no_digits_from_the_others(backend):
+    cost = torch.tensor([[-1e20] * 3, [2, 1, 3], [1, 2, 3]])
+    assert backend(linear_assignment, cost).row_to_col.tolist() == [2, 1, 0]
+
+
 def test_huge_costs_that_are_dismissed_leave_no_trace(backend):
     """Early rows pay up to 1e36, until later ones take their columns."""
     count = 300

@@ -93,7 +93,8 @@ NMS_FINISH = {"BLOCK": 1024, "num_warps": 8}
 """These two kernels are too small a part of a call to tune."""
 
 NMS_FEW, NMS_LEADING = 512, 8192
-"""Up to that `max_out`, only so many boxes are taken in chunks: a whole number of any size."""
+"""For a `max_out` up to the first, only the second many boxes, a multiple of every CHUNK, are
+taken in chunks."""
 
 SUM_BACKWARD_PROGRAMS = 2048
 """A box's partners are split until there are about this many programs."""

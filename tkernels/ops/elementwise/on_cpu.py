@@ -11,15 +11,21 @@ from tkernels.ops.elementwise import checks, definitions, reference
 from tkernels.ops.elementwise.definitions import Operands, Types
 from tkernels.runtime import checks as shared_checks
 from tkernels.runtime import mode
+from tkernels.runtime.call import launchers
+
+_CPU = torch.device("cpu")  # it has a launcher only while `perf host` stands in for a GPU
 
 
 def run(a: Any, b: Any, number: Any, alpha: Any, op: str, out_dtype: Any) -> Tensor | None:
     """None if the call must take the general path, which also reports any error."""
-    if mode.blocks or is_dynamo_compiling() or not (_suits(a) and _suits(b)):
+    if mode.blocks or is_dynamo_compiling() or _CPU in launchers or not (_suits(a) and _suits(b)):
         return None
     try:
         alpha_type: type = type(alpha)
         types = _types(op, definitions.operands(a, b, number), alpha_type, out_dtype)
+        for x in (a, b):
+            if x is not None and x.dtype != types.math and not x.is_contiguous():
+                return None  # a cast could change which operand decides the result's layout
         return reference.in_types(types, a, b, number, alpha, op, out_dtype)
     except (RuntimeError, TypeError):
         return None

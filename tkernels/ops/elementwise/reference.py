@@ -50,15 +50,19 @@ def in_types(
 
 
 def binary_out(out: Tensor, a: Any, b: Any, number: Any, alpha: Any, op: str) -> None:
-    is_plain = a is not None and b is not None and a.dtype == b.dtype and alpha is None
-    if (
-        is_plain
-        and op in AS_IN_TORCH
-        and out.dtype == (torch.bool if op in PREDICATES else a.dtype)
-    ):
+    if op in AS_IN_TORCH and alpha is None and _need_no_copy(out, a, b, op):
         definitions.OPERATORS[op].in_torch(a, b, out=out)
     else:
         out.copy_(binary(a, b, number, alpha, op, None))
+
+
+def _need_no_copy(out: Tensor, a: Tensor | None, b: Tensor | None, op: str) -> bool:
+    """Nothing is cast, and no operand is another view of `out`, which torch may refuse."""
+    if a is None or b is None or a.dtype != b.dtype:
+        return False
+    start = out.data_ptr()
+    are_apart = (a is out or a.data_ptr() != start) and (b is out or b.data_ptr() != start)
+    return are_apart and out.dtype == (torch.bool if op in PREDICATES else a.dtype)
 
 
 def quantized(

@@ -21,7 +21,7 @@ class Problem(NamedTuple):
     cols: np.ndarray
 
     def real(self, matrix: np.ndarray, rows: slice = slice(None)) -> np.ndarray:
-        """Those of the real rows of its matrix, without the masked columns."""
+        """A slice of the real rows of its matrix, without the masked columns."""
         numbers = self.rows[rows]
         matrix = matrix[rows] if len(self.rows) == len(matrix) else matrix[numbers]
         return matrix if len(self.cols) == matrix.shape[1] else matrix[:, self.cols]

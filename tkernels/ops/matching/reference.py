@@ -22,16 +22,20 @@ from tkernels.ops.matching.host_problems import (
 from tkernels.runtime import checks
 
 Scores = Callable[[slice], np.ndarray]
-"""Reads or computes those of a problem's real rows, for its real columns."""
+"""Reads or computes a problem's scores, for a slice of its real rows and all its real columns."""
 
 _BLOCK = 2**22  # scores at a time
 _COUNTDOWN = np.arange(255, 0, -1, dtype=np.uint8)[:, None]
+"""Numbers a block's rows in bytes, from the last. So a block has at most 255."""
+
+Eligible = Callable[[np.ndarray], np.ndarray]
+"""Which scores are high enough to be matched or forced. NaN never is."""
 
 
 class Rule(NamedTuple):
     high: Any
     low: Any
-    lowest_forced: Any
+    is_forcible: Eligible
     force: str
 
 
@@ -49,10 +53,11 @@ def bipartite_match(
     values, batch = as_array(score), Batch(score.shape, offsets, row_mask, col_mask)
     row_to_col, col_to_row = batch.by_row(UNMATCHED), batch.by_col(UNMATCHED)
     col_scores, (lowest,) = batch.by_col(0, values.dtype), _rounded(values.dtype, min_score)
+    eligible = functools.partial(np.less_equal, lowest)
     for problem in batch:
         scores = functools.partial(problem.real, values[problem.by_row])
-        favourites = [x for at in _blocks(problem) for x in _favourites(scores(at), at, lowest)]
-        if pairs := _greedy(scores, favourites, lowest, len(problem.cols)):
+        favourites = [x for at in _blocks(problem) for x in _favourites(scores(at), at, eligible)]
+        if pairs := _greedy(scores, favourites, eligible, len(problem.cols)):
             minus_scores, rows, cols = map(np.array, zip(*pairs, strict=True))
             rows, cols = problem.rows[rows], problem.cols[cols]
             row_to_col[problem.by_row][rows], col_to_row[problem.by_col][cols] = cols, rows
@@ -99,15 +104,13 @@ def assign_boxes(
 
 
 def _rounded(dtype: np.dtype, *thresholds: float) -> np.ndarray:
-    with np.errstate(over="ignore"):
+    with np.errstate(all="ignore"):
         return np.array(thresholds, np.float64).astype(dtype)
 
 
 def _rule(dtype: np.dtype, high: float, low: float, force_above: float, force: str) -> Rule:
-    upper, lower, above, infinity = _rounded(dtype, high, low, force_above, math.inf)
-    with np.errstate(over="ignore"):
-        lowest_forced = np.nextafter(above, infinity)
-    return Rule(upper, lower, lowest_forced, force if above < infinity else "none")
+    upper, lower, above = _rounded(dtype, high, low, force_above)
+    return Rule(upper, lower, functools.partial(np.less, above), force)
 
 
 def _blocks(problem: Problem) -> Iterator[slice]:
@@ -139,15 +142,15 @@ def _assign(problem: Problem, scores: Scores, rule: Rule) -> tuple[np.ndarray, n
         better = ~(top <= best) & (top == top)
         best, best_row = np.where(better, top, best), np.where(better, row + at.start, best_row)
         if rule.force == "ties":
-            is_tied |= (block == _row_maxima(block, rule.lowest_forced)).any(0)
+            is_tied |= (block == _row_maxima(block, rule.is_forcible)).any(0)
         elif rule.force != "none":
-            favourites += _favourites(block, at, rule.lowest_forced)
+            favourites += _favourites(block, at, rule.is_forcible)
 
     below = np.where(best >= rule.low, IGNORED, UNMATCHED)
     found = np.where((best >= rule.high) | is_tied, best_row, below)
     best[best_row == UNMATCHED] = 0
     if rule.force == "bipartite":
-        favourites = _greedy(scores, favourites, rule.lowest_forced, n_cols)
+        favourites = _greedy(scores, favourites, rule.is_forcible, n_cols)
     for minus_score, its_row, col in favourites:  # of rows that share a column, the last keeps it
         found[col], best[col] = its_row, -minus_score
     return found, best
@@ -160,22 +163,22 @@ def _column_maxima(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return block[row, np.arange(block.shape[1])], row
 
 
-def _row_maxima(block: np.ndarray, lowest: Any) -> np.ndarray:
-    """As a column, with NaN for a row that has no score of `lowest` or more."""
+def _row_maxima(block: np.ndarray, eligible: Eligible) -> np.ndarray:
+    """As a column, with NaN for a row that has no eligible score."""
     top = np.fmax.reduce(block, 1, keepdims=True)
-    top[top < lowest] = math.nan
+    top[~eligible(top)] = math.nan
     return top
 
 
-def _favourites(block: np.ndarray, at: slice, lowest: Any) -> list[Pair]:
-    """Each row's first best column, if its score is `lowest` or more."""
-    cols = (block == _row_maxima(block, lowest)).argmax(1)
+def _favourites(block: np.ndarray, at: slice, eligible: Eligible) -> list[Pair]:
+    """Each row's first best column, if its score is eligible."""
+    cols = (block == _row_maxima(block, eligible)).argmax(1)
     top = block[np.arange(len(block)), cols]
-    (rows,) = (top >= lowest).nonzero()
+    (rows,) = eligible(top).nonzero()
     return [*map(Pair, (-top[rows]).tolist(), (rows + at.start).tolist(), cols[rows].tolist())]
 
 
-def _greedy(scores: Scores, favourites: list[Pair], lowest: Any, n_cols: int) -> list[Pair]:
+def _greedy(scores: Scores, favourites: list[Pair], eligible: Eligible, n_cols: int) -> list[Pair]:
     """The serial rule. Each open row has one pair in a heap, and replaces it if it comes too late.
 
     A row is read again only on its first loss, and cannot lose more often than there are rows.
@@ -185,7 +188,7 @@ def _greedy(scores: Scores, favourites: list[Pair], lowest: Any, n_cols: int) ->
 
     def next_best(row: int) -> Iterator[Pair]:
         (values,) = scores(slice(row, row + 1))
-        (cols,) = ((values >= lowest) & free).nonzero()
+        (cols,) = (eligible(values) & free).nonzero()
         cols = cols[(-values[cols]).argsort(kind="stable")[: len(heap) + 1]]
         values = values[cols]
         return (Pair(-values.item(i), row, col) for i, col in enumerate(cols.data) if free[col])

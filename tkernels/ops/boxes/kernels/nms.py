@@ -148,7 +148,7 @@ def _move_up(
         else:
             ptr = address(ordered.labels, image, 0, 0)
         value = tl.load(ptr + position, kept)
-        tl.debug_barrier()
+        tl.debug_barrier()  # a box's new place may be another thread's old one
         tl.store(ptr + place, value, kept)
 
 
@@ -207,7 +207,8 @@ def finish_kernel(
 ) -> None:
     """The serial rule itself, for the boxes from `start` on that none kept so far drops.
 
-    They are not grouped, so a position is a rank. Those kept here are listed where ranks were.
+    They are not grouped, so a position is a rank. Those kept here are listed where the first
+    ranks were, which is safe since `max_out` is below `start`.
     """
     image = program_index(ordered.n_boxes)
     count = tl.load(out.counts_ptr + image).to(image.dtype)
@@ -219,7 +220,7 @@ def finish_kernel(
         if tl.min(dropped) == 0:
             box = load_boxes(ordered.corners, image, position, inside, rule.measure)
             label = load_labels(ordered.labels, image, position, inside)
-            tl.debug_barrier()
+            tl.debug_barrier()  # one thread has listed the boxes kept from earlier blocks
             for k in range(settled, count):
                 rival = tl.load(ranks + k)
                 dropped = _mark_dropped(ordered, image, rival, box, label, rule, dropped, 1)

@@ -29,7 +29,7 @@ class SortedBoxes(NamedTuple):
 
     corners: Any  # a Strided, [images, positions, 4], with each coordinate contiguous
     labels: Any  # a Strided, [images, 1, positions], or None
-    rank_ptr: Any  # [images, length]
+    rank_ptr: Any  # [images, length] by position: the rank, or OUT once dropped; later scratch
     key_ptr: Any  # [images, n_boxes] by rank: the sort keys, NaN for boxes that take no part
     index_ptr: Any  # [images, n_boxes] by rank: where each box came from
     n_boxes: Any
@@ -55,7 +55,7 @@ def load_labels(
 
 @triton.jit
 def takes_part(ordered: SortedBoxes, image: tl.tensor, rank: tl.tensor) -> tl.tensor:
-    """Those that do not come last in their chunk, so this holds for a position too."""
+    """Boxes that take no part sort last in their chunk, so a position will do for `rank`."""
     inside = rank < ordered.n_boxes
     key = tl.load(ordered.key_ptr + image * ordered.n_boxes + rank, inside, 0.0).to(tl.float32)
     return inside & (key == key)

@@ -5,8 +5,8 @@
     force="ties"        assign -> row_best -> assign again, only the tiles that hold a row's best
     force="bipartite"   scan -> bid -> assign
 
-Each score is computed once. The first pass notes each row's best score in each tile of columns,
-which tells the later ones the few places where to look.
+For "best" and "ties" the first pass notes each row's best score in each tile of columns, which
+tells the later ones the few places where to compute scores again.
 """
 
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ from tkernels.runtime.kernels import convert, divide, program_index
 from tkernels.runtime.layout import Divisor
 
 GROUP = tl.constexpr(32)
-"""True boxes that are tested against a tile's hull at once."""
+"""Rows taken at once, one for each lane: to test against a hull, or to compare claims."""
 
 SPAN = tl.constexpr(256)
 """Entries of scratch that a row's program reads at once."""
@@ -97,7 +97,7 @@ def _near_rows(
     scores: Scores, problems: Problems, forcing: Forcing, tile: Tile,
     DTYPE: tl.constexpr, PASS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """`_all_rows` for boxes. Neighbouring anchors lie close together, so most true boxes miss a
+    """`_all_rows` for boxes. Neighbouring anchors lie close together, so most rows' boxes miss a
     whole tile, and score 0 there with no IoU computed.
     """
     hull = hull_of(tile.columns, tile.real)
@@ -127,6 +127,7 @@ def _near_rows(
             if PASS == "note":
                 at = flat_rows * tile.count + tile.number
                 tl.store(forcing.tile_best_ptr + at, tops, present)
+    # No IoU is below 0, so the first row that was passed over can only tie with a best of 0.
     far = tl.min(first_far)
     is_far = (far != NONE) & (best <= 0)
     best_row = tl.where(is_far, tl.minimum(far, best_row), best_row)

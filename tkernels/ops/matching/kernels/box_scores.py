@@ -42,9 +42,10 @@ def iou_scores(
 @triton.jit
 def hull_of(anchors: Box, real: tl.tensor) -> Box:
     """A box around the anchors. It is NaN if one of them is, or if none is real."""
+    # The maximum is 0 if none is real, and 2 if one is NaN.
     is_sound = tl.max(tl.where(anchors.area == anchors.area, real.to(tl.int32), 2)) == 1
     x1 = tl.where(is_sound, tl.min(anchors.x1), float("nan"))
-    return Box(x1, tl.min(anchors.y1), tl.max(anchors.x2), tl.max(anchors.y2), x1)
+    return Box(x1, tl.min(anchors.y1), tl.max(anchors.x2), tl.max(anchors.y2), x1)  # no area
 
 
 @triton.jit

@@ -7,7 +7,7 @@ from tkernels.ops.matching.kernels.augmenting_paths import INF, NOBODY, Costs
 from tkernels.runtime.kernels import convert
 
 PRICE_RANGE = tl.constexpr(2.0**24)
-"""First prices further apart than this would take too many digits from the small ones."""
+"""A first price over this many times the smallest cost would take too many of its digits."""
 
 
 @triton.jit
@@ -26,15 +26,15 @@ def _count(real: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _afresh(x: tl.tensor) -> tl.tensor:
-    """`x`, without the layout of the tile that it came from, which would spread to its users."""
+    """`x`, without the register layout of its tile, which Triton would spread to its users."""
     return tl.gather(x, tl.arange(0, x.shape[0]), 0)
 
 
 @triton.jit
 def survey(costs: Costs, agents: tl.tensor, tasks: tl.tensor) -> tl.tuple:
-    """Each task's least cost, the largest finite magnitude, and whether all are finite."""
+    """Each task's least cost, the largest finite magnitude, and whether those suit as prices."""
     least = tl.zeros(tasks.shape, _signed(costs, costs.ptr, False).dtype) + INF
-    largest, finite = tl.zeros_like(least), tl.full(tasks.shape, True, tl.int1)
+    largest, smallest, finite = tl.zeros_like(least), least, tl.full(tasks.shape, True, tl.int1)
     lane = tl.arange(0, agents.shape[0])
     agent = tl.min(tl.where(agents, lane, NOBODY))
     while agent != NOBODY:
@@ -42,15 +42,11 @@ def survey(costs: Costs, agents: tl.tensor, tasks: tl.tensor) -> tl.tuple:
         is_finite = tl.abs(cost) < INF
         least, finite = tl.minimum(least, cost), finite & (is_finite | ~tasks)
         largest = tl.where(is_finite, tl.maximum(largest, tl.abs(cost)), largest)
+        smallest = tl.where(is_finite & (cost != 0), tl.minimum(smallest, tl.abs(cost)), smallest)
         agent = tl.min(tl.where(agents & (lane > agent), lane, NOBODY))
+    suits = finite & (~tasks | (tl.abs(least) <= tl.min(smallest) * PRICE_RANGE))
     scale = tl.abs(costs.scale)
-    return least * scale, tl.max(largest) * scale, tl.min(finite.to(tl.int32)) > 0
-
-
-@triton.jit
-def are_good_prices(least: tl.tensor, tasks: tl.tensor) -> tl.tensor:
-    sizes = tl.abs(least)
-    return tl.max(tl.where(tasks, sizes, 0)) <= tl.min(tl.where(tasks, sizes, INF)) * PRICE_RANGE
+    return least * scale, tl.max(largest) * scale, tl.min(suits.to(tl.int32)) > 0
 
 
 @triton.jit
@@ -64,7 +60,7 @@ def claim_nearest(
     """
     lane = tl.arange(0, tasks.shape[0])
     holders, claimed = tl.full(lane.shape, NOBODY, tl.int32), tl.zeros_like(lane)
-    n_tasks, has_floor = _count(tasks), tl.zeros([GROUP], tl.int32)
+    n_tasks, may_be_infinite = _count(tasks), tl.zeros([GROUP], tl.int32)
     for first in range(0, _count(agents), GROUP):
         agent = first + tl.arange(0, GROUP)
         real = tl.gather(agents.to(tl.int32), agent, 0)[:, None] != 0
@@ -77,9 +73,11 @@ def claim_nearest(
             best, nearest = tl.minimum(best, cost), tl.where(cost < best, task, nearest)
         least = tl.min(best, 1)
         nearest = _afresh(tl.min(tl.where(best == least[:, None], nearest, NOBODY), 1))
-        has_floor |= (least == -INF).to(tl.int32)
+        may_be_infinite |= (least == -INF).to(tl.int32)
         claims = tl.where(nearest[:, None] == lane[None, :], agent[:, None], NOBODY)
         holders = tl.minimum(holders, tl.min(claims, 0))
         claimed = tl.where(lane >= first, tl.gather(nearest, lane % GROUP, 0), claimed)
     holders = tl.where(tasks, _afresh(holders), NOBODY)
-    return holders, tl.gather(holders, claimed % lane.shape[0], 0) == lane, tl.max(has_floor) > 0
+    # An agent that claimed NOBODY looks at some task, whose holder is not that agent.
+    placed = tl.gather(holders, claimed % lane.shape[0], 0) == lane
+    return holders, placed, tl.max(may_be_infinite) > 0

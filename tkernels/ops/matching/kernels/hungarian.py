@@ -12,7 +12,7 @@ from tkernels.ops.matching.kernels.augmenting_paths import (
     solve,
     task_of,
 )
-from tkernels.ops.matching.kernels.first_matching import are_good_prices, claim_nearest, survey
+from tkernels.ops.matching.kernels.first_matching import claim_nearest, survey
 from tkernels.ops.matching.kernels.problems import (
     UNMATCHED,
     Problems,
@@ -40,14 +40,14 @@ def _match(
     """
     price = tl.where(tasks, 0.0, -INF).to(tl.float64)
     holders, placed = tl.full(tasks.shape, NOBODY, tl.int32), tl.zeros(tasks.shape, tl.int1)
-    is_priced, floor = False, tl.full([], -(2.0**1000), tl.float64)  # masked costs are read too
+    # -inf is raised to `floor`. Even if no real cost is, a masked one may be: it must stay finite.
+    is_priced, floor = False, tl.full([], -(2.0**1000), tl.float64)
     if is_square:
-        least, _, all_finite = survey(costs, agents, tasks)
-        is_priced = all_finite & are_good_prices(least, tasks)
+        least, _, is_priced = survey(costs, agents, tasks)
         price = tl.where(is_priced & tasks, least, price)
     if not is_priced:
-        holders, placed, has_floor = claim_nearest(costs, agents, tasks, GROUP)
-        if has_floor:
+        holders, placed, may_be_infinite = claim_nearest(costs, agents, tasks, GROUP)
+        if may_be_infinite:
             largest = survey(costs, agents, tasks)[1]
             floor = tl.where(largest == 0, 1.0, largest) * OUTWEIGHS
     costs = Costs(costs.ptr, costs.agent_stride, costs.task_stride, costs.lanes, costs.scale, floor)

@@ -6,7 +6,7 @@ values; each tile therefore compares a sample of its indices with the next two, 
 1. if runs of equal neighbours are long, scans them, leaving the last row of each to stand for it;
 2. or, if a slot comes back after another, reduces all rows bound for the commonest slot to one.
 
-In a full slot most values cannot be the maximum or minimum, which a load shows without an atomic.
+Of many values for one slot, few can be the maximum or minimum. A load shows that with no atomic.
 """
 
 import triton
@@ -26,7 +26,7 @@ VOTERS = tl.constexpr(16)
 LONG_RUN, LONG_SCALAR_RUN = tl.constexpr(4), tl.constexpr(2)
 """The mean length from which a scan repays itself, with vector atomics and without."""
 
-FULL_SLOT = tl.constexpr(8)
+CROWDED = tl.constexpr(8)
 """The mean number of rows a slot from which a load before each atomic repays itself."""
 
 
@@ -141,6 +141,6 @@ def accumulate(
             total = _reduce_rows(value, slot == hot, REDUCE)
             _atomic(address(target, 0, hot, col), total, in_cols & (hot != DROPPED), REDUCE)
             pending &= slot != hot
-        if REDUCE != "add" and slots.n_rows // FULL_SLOT >= slots.n_slots:
+        if REDUCE != "add" and slots.n_rows // CROWDED >= slots.n_slots:
             value = _without_losers(ptr, value, pending & in_cols, REDUCE)
     _atomic(ptr, value, pending & in_cols, REDUCE)
