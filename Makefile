@@ -37,5 +37,5 @@ stamp:
 
 $(VENV)/.has-%: pyproject.toml
 	test -x $(RUN) || python3 -m venv $(VENV)
-	$(RUN) -m pip install --quiet --editable ".[$*]"
+	$(RUN) -m pip install --editable ".[$*]"
 	touch $@

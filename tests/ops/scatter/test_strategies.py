@@ -6,7 +6,7 @@ import torch
 import tkernels
 from tests.ops.scatter import serial
 from tests.ops.scatter.serial import values
-from tests.support import assert_equal
+from tests.support import assert_equal, meta, meta_indices
 from tkernels import scatter, scatter_nd
 from tkernels.runtime import mode
 
@@ -74,3 +74,22 @@ def test_a_few_rows_into_many_slots(kernels, monkeypatch, dtype, reduce):
     assert_equal(kernels(run, src, index, into), expected)
     if dtype.itemsize < 4 or reduce != "sum":  # the others need no scratch
         assert kernels.launches[-1].name == "segment_kernel"
+
+
+@pytest.mark.parametrize("width", [(), (3,), (16,)])
+def test_a_few_updates_of_many_slots(kernels, monkeypatch, width):
+    monkeypatch.setattr("tkernels.ops.scatter.launch.SPARSE_ELEMENTS", 0)
+    data, updates = torch.rand(30, 30, *width), torch.rand(7, *width)
+    indices = torch.tensor([[0, 5], [29, 29], [0, 5], [-1, 0], [0, 0], [3, 30], [0, 5]])
+    expected = data.clone()
+    expected[0, 5], expected[29, 29], expected[0, 0] = updates[6], updates[1], updates[4]
+    assert_equal(
+        kernels(tkernels.scatter_nd, data, indices, updates, out_of_range="skip"), expected
+    )
+    assert kernels.launches[-1].name == "copy_last_kernel"
+
+
+def test_a_few_updates_take_little_scratch():
+    with tkernels.testing.record(compile=False) as launches:
+        tkernels.scatter_nd_(meta(2**15, 2**15), meta_indices(8, 2), meta(8))
+    assert max(buffer.numel for buffer in launches.plans[0].buffers) == 8

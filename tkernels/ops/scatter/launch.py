@@ -12,6 +12,7 @@ from tkernels.ops.scatter import axis, configs
 from tkernels.ops.scatter.formulas import FORMULAS
 from tkernels.ops.scatter.kernels import atomic, segmented, terms
 from tkernels.ops.scatter.kernels.segmented import CHUNK, Segments
+from tkernels.ops.scatter.kernels.slots import Slots
 from tkernels.ops.scatter.problem import VECTOR, Matrix, Problem, Term
 from tkernels.runtime import checks, dtypes, layout
 from tkernels.runtime.call import Call, stable_sort
@@ -59,14 +60,19 @@ def scatter_nd_(
     if reduce != "update":
         _reduce(problem, data, updates, reduce, deterministic, in_place=True)
         return
+    bits, slots = _SIGNED[data.itemsize], problem.slots
+    matrices = problem.per_slot(data.view(bits)), problem.per_row(updates.view(bits))
+    if _is_sparse(slots, 1):
+        in_order = _sorted_slots(problem)
+        args = *map(problem.view, matrices), *in_order
+        problem.launch(segmented.copy_last_kernel, slots.n_rows, args)
+        return
     # The last row for each slot wins: an atomic max of row numbers, then a copy by the winners.
     winners, by_row = problem.scratch_column(), problem.indices_only()
     _clear(by_row, (winners, "max"), in_place=True)
     _accumulate(by_row, winners, Term(terms.row_position), "max")
-    bits = _SIGNED[data.itemsize]
-    matrices = problem.per_slot(data.view(bits)), problem.per_row(updates.view(bits)), winners
-    args = *map(problem.view, matrices), problem.slots
-    problem.launch(atomic.copy_kernel, problem.slots.n_rows, args)
+    args = *map(problem.view, (*matrices, winners)), slots
+    problem.launch(atomic.copy_kernel, slots.n_rows, args)
 
 
 def scatter_arg(
@@ -169,7 +175,8 @@ def _reduce(
     if in_place and problem.slots.n_rows == 0:
         return
     out, term, reduce = _simplify(problem, out, src, reduce)
-    is_sparse = in_place and _is_sparse(problem) and not _is_own_accumulator(out, reduce, True)
+    is_sparse = in_place and _is_sparse(problem.slots, problem.cols)
+    is_sparse = is_sparse and not _is_own_accumulator(out, reduce, True)
     if is_sparse or _needs_order(out.dtype, reduce, deterministic):
         segments = _sort(problem, in_place)
         _by_segments(problem, segments, problem.per_slot(out), term, reduce, in_place)
@@ -194,10 +201,9 @@ def _needs_order(dtype: torch.dtype, reduce: str, deterministic: bool) -> bool:
     )
 
 
-def _is_sparse(problem: Problem) -> bool:
-    """Whether scratch for every slot would be large, and out of proportion to the rows."""
-    slots = problem.slots
-    return slots.n_slots * problem.cols > SPARSE_ELEMENTS and slots.n_slots > 64 * slots.n_rows
+def _is_sparse(slots: Slots, width: int) -> bool:
+    """Whether `width` values for every slot would be many, and out of proportion to the rows."""
+    return slots.n_slots * width > SPARSE_ELEMENTS and slots.n_slots > 64 * slots.n_rows
 
 
 def _is_own_accumulator(out: Tensor, reduce: str, in_place: bool) -> bool:
@@ -262,8 +268,8 @@ def _column(call: Call, x: Tensor) -> Strided:
     return call.view(x, layout.strided(x.shape, x.stride(), (), [0], ()))
 
 
-def _sort(problem: Problem, in_place: bool) -> Segments:
-    """A segment for each slot; in place, for each row instead unless that makes more."""
+def _sorted_slots(problem: Problem) -> tuple[Tensor, Tensor]:
+    """The rows' slots in ascending order, and the row that each came from."""
     call, slots = problem.call, problem.slots
     n_rows, n_slots = slots.n_rows, slots.n_slots
     block, warps = configs.INDICES_ONLY["ROWS"], configs.INDICES_ONLY["num_warps"]
@@ -273,9 +279,16 @@ def _sort(problem: Problem, in_place: bool) -> Segments:
     if n_rows:
         call.launch(segmented.slot_kernel, cdiv(n_rows, block), warps, (unsorted, slots), block)
         call.torch_step(stable_sort, [ordered, rows], [unsorted])
+    return ordered, rows
 
+
+def _sort(problem: Problem, in_place: bool) -> Segments:
+    """A segment for each slot; in place, for each row instead unless that makes more."""
+    call, n_rows, n_slots = problem.call, problem.slots.n_rows, problem.slots.n_slots
+    block, warps = configs.INDICES_ONLY["ROWS"], configs.INDICES_ONLY["num_warps"]
+    ordered, rows = _sorted_slots(problem)
     n_segments = min(n_rows, n_slots) if in_place else n_slots
-    offsets = _column(call, call.empty((n_segments + 1,), narrow))
+    offsets = _column(call, call.empty((n_segments + 1,), ordered.dtype))
     call.key.append(in_place)
     segments = Segments(offsets, n_segments, n_rows, rows, ordered if in_place else None)
     args = segments, _column(call, ordered), n_slots

@@ -2,6 +2,7 @@
 
     segment_csr                      chunk -> segment
     products, deterministic sums     slot -> stable sort -> offsets -> chunk -> segment
+    a few updates to a huge target   slot -> stable sort -> copy_last
 
 There is no atomic multiply, and compare-and-swap takes quadratic time on a hot slot.
 
@@ -17,7 +18,7 @@ import triton
 import triton.language as tl
 
 from tkernels.ops.scatter.kernels.accumulators import combine, encode, finalize, identity
-from tkernels.ops.scatter.kernels.slots import Slots, Tiling, checked_slot_of, tile
+from tkernels.ops.scatter.kernels.slots import DROPPED, Slots, Tiling, checked_slot_of, tile
 from tkernels.ops.scatter.kernels.terms import Operands, evaluate, itself
 from tkernels.runtime.kernels import address, program_index
 from tkernels.runtime.layout import Strided
@@ -160,3 +161,18 @@ def segment_kernel(
         first_chunk * CHUNK, chunks * CHUNK, col, in_cols, TERM, REDUCE,
     )  # fmt: skip
     tl.store(ptr, finalize(total, end - start, REDUCE, out.ptr.dtype.element_ty), mask)
+
+
+@triton.jit
+def copy_last_kernel(
+    data: Strided, updates: Strided, slot_ptr: tl.tensor, row_ptr: tl.tensor, tiling: Tiling,
+    ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Of rows that are sorted by slot, the last of each segment writes its whole slice."""
+    first, col = tile(tiling, ROWS, COLS)
+    at = first + tl.arange(0, ROWS)[:, None]
+    slot = tl.load(slot_ptr + at, at < tiling.n_rows, DROPPED).to(at.dtype)
+    following = tl.load(slot_ptr + at + 1, at + 1 < tiling.n_rows, DROPPED)
+    won = (slot != DROPPED) & (slot != following)
+    row, mask = tl.load(row_ptr + at, won, 0).to(at.dtype), won & (col < tiling.n_cols)
+    tl.store(address(data, 0, slot, col), tl.load(address(updates, 0, row, col), mask), mask)
