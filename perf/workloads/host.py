@@ -78,8 +78,13 @@ def growth(call: HostCall, shapes: int) -> tuple[int, int]:
         return len(gc.get_objects()), sys.getallocatedblocks()
 
     end = SMALLEST + shapes
-    live_after(range(SMALLEST, end, 97))
-    before, after = live_after(range(end, end + 4 * MEMO_SIZE)), live_after(range(SMALLEST, end))
+    gc.freeze()  # what exists already would take seconds to collect and count
+    try:
+        live_after(range(SMALLEST, end, 97))
+        before = live_after(range(end, end + 4 * MEMO_SIZE))
+        after = live_after(range(SMALLEST, end))
+    finally:
+        gc.unfreeze()
     return after[0] - before[0], after[1] - before[1]
 
 

@@ -39,7 +39,7 @@ def test_torchvision_box_iou(backend, case):
     assert_matches(actual[~expected.isnan()], expected[~expected.isnan()])
 
 
-@pytest.mark.sweep
+@pytest.mark.interpreted
 @golden.cases("tensorflow_scatter_nd")
 def test_acl_scatter(backend, case):
     data, indices, updates = (case.inputs[name] for name in ("data", "indices", "updates"))
@@ -49,7 +49,7 @@ def test_acl_scatter(backend, case):
     assert_equal(actual, case.outputs["out"])
 
 
-@pytest.mark.sweep
+@pytest.mark.interpreted
 @golden.cases("tensorflow_scatter_nd", "onnxruntime_scatter_nd")
 def test_scatter_nd(backend, case):
     reduce, zero_init, rule = (case.attrs[name] for name in ("reduce", "zero_init", "bad_index"))

@@ -130,11 +130,11 @@ CALLS = {
 
 
 def candidates():
-    """All of them under --compile-all or on a GPU, and otherwise every eighth."""
+    """All under --compile-all or on a GPU. Otherwise every eighth, unless slow to interpret."""
     for name, space in catalog.spaces().items():
         for number, config in enumerate(space.candidates()):
             label = f"{name}-{'x'.join(map(str, config.values()))}"
-            marks = [pytest.mark.thorough] if number % 8 else []
+            marks = [pytest.mark.thorough] if number % 8 or config.get("CHUNK", 0) > 512 else []
             yield pytest.param(name, number, config, id=label, marks=marks)
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.rules.cases import CASES, each, is_typical, make
+from tests.rules.cases import CASES, each, is_plain, is_typical, make
 from tests.support import INF, NAN
 from tkernels.runtime import mode
 from tkernels.testing.check.verdict import differences, differentiable_inputs, outputs
@@ -46,7 +46,7 @@ def where_promised(case, kind, actual, expected):
         yield (name, x), (name, y)
 
 
-@each([case for case in CASES if case.dtypes[0].is_floating_point and is_typical(case)])
+@each([case for case in CASES if case.dtypes[0].is_floating_point and is_typical(case)], is_plain)
 @pytest.mark.parametrize("kind", EXTREMES)
 def test_kernels_agree_with_the_cpu_path(kernels, case, kind):
     for seed in range(3):

@@ -54,7 +54,7 @@ def test_each_kind_of_accumulator(backend, dtype, reduce):
     check(backend, values(20, 4, dtype=dtype), torch.randint(6, (20,)), 0, 7, reduce)
 
 
-@pytest.mark.sweep
+@pytest.mark.interpreted
 def test_any_axis_and_broadcast_against_a_loop(backend):
     @given(
         axes=st.lists(st.tuples(st.integers(1, 4), st.booleans()), min_size=1, max_size=4),
@@ -257,7 +257,7 @@ def test_gradients_with_ties_zeros_and_dropped_rows(backend, reduce):
     torch.testing.assert_close(actual, expected)
 
 
-@pytest.mark.sweep
+@pytest.mark.interpreted
 @reductions
 @dtypes([torch.bfloat16, torch.float64])
 def test_gradients_along_an_inner_axis(backend, reduce, dtype):

@@ -42,7 +42,7 @@ def test_dtypes(backend, dtype):
             check(backend, *problem(rows=12, dtype=dtype), reduce)
 
 
-@pytest.mark.sweep
+@pytest.mark.interpreted
 def test_any_ranks_against_a_loop(backend):
     @given(
         shape=st.lists(st.integers(1, 3), max_size=4),
@@ -210,7 +210,7 @@ def test_gradients_with_ties_zeros_and_dropped_rows(backend, reduce, zero_init):
         torch.testing.assert_close(actual, expected)
 
 
-@pytest.mark.sweep
+@pytest.mark.interpreted
 @reductions
 @dtypes([torch.bfloat16, torch.float64])
 def test_gradients_with_batch_axes_and_wrapped_components(backend, reduce, dtype):
