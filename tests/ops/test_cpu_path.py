@@ -132,3 +132,26 @@ def test_a_widened_operand_does_not_decide_the_layout():
 def test_out_may_be_another_view_of_an_operand(backend):
     out = backend.put(torch.ones(1, 4))
     assert tkernels.add(out[0], torch.ones_like(out), out=out).tolist() == [[2] * 4]
+
+
+@pytest.mark.parametrize("bad", [-1, 3])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("width", [(), (1,), (64,)])
+def test_a_plain_sum_keeps_the_rules_for_bad_indices(width, dtype, bad):
+    src, data, index = (
+        torch.ones(2, *width),
+        torch.zeros(3, *width),
+        torch.tensor([0, bad]).to(dtype),
+    )
+    with pytest.raises(IndexError, match="scatter: index must lie within the 3 slots"):
+        tkernels.scatter(src, index, 0, 3)
+    with pytest.raises(IndexError, match=r"scatter_nd_: indices must lie within \[3\]"):
+        tkernels.scatter_nd_(data, index[:, None], src, "add")
+    assert not data.any()
+    data[0] = 1
+    assert_equal(tkernels.scatter(src, index, 0, 3, out_of_range="skip"), data)
+
+
+def test_a_plain_sum_into_no_slots_is_refused():
+    with pytest.raises(IndexError, match="within the 0 slots"):
+        tkernels.scatter(torch.ones(1, 4), torch.tensor([0]), 0, 0)

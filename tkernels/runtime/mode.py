@@ -14,8 +14,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
-from tkernels.runtime.call import Gpu
+from tkernels.runtime.call import Gpu, launchers
 from tkernels.runtime.plan import Plan
 
 if TYPE_CHECKING:
@@ -72,6 +73,7 @@ class _Block:
 
 
 ORDINARY = Mode()
+_CPU = torch.device("cpu")
 blocks: list[_Block] = []  # outermost first
 _T = TypeVar("_T", bound=Mode | Observer)
 
@@ -100,6 +102,11 @@ def current() -> Mode:
     modes = [(x.owner, x.thread) for x in blocks[::-1] if isinstance(x.owner, Mode)]
     own = [mode for mode, thread in modes if thread is threading.current_thread()]
     return (*own, *(mode for mode, _ in modes if mode.is_shared), ORDINARY)[0]
+
+
+def cpu_is_ordinary() -> bool:
+    """Whether CPU tensors take the CPU path unwatched. `perf host` gives them a launcher."""
+    return not (is_dynamo_compiling() or blocks or _CPU in launchers)
 
 
 def observers() -> list[Observer]:

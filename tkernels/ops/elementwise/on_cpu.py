@@ -5,20 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from tkernels.ops.elementwise import checks, definitions, reference
 from tkernels.ops.elementwise.definitions import Operands, Types
 from tkernels.runtime import checks as shared_checks
 from tkernels.runtime import mode
-from tkernels.runtime.call import launchers
-
-_CPU = torch.device("cpu")  # it has a launcher only while `perf host` stands in for a GPU
 
 
 def run(a: Any, b: Any, number: Any, alpha: Any, op: str, out_dtype: Any) -> Tensor | None:
     """None if the call must take the general path, which also reports any error."""
-    if mode.blocks or is_dynamo_compiling() or _CPU in launchers or not (_suits(a) and _suits(b)):
+    if not mode.cpu_is_ordinary() or not (_suits(a) and _suits(b)):
         return None
     try:
         alpha_type: type = type(alpha)

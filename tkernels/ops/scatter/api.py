@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tkernels.ops.scatter import autograd, checks, reference
+from tkernels.ops.scatter import autograd, checks, on_cpu, reference
 from tkernels.ops.scatter.autograd import launches
 from tkernels.runtime import guard
 from tkernels.runtime.operator import Operator, exportable
@@ -131,6 +131,9 @@ def scatter_nd_(
             [0., 0.]])
     """
     reduce = checks.reduction("scatter_nd_", reduce, checks.ND_REDUCTIONS)
+    is_plain_sum = reduce == "add" and not zero_init and getattr(data, "is_cpu", False)
+    if is_plain_sum and on_cpu.scatter_nd_(data, indices, updates, out_of_range) is not None:
+        return data
     deterministic = checks.is_deterministic(deterministic)
     options = reduce, bool(zero_init), out_of_range, deterministic
     if guard.wants_gradient((data, updates)) or guard.is_transformed():
@@ -175,8 +178,12 @@ def scatter(
     >>> tkernels.scatter(src, index, dim_size=4, reduce="mean")
     tensor([2.5000, 0.0000, 2.0000, 0.0000])
     """
-    src, index, dim = checks.along("scatter", src, index, dim, into)
     reduce = checks.reduction("scatter", reduce, checks.REDUCTIONS)
+    is_plain_sum = reduce == "add" and into is None and getattr(src, "is_cpu", False)
+    out = on_cpu.scatter(src, index, dim, dim_size, out_of_range) if is_plain_sum else None
+    if out is not None:
+        return out
+    src, index, dim = checks.along("scatter", src, index, dim, into)
     options = (reduce, out_of_range, checks.is_deterministic(deterministic))
     if into is None:
         return _SCATTER(src, index, dim, checks.size("scatter", index, dim_size), *options)

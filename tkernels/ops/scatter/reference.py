@@ -31,7 +31,7 @@ def scatter_nd_(
 ) -> None:  # fmt: skip
     k = indices.shape[-1]
     bounds, n_rows = data.shape[:k], math.prod(indices.shape[:-1])
-    if k == 1 and _all_within(indices, bounds[0]):
+    if k == 1 and all_within(indices, bounds[0]):
         slot = indices.flatten().long()
     else:
         slot = slots_of(indices, bounds, out_of_range)
@@ -72,7 +72,7 @@ def _reduce_rows_(data: Tensor, slot: Tensor, updates: Tensor, reduce: str) -> N
     _signed(data)[slot] = _signed(updates)
 
 
-def _all_within(index: Tensor, size: int) -> bool:
+def all_within(index: Tensor, size: int) -> bool:
     """Without its sign a negative index is too large. NumPy takes a fifth of torch's time."""
     unsigned = index.numpy().view(f"u{index.itemsize}")
     return int(unsigned.max(initial=0)) < min(size, 2 ** (8 * index.itemsize - 1))
@@ -172,7 +172,7 @@ class _Slots:
         self, fn: str, index: Tensor, shape: Sequence[int], dim: int, size: int, out_of_range: str
     ) -> None:
         self._shape, self._dim, self._size, self.drops = shape, dim, size, False
-        if not _all_within(index, size):
+        if not all_within(index, size):
             slot = slots_of(index[..., None], (size,), out_of_range).view(index.shape)
             self.drops = bool((slot < 0).any())
             if self.drops and out_of_range != "skip" and shape[dim]:
