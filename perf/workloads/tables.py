@@ -1,6 +1,8 @@
 """Users' text tables of boxes and edges: MOT files, edge lists and CSV."""
 
+import csv
 import decimal
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -24,13 +26,16 @@ _XYWH = (("x", "left", "bbleft"), ("y", "top", "bbtop"), ("w", "width", "bbwidth
 _XYXY = (("xmin", "x1"), ("ymin", "y1"), ("xmax", "x2"), ("ymax", "y2"))
 _RECEIVER = ("target", "dst", "destination", "to", "receiver", "cited")
 _SENDER = ("source", "src", "from", "sender", "citing")
+_KNOWN = {*itertools.chain(_FRAME, *_XYWH, *_XYXY, _RECEIVER, _SENDER)}
 
 
 def _fields(line: str) -> _Row:
     """Split on one separator only, so that a decimal comma is refused rather than misread."""
     line = _COMMENT.sub("", line).partition("{")[0].rstrip()  # networkx ends a line with a dict
     separator = next((each for each in _SEPARATORS if each in line.strip()), None)
-    fields = line.rstrip(separator).split(separator) if separator else line.split()
+    fields = line.split()
+    if separator:
+        fields = next(csv.reader([line.rstrip(separator)], delimiter=separator))
     return [field.strip().strip('"') for field in fields]
 
 
@@ -38,14 +43,19 @@ def _read(path: Path, reader: Callable[[_Row], tuple[str, Callable[[_Row], _T]]]
     """`reader` takes the header, or [], and returns what a row should hold and how to parse it."""
     try:
         lines = read_text(path).splitlines()
+        rows = [(number, row) for number, row in enumerate(map(_fields, lines), 1) if any(row)]
     except UnicodeDecodeError as error:
         raise PerfError(f"{path} is not text in UTF-8 or UTF-16 (byte {error.start})") from None
-    rows = [(number, row) for number, row in enumerate(map(_fields, lines), 1) if any(row)]
+    except csv.Error as error:
+        raise PerfError(f"{path} is not a table: {error}") from None
     if rows and lines[0].startswith("%%MatrixMarket"):
         del rows[0]  # the sizes
     header: _Row = []
-    while rows and not any(map(_NUMBER.fullmatch, rows[0][1])):  # a title may come before it
-        header = [re.sub(r"[\W_]", "", name.lower()) for name in rows.pop(0)[1]]
+    while rows and not any(map(_NUMBER.fullmatch, rows[0][1])):
+        # A title may come before the header, and units after it.
+        names = [re.sub(r"[\W_]", "", name.lower()) for name in rows.pop(0)[1]]
+        if any(names) and (len(_KNOWN & {*names}) > 1 or len(_KNOWN & {*header}) < 2):
+            header = names
     try:
         wanted, parse = reader(header)
     except LookupError as error:
@@ -55,7 +65,8 @@ def _read(path: Path, reader: Callable[[_Row], tuple[str, Callable[[_Row], _T]]]
         try:
             parsed.append(parse(row))
         except (ValueError, IndexError, ArithmeticError):
-            cause = ": write decimals with a point" if "," in "".join(row) else ""
+            advice = ": write decimals with a point, and thousands with no separator"
+            cause = advice if "," in "".join(row) else ""
             got = f"{lines[number - 1]!r:.60}{cause}"
             raise PerfError(f"{path}, line {number}: expected {wanted}, got {got}") from None
     return parsed

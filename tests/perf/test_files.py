@@ -196,3 +196,14 @@ def test_real_files():
         assert sum(map(len, files.read_boxes(REAL / name))) == count
     index, nodes = files.read_graph(REAL / "cora.cites")
     assert (len(index), nodes) == (5429, 2708)
+
+
+def test_a_quoted_comma_separates_nothing(tmp_path):
+    with pytest.raises(PerfError, match=r"line 2: .* thousands with no separator"):
+        files.read_graph(written(tmp_path, "edges", 'source,target\n35,"1,033"\n'))
+
+
+@pytest.mark.parametrize("units", ["-,-", "id,id"])
+def test_a_row_of_units_leaves_the_header_in_force(tmp_path, units):
+    index, _ = files.read_graph(written(tmp_path, "edges", f"source,target\n{units}\n0,1\n2,1\n"))
+    assert index.tolist() == [1, 1]
