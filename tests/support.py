@@ -4,6 +4,8 @@ import functools
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from tkernels.inputs.boxes import random_boxes
 
@@ -37,3 +39,18 @@ def far_apart(values, stride=2**30):
     """`values` with its rows so far apart that offsets need 64 bits. The gaps are never touched."""
     strides = (stride, *values[0].contiguous().stride())
     return torch.empty_strided(values.shape, strides, dtype=values.dtype).copy_(values)
+
+
+class Allocations(TorchDispatchMode):
+    """The bytes of the tensors that operators return, views aside. It sees into none of them."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.in_place = [], []
+
+    def __torch_dispatch__(self, op, types, args, kwargs=None):
+        out = op(*args, **kwargs or {})
+        if not op.is_view:
+            found = self.in_place if op._schema.is_mutable else self.sizes
+            found += [x.nbytes for x in tree_leaves(out) if torch.is_tensor(x)]
+        return out

@@ -5,34 +5,18 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import tkernels
 from tests.ops.boxes.test_gradients import differentiate
 from tests.ops.matching.test_assign_boxes import coarse
 from tests.ops.matching.test_bipartite import tie_heavy
-from tests.support import INF, NAN, assert_equal, boxes
+from tests.support import INF, NAN, Allocations, assert_equal, boxes
 from tkernels.ops.boxes import gradient_reference
 from tkernels.ops.boxes import reference as overlap
 from tkernels.ops.matching import reference as matching
 from tkernels.ops.scatter import reference as scatter
 
 FORCES = ("none", "ties", "best", "bipartite")
-
-
-class Allocations(TorchDispatchMode):
-    """The bytes of each new tensor. It sees only what is called below tkernels' own operators."""
-
-    def __init__(self):
-        super().__init__()
-        self.sizes = []
-
-    def __torch_dispatch__(self, op, types, args, kwargs=None):
-        out = op(*args, **kwargs or {})
-        if not op.is_view and not op._schema.is_mutable:
-            self.sizes += [x.nbytes for x in tree_leaves(out) if torch.is_tensor(x)]
-        return out
 
 
 @pytest.mark.parametrize("force", FORCES)

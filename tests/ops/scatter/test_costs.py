@@ -5,10 +5,9 @@ import re
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import tkernels
-from tests.support import assert_equal, meta
+from tests.support import Allocations, assert_equal, meta
 from tkernels import scatter, scatter_max, scatter_nd_, scatter_softmax, segment_csr
 
 pytest.importorskip("triton")
@@ -185,20 +184,6 @@ def test_changing_sizes_cause_few_compilations(call, dtype):
     assert max(collections.Counter(name for name, _ in variants).values()) <= 12
 
 
-class _Allocations(TorchDispatchMode):
-    """The bytes of each new tensor that an operator returns."""
-
-    def __init__(self):
-        super().__init__()
-        self.sizes = []
-
-    def __torch_dispatch__(self, op, types, args, kwargs=None):
-        out = op(*args, **kwargs or {})
-        if torch.is_tensor(out) and not op.is_view:
-            self.sizes.append(out.nbytes)
-        return out
-
-
 @pytest.mark.parametrize(
     "call",
     [
@@ -219,7 +204,7 @@ def test_backward_has_no_temporary_as_large_as_the_rows(call):
     with record(compile=False) as launches:
         out = call(src, meta(ROWS, dtype=torch.long))
         grad = torch.empty_like(out)
-        with _Allocations() as allocations:
+        with Allocations() as allocations:
             torch.autograd.grad(out, src, grad)
     scratch = [
         buffer.numel * buffer.dtype.itemsize
@@ -227,7 +212,8 @@ def test_backward_has_no_temporary_as_large_as_the_rows(call):
         for buffer in plan.buffers
         if buffer not in plan.results
     ]
-    assert [n for n in allocations.sizes + scratch if n > src.nbytes / 8] == [src.nbytes]
+    sizes = allocations.sizes + allocations.in_place + scratch
+    assert [n for n in sizes if n > src.nbytes / 8] == [src.nbytes]
 
 
 @pytest.mark.parametrize(

@@ -50,13 +50,11 @@ def scatter_nd_(
     if indices.ndim != 2:
         updates = updates.reshape(n_rows, *data.shape[k:])
 
-    if k == 1 or data.is_contiguous():
-        rows = data if k == 1 else data.view(-1, *data.shape[k:])
-        _reduce_rows_(rows, slot, updates, reduce)
+    if k < 2 or data.is_contiguous():
+        _reduce_rows_(data.view(-1, *data.shape[k:]), slot, updates, reduce)
     else:  # the slots do not make one axis, so those that are touched are gathered and put back
         touched, slot = slot.unique(return_inverse=True)
-        target = _signed(data) if k else _signed(data)[None]
-        where = torch.unravel_index(touched, bounds or (1,))
+        target, where = _signed(data), torch.unravel_index(touched, bounds)
         _reduce_rows_((rows := target[where]).view(data.dtype), slot, updates, reduce)
         target[where] = rows
 
@@ -73,7 +71,7 @@ def _reduce_rows_(data: Tensor, slot: Tensor, updates: Tensor, reduce: str) -> N
 
 
 def all_within(index: Tensor, size: int) -> bool:
-    """Without its sign a negative index is too large. NumPy takes a fifth of torch's time."""
+    """Without its sign a negative index is too large. So one pass checks both bounds."""
     unsigned = index.numpy().view(f"u{index.itemsize}")
     return int(unsigned.max(initial=0)) < min(size, 2 ** (8 * index.itemsize - 1))
 

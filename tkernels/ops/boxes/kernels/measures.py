@@ -4,17 +4,17 @@ The operations are torchvision's, in its order. A NaN coordinate travels through
 maximum into the result.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from tkernels.ops.boxes import reference
 from tkernels.runtime.kernels import address, convert, exact_divide, maximum, minimum, step
 from tkernels.runtime.layout import Strided
 
-ASPECT_WEIGHT = tl.constexpr(4 / math.pi**2)
+ASPECT_WEIGHT = tl.constexpr(reference.ASPECT_WEIGHT)
 
 
 class Measure(NamedTuple):
