@@ -35,7 +35,9 @@ def _fields(line: str) -> _Row:
     separator = next((each for each in _SEPARATORS if each in line.strip()), None)
     fields = line.split()
     if separator:
-        fields = next(csv.reader([line.rstrip(separator)], delimiter=separator))
+        fields = next(
+            csv.reader([line.rstrip(separator)], delimiter=separator, skipinitialspace=True)
+        )
     return [field.strip().strip('"') for field in fields]
 
 

@@ -198,9 +198,10 @@ def test_real_files():
     assert (len(index), nodes) == (5429, 2708)
 
 
-def test_a_quoted_comma_separates_nothing(tmp_path):
+@pytest.mark.parametrize("space", ["", " "])
+def test_a_quoted_comma_separates_nothing(tmp_path, space):
     with pytest.raises(PerfError, match=r"line 2: .* thousands with no separator"):
-        files.read_graph(written(tmp_path, "edges", 'source,target\n35,"1,033"\n'))
+        files.read_graph(written(tmp_path, "edges", f'source,target\n35,{space}"1,033"\n'))
 
 
 @pytest.mark.parametrize("units", ["-,-", "id,id"])
