@@ -93,8 +93,8 @@ NMS_FINISH = {"BLOCK": 1024, "num_warps": 8}
 """These two kernels are too small a part of a call to tune."""
 
 NMS_FEW, NMS_LEADING = 512, 8192
-"""For a `max_out` up to the first, only the second many boxes, a multiple of every CHUNK, are
-taken in chunks."""
+"""If `max_out` is at most NMS_FEW, only the best NMS_LEADING boxes are taken in chunks. That is a
+multiple of every CHUNK."""
 
 SUM_BACKWARD_PROGRAMS = 2048
 """A box's partners are split until there are about this many programs."""

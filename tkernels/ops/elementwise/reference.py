@@ -82,7 +82,7 @@ def _as_tensor(x: Tensor | Number, device: torch.device) -> Tensor:
 
 
 def _cast(x: Tensor, first: torch.dtype, second: torch.dtype) -> Tensor:
-    """Comparing dtypes takes a tenth of the time of a cast that does nothing."""
+    """Comparing dtypes is cheaper than a cast that does nothing."""
     x = x if x.dtype == first else x.to(first)
     return x if first == second else x.to(second)
 

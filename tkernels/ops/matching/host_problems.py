@@ -1,6 +1,6 @@
 """The problems of one call on the CPU, each cut down to its real rows and columns.
 
-They are NumPy arrays: small operations cost a third of torch's, and `argmax` is vectorised.
+They are NumPy arrays: small operations cost less than torch's, and `argmax` is vectorised.
 """
 
 import itertools

@@ -24,10 +24,10 @@ VOTERS = tl.constexpr(16)
 """The first rows of a tile, whose commonest slot is taken for the hot one."""
 
 LONG_RUN, LONG_SCALAR_RUN = tl.constexpr(4), tl.constexpr(2)
-"""The mean length from which a scan repays itself, with vector atomics and without."""
+"""The mean length from which runs are scanned, with vector atomics and without. Set by counts."""
 
 CROWDED = tl.constexpr(8)
-"""The mean number of rows a slot from which a load before each atomic repays itself."""
+"""The mean number of rows a slot from which each atomic is preceded by a load. Not timed."""
 
 
 @triton.jit
