@@ -55,6 +55,9 @@ GRIDS = {
     "iou_pairs_backward": Grid(recipes.iou_pairs_backward, {"pairs": _ELEMENTS[:-2]}, (60,)),
     "box_bidding": Grid(recipes.box_bidding, _BOXES, (2, 20), largest=2**29),
     "box_assign": Grid(recipes.box_assign, _BOXES, (1, 12), largest=2**29),
+    "task_aligned": Grid(
+        recipes.task_aligned, {"boxes": (40, 320, 2_560), "points": (2_100, 8_400, 33_600)}, (1, 12)
+    ),
     "nms_compare": Grid(recipes.nms, _DETECTIONS, (1, 6), largest=2**19),
     "nms_settle": Grid(recipes.nms, _DETECTIONS, (1, 6), largest=2**19),
     "bidding": Grid(recipes.bidding, _BOXES, (2, 20)),

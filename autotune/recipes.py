@@ -33,6 +33,13 @@ def box_assign(make: Inputs, rows: int, cols: int) -> object:
     return tkernels.assign_boxes(make.boxes(_images(rows * cols), rows), make.boxes(cols), 0.5, 0.4)
 
 
+def task_aligned(make: Inputs, boxes: int, points: int) -> object:
+    images, each = _problems(boxes, 40)
+    gt, guesses = make.boxes(images, each), make.boxes(images, points)
+    labels, scores = make.indices(boxes, 4).view(images, each), make.values(images, points, 4)
+    return tkernels.assign_task_aligned(gt, labels, make.boxes(points)[:, 2:], guesses, scores)
+
+
 def nms(make: Inputs, images: int, boxes: int) -> object:
     return tkernels.nms(make.boxes(images, boxes), make.values(images, boxes), 0.5)
 

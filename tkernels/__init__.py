@@ -33,11 +33,13 @@ from tkernels.ops.elementwise.api import (
     squared_difference,
     sub,
 )
+from tkernels.ops.losses.api import focal_loss
 from tkernels.ops.matching.api import (
     Assignment,
     Matching,
     argmax_match,
     assign_boxes,
+    assign_task_aligned,
     bipartite_match,
     linear_assignment,
 )
@@ -65,6 +67,7 @@ __all__ = [
     "add",
     "argmax_match",
     "assign_boxes",
+    "assign_task_aligned",
     "atan2",
     "bipartite_match",
     "bitwise_and",
@@ -79,6 +82,7 @@ __all__ = [
     "explain",
     "floor_divide",
     "fmod",
+    "focal_loss",
     "ge",
     "gt",
     "le",

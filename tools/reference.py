@@ -13,6 +13,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 
 _SECTIONS = {
     "Boxes": ("ops.boxes",),
+    "Losses": ("ops.losses",),
     "Matching and assignment": ("ops.matching",),
     "Scatter and segments": ("ops.scatter",),
     "Elementwise": ("ops.elementwise",),

@@ -11,6 +11,7 @@ import tkernels
 from tests.ops.boxes.test_gradients import differentiate
 from tests.ops.matching.test_assign_boxes import coarse
 from tests.ops.matching.test_bipartite import tie_heavy
+from tests.ops.matching.test_task_aligned import scene
 from tests.ops.scatter.serial import values
 from tests.ops.scatter.test_strategies import colliding
 from tests.support import assert_equal, boxes
@@ -50,6 +51,13 @@ def box_assign(config, number):
         return tkernels.assign_boxes(gt, anchors, 0.6, 0.3, force=FORCES[number % 3])
 
     return assign, coarse(2, 9), coarse(beyond(config["COLS"]))
+
+
+def task_aligned(config, number):
+    def assign(*inputs):
+        return tkernels.assign_task_aligned(*inputs).indices
+
+    return assign, *scene(2, 6, beyond(config["BLOCK"]))
 
 
 def nms(config, number):

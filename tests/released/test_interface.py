@@ -3,6 +3,7 @@
 import inspect
 import json
 import pkgutil
+import re
 
 import pytest
 import torch
@@ -47,7 +48,9 @@ def test_class(name, before):
 
 @each_of("schemas")
 def test_schema(name, before):
-    assert interface.schema(name) == before
+    """Arguments may be added at the end, with defaults."""
+    added = r"(, \S+ \w+=[^,)]+)*\) ->"
+    assert re.sub(added, ") ->", interface.schema(name)) == before
 
 
 @each_of("flags")

@@ -37,7 +37,7 @@ def linear_sum_assignment(cost: Any, maximize: bool = False) -> tuple[Any, Any]:
     if max(cost.shape) <= MAX_SIDE:
         row_to_col = tkernels.linear_assignment(cost, maximize).row_to_col
     else:
-        row_to_col = on_host(cost.cpu(), None, None, None, maximize)[0].to(cost.device)
+        row_to_col = on_host(cost.cpu(), None, None, None, maximize, None)[0].to(cost.device)
     best = math.inf if maximize else -math.inf
     if (cost.isnan() | (cost == best)).any():
         raise ValueError(f"{fn}: matrix contains invalid numeric entries, NaN or {best}")

@@ -74,14 +74,25 @@ def traced_number(fn: str, name: str, value: Any) -> Any:
 
 
 def real(fn: str, name: str, value: Any) -> float:
-    """`value` as a Python float. Tensors are refused: reading one would synchronise."""
+    """`value` as a Python float. A tensor must be on the CPU, where reading it is no wait."""
     if type(value) is float:
         return value
     if type(value) is not int and not isinstance(value, _REALS):
         if is_traced_numpy_scalar(value):
             return float(traced_number(fn, name, value))
+        if isinstance(value, Tensor):
+            return _held_number(fn, name, value)
         raise TypeError(f"{fn}: {name} must be a real number, got {type(value).__name__}")
     return float(value)
+
+
+def _held_number(fn: str, name: str, value: Tensor) -> float:
+    if not is_host_scalar(value) or value.is_complex():
+        raise TypeError(
+            f"{fn}: {name} must be a real number or a real 0-d CPU tensor, got a "
+            f"{dtypes.name(value.dtype)} tensor of shape {list(value.shape)} on {value.device}"
+        )
+    return float(value.item())
 
 
 def threshold(fn: str, name: str, value: Any) -> float:

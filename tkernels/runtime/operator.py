@@ -1,5 +1,6 @@
 """An operator: its check, its reference and its launch function, registered with torch."""
 
+import ast
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
@@ -24,7 +25,8 @@ _T = TypeVar("_T")
 class Operator:
     """Callable with the arguments of `schema`, all positional.
 
-    The schema lists tensors first. One that is written in place is the very first.
+    The schema lists tensors first. One that is written in place is the very first. Arguments added
+    after a release come last and have defaults, so that exported programs still load.
 
     Args:
         check: Refuses bad arguments and describes the results. It reads no values.
@@ -52,11 +54,13 @@ class Operator:
         self.op = getattr(torch.ops.tkernels, self.name).default
         self._check, self._reference, self._prepare = check, reference, prepare
         self._import_launch, self._short_path = launch, short_path
-        self._n_tensors = schema.partition("->")[0].count("Tensor")
+        arguments = schema.partition(") ->")[0].split(",")
+        self._n_arguments, self._n_tensors = len(arguments), sum("Tensor" in x for x in arguments)
+        self._defaults = [ast.literal_eval(x.partition("=")[2]) for x in arguments if "=" in x]
         self._is_in_place = "(a!)" in schema
 
-        _LIBRARY.impl(self.name, self._run, "CompositeExplicitAutograd")
-        torch.library.register_fake(self.op, self._fake, lib=_LIBRARY)
+        _LIBRARY.impl(self.name, self._with_defaults(self._run), "CompositeExplicitAutograd")
+        torch.library.register_fake(self.op, self._with_defaults(self._fake), lib=_LIBRARY)
         if self._is_in_place:  # torch loops over the batch itself for the others
             torch.library.register_vmap(self.op, self._each_in_batch, lib=_LIBRARY)
         self._differentiable = gradient is not None
@@ -66,6 +70,11 @@ class Operator:
             )
             self._eager = autograd.eager(self.name, self._run, gradient)
             self._transformable = autograd.transformable(self.name, self.op, gradient)
+
+    def _with_defaults(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        """The dispatcher leaves out trailing arguments that have their default values."""
+        required = self._n_arguments - len(self._defaults)
+        return lambda *args: run(*args, *self._defaults[len(args) - required :])
 
     @functools.cached_property
     def _launch(self) -> Callable[..., None]:

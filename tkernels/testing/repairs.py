@@ -26,6 +26,7 @@ _LIBDEVICE: dict[str, Callable[..., np.ndarray]] = {
     "fast_dividef": np.divide,
     "fmod": np.fmod,
     "log": np.log,
+    "log1p": np.log1p,
     "pow": np.power,
     "trunc": np.trunc,
 }

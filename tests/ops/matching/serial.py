@@ -3,6 +3,7 @@
 import math
 
 import torch
+from torchvision.ops import complete_box_iou
 
 
 def _pairs(score, row_mask, col_mask):
@@ -24,9 +25,9 @@ def _best_first(pairs):
     return sorted(pairs, key=lambda pair: (-pairs[pair], pair))
 
 
-def _greedy(pairs):
+def _greedy(pairs, order="score"):
     col_to_row = {}
-    for row, col in _best_first(pairs):
+    for row, col in sorted(_best_first(pairs), key=lambda pair: order == "rows" and pair[0]):
         if col not in col_to_row and row not in col_to_row.values():
             col_to_row[col] = row
     return col_to_row
@@ -41,9 +42,9 @@ def _scores(pairs, col_to_row, score):
     return torch.tensor(values, dtype=score.dtype)
 
 
-def bipartite(score, min_score=1e-6, row_mask=None, col_mask=None):
+def bipartite(score, min_score=1e-6, row_mask=None, col_mask=None, order="score"):
     pairs, floor = _pairs(score, row_mask, col_mask), _rounded(min_score, score)
-    col_to_row = _greedy({pair: value for pair, value in pairs.items() if value >= floor})
+    col_to_row = _greedy({pair: value for pair, value in pairs.items() if value >= floor}, order)
     row_to_col = {row: col for col, row in col_to_row.items()}
     rows, cols = score.shape
     return _lookup(row_to_col, rows), _lookup(col_to_row, cols), _scores(pairs, col_to_row, score)
@@ -80,3 +81,26 @@ def argmax(score, high, low, force="none", force_above=0.0, row_mask=None, col_m
 
 def stack(results):
     return tuple(torch.stack(each) for each in zip(*results, strict=True))
+
+
+def task_aligned(gt, labels, points, boxes, scores, topk=10, alpha=0.5, beta=6.0, min_side=0.0):
+    def holds(box, point):
+        centre, sides = (box[:2] + box[2:]) / 2, (box[2:] - box[:2]).clamp(min=min_side)
+        return ((point - centre).abs() < sides / 2).all()
+
+    ciou = complete_box_iou(gt.double(), boxes.double()).nan_to_num(0).clamp(min=0)
+    metric = (scores.double().T[labels.long()] ** alpha * ciou**beta).nan_to_num(0)
+    candidates = [[a for a, point in enumerate(points) if holds(box, point)] for box in gt]
+    picked_by = {}
+    for g, own in enumerate(candidates):
+        for a in sorted((a for a in own if metric[g, a] > 0), key=lambda a: -metric[g, a])[:topk]:
+            picked_by.setdefault(a, []).append(g)
+    box_of = {}
+    for a, pickers in picked_by.items():
+        rivals = [g for g, own in enumerate(candidates) if a in own]
+        box_of[a] = max(rivals, key=lambda g: ciou[g, a]) if len(pickers) > 1 else pickers[0]
+    targets = torch.zeros(len(points), dtype=torch.float64)
+    for a, g in box_of.items():
+        own = [b for b in box_of if box_of[b] == g]
+        targets[a] = metric[g, a] * ciou[g, own].max() / (metric[g, own].max() + 1e-9)
+    return _lookup(box_of, len(points)), targets

@@ -13,10 +13,12 @@ from tkernels import linear_assignment
 @pytest.mark.parametrize(
     ("cost", "options", "error", "message"),
     [
-        (torch.zeros(2, 4097), {}, ValueError, "at most 4096 columns a problem, got 4097"),
-        (meta(10**6, 2), {}, ValueError, "at most 4096 rows a problem, got 1000000"),
-        (torch.zeros(4099, 2), {"row_offsets": [0, 2, 4099]}, ValueError, "4096 rows .* got 4097"),
+        (torch.zeros(2, 8193), {}, ValueError, "at most 8192 columns a problem, got 8193"),
+        (meta(10**6, 2), {}, ValueError, "at most 8192 rows a problem, got 1000000"),
+        (torch.zeros(8195, 2), {"row_offsets": [0, 2, 8195]}, ValueError, "8192 rows .* got 8193"),
         (torch.zeros(3, 2), {"row_offsets": [0, 2]}, ValueError, "run from 0 to 3"),
+        (torch.zeros(3, 2), {"limit": float("nan")}, ValueError, "limit must be a number, got NaN"),
+        (torch.zeros(3, 2), {"limit": "0.8"}, TypeError, "limit must be a real number, got str"),
         (torch.zeros(3), {}, ValueError, r"cost must have shape \[..., R, C\]"),
         (torch.zeros(2, 2).long(), {}, TypeError, "cost must have one of the dtypes"),
         ([[1.0]], {}, TypeError, "cost must be a tensor"),
@@ -36,8 +38,8 @@ def unvalidated(monkeypatch):
 
 @pytest.mark.kernel
 def test_the_kernel_refuses_a_problem_that_is_too_tall(unvalidated):
-    with tkernels.testing.execute(), pytest.raises(RuntimeError, match="at most 4096 rows"):
-        linear_assignment(torch.zeros(4097, 1), row_offsets=[0, 4097])
+    with tkernels.testing.execute(), pytest.raises(RuntimeError, match="at most 8192 rows"):
+        linear_assignment(torch.zeros(8193, 1), row_offsets=[0, 8193])
 
 
 @pytest.mark.kernel
@@ -86,3 +88,18 @@ def test_sixteen_tasks_a_thread_fit_in_registers(batch, side, warps):
         linear_assignment(cost, row_mask=row_mask, col_mask=col_mask)
     assert launches[0].launch.num_warps == warps
     audit(launches[0].compiled)
+
+
+@pytest.mark.kernel
+def test_the_longest_sides_have_scratch_only_for_the_programs_that_can_work():
+    def scratch_bytes(cost, **options):
+        with tkernels.testing.record(compile=False) as launches:
+            linear_assignment(cost, **options)
+        (plan,) = launches.plans
+        assert len(launches) <= 2
+        return sum(x.numel * x.dtype.itemsize for x in plan.buffers[len(plan.results) :])
+
+    each = 28 * 8192
+    assert scratch_bytes(meta(2, 300, 5000)) == 2 * each
+    assert scratch_bytes(meta(2**16, 300, 5000)) == 132 * each
+    assert scratch_bytes(meta(5000, 300), row_offsets=range(0, 5001, 10)) == 9 * each

@@ -173,7 +173,7 @@ def test_no_gradient_flows(backend):
         (torch.ones(2, 2), {"min_score": NAN}, ValueError, "min_score must be a number"),
         (
             torch.ones(2, 2),
-            {"min_score": torch.tensor(1.0)},
+            {"min_score": torch.ones(1)},
             TypeError,
             "min_score must be a real number",
         ),
@@ -204,3 +204,27 @@ def test_no_gradient_flows(backend):
 def test_errors(score, options, error, message):
     with pytest.raises(error, match=f"^bipartite_match: .*{message}"):
         tkernels.bipartite_match(score, **options)
+
+
+@pytest.mark.parametrize("shape", [(30, 9, 7), (3, 40, 200), (1, 12, 2500)])
+def test_rows_choose_in_turn(backend, shape):
+    score = tie_heavy(*shape)
+    score[..., 9:] *= torch.rand(shape[2])[9:] < 8 / shape[2]  # so that rows compete
+    rows, cols = torch.rand(shape[:2]) < 0.9, torch.rand(shape[::2]) < 0.9
+    expected = serial.stack(
+        serial.bipartite(x, 1, *masks, order="rows")
+        for x, *masks in zip(score, rows, cols, strict=True)
+    )
+    for seed in range(3):
+        with backend.using(seed):
+            found = backend(
+                tkernels.bipartite_match, score, 1, order="rows", row_mask=rows, col_mask=cols
+            )
+        assert_equal(tuple(found), expected)
+    by_score = backend(tkernels.bipartite_match, score, 1, row_mask=rows, col_mask=cols)
+    assert not found.row_to_col.equal(by_score.row_to_col)
+
+
+def test_an_unknown_order_is_refused():
+    with pytest.raises(ValueError, match="order must be one of 'score', 'rows', got 'cols'"):
+        tkernels.bipartite_match(torch.ones(2, 2), order="cols")

@@ -9,6 +9,7 @@ from scipy.optimize import linear_sum_assignment
 import tkernels
 from tests.support import FLOATS, INF, NAN, assert_equal, dtypes, far_apart
 from tkernels import linear_assignment
+from tkernels.ops.matching import configs
 
 
 def pairs_of(result, cost):
@@ -50,6 +51,17 @@ def by_exhaustion(cost):
     return size, min(value for used, value in best.items() if len(used) == size)
 
 
+@pytest.fixture(params=["registers", "tiles"])
+def solver(request, backend, monkeypatch):
+    """`backend`, and again with small problems sent to the kernel for the longest sides."""
+    if request.param == "tiles":
+        if backend.name == "reference":
+            pytest.skip("the CPU path has one solver")
+        monkeypatch.setattr(configs, "HUNGARIAN_BLOCKS", ())
+        monkeypatch.setattr(configs, "HUNGARIAN_TILES", {"TILE": 64, "num_warps": 2})
+    return backend
+
+
 def test_beats_the_greedy_choice(backend):
     score = torch.tensor([[0.9, 0.8], [0.7, 0.0]])
     result = backend(linear_assignment, score, True)
@@ -59,12 +71,12 @@ def test_beats_the_greedy_choice(backend):
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 7), (7, 1), (12, 12), (9, 32), (33, 9), (300, 40)])
 @pytest.mark.parametrize("maximize", [False, True])
-def test_equals_scipy(backend, shape, maximize):
+def test_equals_scipy(solver, shape, maximize):
     cost = torch.randn(shape)
-    assert pairs_of(backend(linear_assignment, cost, maximize), cost) == scipy_pairs(cost, maximize)
+    assert pairs_of(solver(linear_assignment, cost, maximize), cost) == scipy_pairs(cost, maximize)
 
 
-@pytest.mark.parametrize("shape", [(3, 4096), (4096, 3)])
+@pytest.mark.parametrize("shape", [(3, 4096), (4096, 3), (9, 4097), (8192, 9)])
 def test_longest_side(backend, shape):
     cost = torch.rand(shape)
     cost[-3:, -3:] -= 2  # the last lanes are fought over
@@ -79,17 +91,17 @@ def test_dtypes(backend, dtype):
         assert total(problem, pairs) == total(problem, scipy_pairs(problem))
 
 
-def test_long_chains(backend):
+def test_long_chains(solver):
     """Under costs i x j each new row moves every row before it."""
     cost = torch.outer(torch.arange(1.0, 13), torch.arange(1.0, 13))
-    assert pairs_of(backend(linear_assignment, cost), cost) == [(i, 11 - i) for i in range(12)]
+    assert pairs_of(solver(linear_assignment, cost), cost) == [(i, 11 - i) for i in range(12)]
 
 
-def test_small_differences_survive_beside_large_costs(backend):
+def test_small_differences_survive_beside_large_costs(solver):
     """Duals in float32 would pass 1e6 and lose every other cost."""
     cost = torch.rand(4, 8, 8) * 1e-3
     cost[:, :3, 2:] = 1e6  # three rows want two columns, so one pays
-    for problem, pairs in each_problem(backend(linear_assignment, cost), cost):
+    for problem, pairs in each_problem(solver(linear_assignment, cost), cost):
         assert abs(total(problem, pairs) - by_exhaustion(problem)[1]) < 1e-9
 
 
@@ -110,30 +122,30 @@ def test_tiny_costs(backend):
 
 @pytest.mark.parametrize("shape", [(6, 6), (5, 7), (7, 5)])
 @pytest.mark.parametrize("maximize", [False, True])
-def test_forbidden_pairs_give_the_best_of_the_largest_matchings(backend, shape, maximize):
+def test_forbidden_pairs_give_the_best_of_the_largest_matchings(solver, shape, maximize):
     count = 200
     cost = torch.randint(-9, 10, (count, *shape)).float()
     forbidden = torch.rand(cost.shape) < torch.linspace(0.5, 0.85, count)[:, None, None]
     cost = torch.where(forbidden, torch.where(torch.rand(cost.shape) < 0.5, NAN, INF), cost)
     sign = -1 if maximize else 1
     for problem, pairs in each_problem(
-        backend(linear_assignment, sign * cost, maximize), sign * cost
+        solver(linear_assignment, sign * cost, maximize), sign * cost
     ):
         assert (len(pairs), sign * total(problem, pairs)) == by_exhaustion(sign * problem)
 
 
-def test_a_row_of_huge_gains_takes_no_digits_from_the_others(backend):
+def test_a_row_of_huge_gains_takes_no_digits_from_the_others(solver):
     cost = torch.tensor([[-1e20] * 3, [2, 1, 3], [1, 2, 3]])
-    assert backend(linear_assignment, cost).row_to_col.tolist() == [2, 1, 0]
+    assert solver(linear_assignment, cost).row_to_col.tolist() == [2, 1, 0]
 
 
-def test_huge_costs_that_are_dismissed_leave_no_trace(backend):
+def test_huge_costs_that_are_dismissed_leave_no_trace(solver):
     """Early rows pay up to 1e36, until later ones take their columns."""
     count = 300
     magnitude = torch.tensor([1e36, 1e36, 1e18, 1, 1, 1, 1])[:, None]
     cost = torch.rand(count, 7, 7) * magnitude.where(torch.rand(count, 7, 7) < 0.7, 1)
     cost[..., 4:] = NAN
-    result = backend(linear_assignment, cost)
+    result = solver(linear_assignment, cost)
     for problem, pairs in each_problem(result, cost):
         assert (len(pairs), total(problem, pairs)) == by_exhaustion(problem)
 
@@ -149,15 +161,15 @@ def test_huge_costs_that_are_dismissed_leave_no_trace(backend):
         ([[NAN, NAN], [INF, INF]], []),
     ],
 )
-def test_special_values(backend, cost, expected):
+def test_special_values(solver, cost, expected):
     cost = torch.tensor(cost)
-    assert pairs_of(backend(linear_assignment, cost), cost) == expected
+    assert pairs_of(solver(linear_assignment, cost), cost) == expected
 
 
 @pytest.mark.parametrize("value", [0.0, 7.0, -INF])
-def test_equal_costs_match_in_order(backend, value):
+def test_equal_costs_match_in_order(solver, value):
     cost = torch.full((9, 12), value)
-    assert pairs_of(backend(linear_assignment, cost), cost) == [(i, i) for i in range(9)]
+    assert pairs_of(solver(linear_assignment, cost), cost) == [(i, i) for i in range(9)]
 
 
 def test_ties_fall_alike_under_every_configuration(kernels):
@@ -191,12 +203,12 @@ def test_square_problems_of_every_kind(backend, maximize):
             assert (len(pairs), total(problem, pairs)) == by_exhaustion(problem)
 
 
-def test_masks_leave_the_problem_of_the_real_entries(backend):
+def test_masks_leave_the_problem_of_the_real_entries(solver):
     cost = torch.randn(6, 8, 10)
     rows = torch.rand(6, 8) < torch.tensor([1, 0.9, 0.5, 0.5, 0, 1])[:, None]
     cols = torch.rand(6, 10) < torch.tensor([1, 0.3, 0.9, 0.5, 1, 0])[:, None]
     cost.masked_fill_(~(rows[:, :, None] & cols[:, None]), -INF)  # irresistible, if it were seen
-    result = backend(linear_assignment, cost, row_mask=rows, col_mask=cols)
+    result = solver(linear_assignment, cost, row_mask=rows, col_mask=cols)
     for (problem, pairs), row, col in zip(each_problem(result, cost), rows, cols, strict=True):
         row, col = row.nonzero()[:, 0], col.nonzero()[:, 0]
         assert pairs == [(row[i], col[j]) for i, j in scipy_pairs(problem[row][:, col])]
@@ -220,9 +232,9 @@ def test_ragged(backend, as_offsets):
 
 
 def test_the_limit_on_rows_is_for_each_problem(backend):
-    cost = torch.rand(4100, 2)
-    result = backend(linear_assignment, cost, row_offsets=[0, 4096, 4100])
-    for col_to_row, problem in zip(result.col_to_row, cost.split(4096), strict=True):
+    cost = torch.rand(8196, 2)
+    result = backend(linear_assignment, cost, row_offsets=[0, 8192, 8196])
+    for col_to_row, problem in zip(result.col_to_row, cost.split(8192), strict=True):
         assert sorted(zip(col_to_row.tolist(), [0, 1], strict=True)) == scipy_pairs(problem)
 
 
@@ -267,11 +279,11 @@ def test_large_problems_and_batches(backend, shape):
 
 
 @pytest.mark.parametrize("maximize", [False, True])
-def test_infinitely_good_pairs_leave_the_rest_optimal(backend, maximize):
+def test_infinitely_good_pairs_leave_the_rest_optimal(solver, maximize):
     cost = torch.randint(10, (600, 4, 5)).float()
     cost[0, :3, :3] = torch.tensor([[8, 4, 2], [9, 0, 2], [4, -INF, -INF]])
     cost.masked_fill_(torch.rand(cost.shape) < 0.15, -INF)
-    result = backend(linear_assignment, -cost if maximize else cost, maximize)
+    result = solver(linear_assignment, -cost if maximize else cost, maximize)
     finite = cost.clamp(min=-1e6)
     for problem, row_to_col in zip(finite, result.row_to_col.tolist(), strict=True):
         assert total(problem, list(enumerate(row_to_col))) == total(problem, scipy_pairs(problem))
@@ -280,3 +292,51 @@ def test_infinitely_good_pairs_leave_the_rest_optimal(backend, maximize):
 def test_one_row_with_two_infinitely_good_pairs(backend):
     cost = torch.tensor([[8, 4, 2], [9, 0, 2], [4, -INF, -INF]])
     assert backend(linear_assignment, cost).row_to_col.tolist() == [0, 1, 2]
+
+
+def test_a_limit_is_not_a_ban_on_the_pairs_beyond_it(solver):
+    cost = torch.tensor([[0.05, 0.75], [0.75, 1]])
+    assert solver(linear_assignment, cost, limit=0.8).row_to_col.tolist() == [0, -1]
+    assert solver(linear_assignment, cost.where(cost < 0.8, NAN)).row_to_col.tolist() == [1, 0]
+
+
+def best_gain(cost, limit):
+    """The least total of `cost - limit`, where each row has a column of its own that costs 0."""
+    extended = torch.cat(
+        [(cost.double() - limit).nan_to_num(1, 1), cost.new_zeros(len(cost), len(cost))], 1
+    )
+    return total(extended, scipy_pairs(extended))
+
+
+@pytest.mark.parametrize("shape", [(60, 6, 6), (60, 5, 7), (60, 7, 5), (1, 70, 100)])
+@pytest.mark.parametrize("maximize", [False, True])
+def test_a_limit_gives_the_best_total_of_cost_minus_limit(solver, shape, maximize):
+    cost = torch.randint(-2, shape[1] * 2, shape).float()
+    cost = cost.where(torch.rand(shape) < 0.8, torch.where(torch.rand(shape) < 0.5, NAN, INF))
+    sign, limit = -1 if maximize else 1, 3
+    result = solver(linear_assignment, sign * cost, maximize, limit=sign * limit)
+    for problem, pairs in each_problem(result, sign * cost):
+        assert all(sign * problem[pair] < limit for pair in pairs)
+        gain = sign * total(problem, pairs) - limit * len(pairs)
+        assert gain == best_gain(sign * problem, limit)
+
+
+@pytest.mark.parametrize(
+    ("cost", "limit", "expected"),
+    [
+        ([[0.8, 9]], 0.8, []),  # the limit is rounded as the cost was, and they are equal
+        ([[1, 2], [3, NAN]], INF, [(0, 1), (1, 0)]),
+        ([[1, -INF], [3, 4]], -INF, []),
+        ([[-3e38, -INF], [9, -3e38]], 0, [(0, 1)]),
+    ],
+)
+def test_limits_at_the_edges(solver, cost, limit, expected):
+    cost = torch.tensor(cost)
+    assert pairs_of(solver(linear_assignment, cost, limit=limit), cost) == expected
+
+
+def test_a_limit_leaves_masked_entries_out(solver):
+    cost = torch.tensor([[[-9.0, -9, -9], [-9, 5, 1], [-9, NAN, 0]]])
+    real = torch.tensor([[False, True, True]])
+    result = solver(linear_assignment, cost, limit=2, row_mask=real, col_mask=real)
+    assert result.row_to_col.tolist() == [[-1, -1, 2]]

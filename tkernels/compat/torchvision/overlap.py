@@ -3,9 +3,10 @@
 from torch import Tensor
 
 import tkernels
+from tkernels.ops.boxes.checks import Format
 
 
-def box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tensor:
+def box_iou(boxes1: Tensor, boxes2: Tensor, fmt: Format = "xyxy") -> Tensor:
     return tkernels.box_iou(boxes1, boxes2, fmt)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import tkernels
-from tkernels.ops.boxes.checks import COORDINATES
+from tkernels.ops.boxes.checks import COORDINATES, LABELS
 from tkernels.runtime import checks, dtypes
 
 
@@ -38,8 +38,7 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
         return boxes.new_empty(0, dtype=torch.int64)
     checks.tensor(fn, "idxs", idxs, (torch.bool, *dtypes.INTEGERS, *dtypes.FLOATS))
     checks.rank(fn, "idxs", idxs, 1, "[N]")
-    # Detectors often carry the category in a float column. Adding 0 gives -0.0 the bits of 0.0.
-    labels = (idxs.double() + 0).view(torch.int64) if idxs.is_floating_point() else idxs.long()
+    labels = idxs if idxs.dtype in LABELS else idxs.long()
     return _kept(fn, boxes, scores, labels, iou_threshold)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tkernels.ops.boxes import autograd, checks, gradient_reference, nms_reference, reference
+from tkernels.ops.boxes.checks import Format, box_format
 from tkernels.runtime.autograd import refused
 from tkernels.runtime.checks import at_least, option, real, threshold
 from tkernels.runtime.operator import Operator, exportable
@@ -53,7 +54,7 @@ class Kept(NamedTuple):
 def box_iou(
     boxes1: Tensor,
     boxes2: Tensor,
-    fmt: str = "xyxy",
+    fmt: Format = "xyxy",
     *,
     mode: str = "iou",
     aligned: bool = False,
@@ -69,7 +70,8 @@ def box_iou(
     get gradients, in which CIoU's weight counts as a constant.
 
     Args:
-        fmt: "xyxy", "xywh" or "cxcywh".
+        fmt: "xyxy", "xywh" or "cxcywh", in either case, or the `format` of torchvision's
+            `BoundingBoxes`.
         mode: "iou"; "iof", over the area of `boxes1`; "giou", "diou" or "ciou".
         aligned: Pair box i with box i only, giving `[..., N]`.
         offset: Added to every side. 1 is the convention that corners are pixels inside the box.
@@ -83,13 +85,13 @@ def box_iou(
     """
     offset, eps = real("box_iou", "offset", offset), real("box_iou", "eps", eps)
     pairing = "aligned" if aligned else "pairwise"
-    return _BOX_IOU(boxes1, boxes2, offset or None, eps, fmt, mode, pairing, out_dtype)
+    return _BOX_IOU(boxes1, boxes2, offset or None, eps, box_format(fmt), mode, pairing, out_dtype)
 
 
 def box_iou_loss(
     pred: Tensor,
     target: Tensor,
-    fmt: str = "xyxy",
+    fmt: Format = "xyxy",
     *,
     mode: str = "giou",
     reduction: str = "none",
@@ -108,7 +110,8 @@ def box_iou_loss(
     tensor([1.3333])
     """
     option("box_iou_loss", "reduction", reduction, ("none", "sum", "mean"))
-    loss = _BOX_IOU(pred, target, None, real("box_iou_loss", "eps", eps), fmt, mode, "loss", None)
+    eps = real("box_iou_loss", "eps", eps)
+    loss = _BOX_IOU(pred, target, None, eps, box_format(fmt), mode, "loss", None)
     if reduction == "none":
         return loss
     return loss.sum() if reduction == "sum" else loss.sum() / at_least(loss.numel(), 1)
@@ -122,7 +125,7 @@ def nms(
     labels: Tensor | None = None,
     mask: Tensor | None = None,
     max_out: int | None = None,
-    fmt: str = "xyxy",
+    fmt: Format = "xyxy",
 ) -> Kept:
     """Non-maximum suppression of `[..., N, 4]` boxes with `[..., N]` scores. Batch axes broadcast.
 
@@ -132,14 +135,15 @@ def nms(
 
     Args:
         iou_threshold: Rounded to float32, or float64 for float64 boxes, and compared exactly.
-        labels: Integers, `[..., N]`. None puts all boxes in one class.
+        labels: Integers or floats, `[..., N]`. None puts all boxes in one class.
         mask: bool `[..., N]`, True for the boxes that take part.
         max_out: Stop at this many boxes an image. `indices` is `[..., max_out]`; None means N.
-        fmt: "xyxy", "xywh" or "cxcywh".
+        fmt: As in `box_iou`.
 
     >>> boxes = torch.tensor([[0, 0, 10, 10], [1, 0, 11, 10], [20, 0, 30, 10]])
     >>> tkernels.nms(boxes, torch.tensor([0.8, 0.9, 0.3]), 0.5)
     Kept(indices=tensor([ 1,  2, -1]), counts=tensor(2))
     """
     iou_threshold = threshold("nms", "iou_threshold", iou_threshold)
-    return Kept(*_NMS(boxes, scores, labels, mask, iou_threshold, checks.max_out(max_out), fmt))
+    options = iou_threshold, checks.max_out(max_out), box_format(fmt)
+    return Kept(*_NMS(boxes, scores, labels, mask, *options))

@@ -1,5 +1,6 @@
 """What the box operators accept, and what they return."""
 
+import enum
 import numbers
 from typing import Any
 
@@ -12,12 +13,24 @@ from tkernels.runtime.checks import Result
 FORMATS = ("xyxy", "xywh", "cxcywh")
 MODES = ("iou", "iof", "giou", "diou", "ciou")
 COORDINATES = (*dtypes.FLOATS, *dtypes.INTEGERS, *dtypes.WIDE_UNSIGNED)
+LABELS = (*dtypes.INTEGERS, *dtypes.FLOATS)  # detectors often keep them beside the coordinates
+
+Format = str | enum.Enum
+"""A name from FORMATS in either case, or torchvision's `BoundingBoxFormat`."""
 
 _IOU_NAMES = "box_iou", "boxes1", "boxes2", "the leading axes of boxes1 and boxes2"
 _LOSS_NAMES = "box_iou_loss", "pred", "target", "the leading axes of pred and target"
 
 MAX_NMS_BOXES = 2**20
 """In one image. The number of launches grows with N, and the work with its square."""
+
+
+def box_format(fmt: Format) -> Any:
+    """Our name for a format, however it is spelt. What is none is left for the operator's check."""
+    if type(fmt) is str and fmt in FORMATS:
+        return fmt
+    name = fmt.name if isinstance(fmt, enum.Enum) else fmt
+    return name.lower() if isinstance(name, str) and name.lower() in FORMATS else fmt
 
 
 def boxes(fn: str, name: str, value: Tensor, rank: int = 2) -> tuple[int, ...]:
@@ -91,7 +104,7 @@ def nms(
 
     batch = _by_box("scores", scores, dtypes.FLOATS, shape[:-1], n)
     if labels is not None:
-        batch = _by_box("labels", labels, dtypes.INTEGERS, batch, n)
+        batch = _by_box("labels", labels, LABELS, batch, n)
     if mask is not None:
         batch = _by_box("mask", mask, (torch.bool,), batch, n)
     device = checks.same_device(

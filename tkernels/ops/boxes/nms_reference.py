@@ -5,7 +5,7 @@ within each, so that neither many images nor many labels mean many small operati
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from tkernels.ops.boxes.reference import box_iou
 
 _TILE = 192  # boxes decided at a time
 _SLAB = 1024  # kept boxes that a tile meets at a time; their overlaps then stay in cache
+
+Overlapping = Callable[[Tensor, Tensor], Tensor]
 
 
 def nms(
@@ -30,27 +32,49 @@ def nms(
     images, limit = math.prod(batch), n if max_out is None else max_out
     scores, valid, labels = (x.expand(shape).reshape(images, n) for x in (scores, valid, labels))
 
-    order = scores.argsort(dim=1, descending=True, stable=True)
-    labels, rank = labels.gather(1, order).sort(dim=1, stable=True)
-    index = order.gather(1, rank)
-    opens_group = torch.ones_like(valid)
-    opens_group[:, 1:] = labels[:, 1:] != labels[:, :-1]
-    image, place = valid.gather(1, index).nonzero(as_tuple=True)
-    queue = boxes.expand(*shape, 4).reshape(images, n, 4)[image, index[image, place]]
-    group = image * n + opens_group.cumsum(1)[image, place]
+    boxes = boxes.expand(*shape, 4).reshape(images, n, 4)
+    order = scores.masked_fill(~valid, -math.inf).argsort(dim=1, descending=True, stable=True)
+    valid = valid.gather(1, order)
+    for leading in _growing(2 * limit + _TILE, n):  # a box is decided by better ones alone
+        at = order[:, :leading]
+        kept = _kept(boxes, at, labels.gather(1, at), valid[:, :leading], limit, overlapping)
+        if not ((kept.sum(1) < limit) & valid[:, leading:].any(1)).any():
+            break
 
-    kept = torch.zeros(images, n, dtype=torch.bool)  # by rank
-    kept[image, rank[image, place]] = _sweep(queue, group, limit, overlapping)
     position = kept.cumsum(1) - 1
     kept &= position < limit
     indices = torch.full((images, limit), -1)
-    indices[kept.nonzero()[:, 0], position[kept]] = order[kept]
+    indices[kept.nonzero()[:, 0], position[kept]] = at[kept]
     return indices.view(*batch, limit), kept.sum(1).view(batch)
 
 
-def _sweep(
-    queue: Tensor, group: Tensor, limit: int, overlapping: Callable[[Tensor, Tensor], Tensor]
+def _growing(start: int, end: int) -> Iterator[int]:
+    while 4 * start < end:
+        yield start
+        start *= 4
+    yield end
+
+
+def _kept(
+    boxes: Tensor,
+    order: Tensor,
+    labels: Tensor,
+    valid: Tensor,
+    limit: int,
+    overlapping: Overlapping,
 ) -> Tensor:
+    """By rank, as `labels` and `valid` are."""
+    labels, rank = labels.sort(dim=1, stable=True)
+    opens_group = torch.ones_like(valid)
+    opens_group[:, 1:] = labels[:, 1:] != labels[:, :-1]
+    image, place = valid.gather(1, rank).nonzero(as_tuple=True)
+    rank, group = rank[image, place], image * order.shape[1] + opens_group.cumsum(1)[image, place]
+    kept = torch.zeros_like(valid)
+    kept[image, rank] = _sweep(boxes[image, order[image, rank]], group, limit, overlapping)
+    return kept
+
+
+def _sweep(queue: Tensor, group: Tensor, limit: int, overlapping: Overlapping) -> Tensor:
     """Which boxes the serial rule keeps. It may leave a group once that has `limit`."""
     kept = torch.zeros(len(queue), dtype=torch.bool)
     start = 0

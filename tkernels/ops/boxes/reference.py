@@ -75,14 +75,14 @@ def box_iou(
     a, b = measure.as_corners(fmt, boxes1, boxes2)
     if pairing == "pairwise":
         return matrix(a, b, measure, out_dtype)
-    return _overlap(a, b, measure).to(out_dtype or a.area.dtype)
+    return overlap(a, b, measure).to(out_dtype or a.area.dtype)
 
 
 def matrix(a: Boxes, b: Boxes, measure: Measure, out_dtype: torch.dtype | None = None) -> Tensor:
     batch = checks.broadcast("", "", a.area.shape[:-1], b.area.shape[:-1])
     out = a.area.new_empty((*batch, a.area.shape[-1], b.area.shape[-1]), dtype=out_dtype)
     for rows, cols in tiles(out.shape):
-        out[..., rows, cols] = _overlap(a.part(rows, None), b.part(None, cols), measure)
+        out[..., rows, cols] = overlap(a.part(rows, None), b.part(None, cols), measure)
     return out
 
 
@@ -123,7 +123,7 @@ def ratio(a: Tensor, b: Tensor) -> Tensor:
     return quotient.masked_fill_((a == 0) | (b == 0), 0)
 
 
-def _overlap(a: Boxes, b: Boxes, measure: Measure) -> Tensor:
+def overlap(a: Boxes, b: Boxes, measure: Measure) -> Tensor:
     """Between boxes whose fields broadcast against each other."""
     mode, common = measure.mode, area_of(measure.common_sides(a, b))
     whole = a.area if mode == "iof" else (a.area + b.area).sub_(common)

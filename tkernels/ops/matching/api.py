@@ -16,7 +16,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tkernels.ops.matching import checks, hungarian_reference, lists, reference
+from tkernels.ops.boxes.checks import Format, box_format
+from tkernels.ops.matching import (
+    checks,
+    hungarian_reference,
+    lists,
+    reference,
+    task_aligned_reference,
+)
 from tkernels.ops.matching.checks import Offsets
 from tkernels.runtime.checks import real, threshold
 from tkernels.runtime.operator import Operator, exportable
@@ -30,7 +37,8 @@ def _launches() -> ModuleType:
 
 _PROBLEMS = "Tensor score, Tensor? row_offsets, Tensor? row_mask, Tensor? col_mask"
 _BIPARTITE_MATCH = Operator(
-    f"bipartite_match({_PROBLEMS}, Scalar min_score) -> (Tensor, Tensor, Tensor)",
+    f"bipartite_match({_PROBLEMS}, Scalar min_score, str order='score')"
+    " -> (Tensor, Tensor, Tensor)",
     check=checks.bipartite_match,
     prepare=checks.host_offsets,
     reference=reference.bipartite_match,
@@ -51,9 +59,17 @@ _ASSIGN_BOXES = Operator(
     reference=reference.assign_boxes,
     launch=lambda: _launches().assign_boxes,
 )
+_ASSIGN_TASK_ALIGNED = Operator(
+    "assign_task_aligned(Tensor gt, Tensor gt_labels, Tensor points, Tensor pred_boxes,"
+    " Tensor pred_scores, Tensor? gt_mask, SymInt topk, Scalar alpha, Scalar beta, Scalar min_side)"
+    " -> (Tensor, Tensor)",
+    check=checks.assign_task_aligned,
+    reference=task_aligned_reference.assign_task_aligned,
+    launch=lambda: _launches().assign_task_aligned,
+)
 _LINEAR_ASSIGNMENT = Operator(
     "linear_assignment(Tensor cost, Tensor? row_offsets, Tensor? row_mask, Tensor? col_mask,"
-    " bool maximize) -> (Tensor, Tensor, Tensor)",
+    " bool maximize, Scalar? limit=None) -> (Tensor, Tensor, Tensor)",
     check=checks.linear_assignment,
     prepare=checks.host_offsets,
     reference=hungarian_reference.linear_assignment,
@@ -86,29 +102,38 @@ def bipartite_match(
     score: Tensor,
     min_score: float = 1e-6,
     *,
+    order: str = "score",
     row_offsets: Offsets = None,
     row_mask: Tensor | None = None,
     col_mask: Tensor | None = None,
 ) -> Matching:
     """Greedy one-to-one matching.
 
-    The result is exactly that of the serial rule: take the largest free pair with
-    `score >= min_score`, retire its row and its column, and repeat. Ties go to the lowest row,
-    then the lowest column.
+    The result is exactly that of a serial rule, over the pairs with `score >= min_score`.
 
-    >>> tkernels.bipartite_match(torch.tensor([[0.9, 0.8, 0.0], [0.1, 0.6, 0.0]])).col_to_row
+    Args:
+        order: "score": take the largest free pair, retire its row and its column, and repeat.
+            Ties go to the lowest row, then the lowest column.
+            "rows": each row in turn takes its best free column, the lowest among equals. With
+            detections sorted by confidence for rows, that is the matching inside mAP.
+
+    >>> score = torch.tensor([[0.8, 0.7, 0.0], [0.9, 0.6, 0.0]])
+    >>> tkernels.bipartite_match(score).col_to_row
+    tensor([ 1,  0, -1])
+    >>> tkernels.bipartite_match(score, order="rows").col_to_row
     tensor([ 0,  1, -1])
     """
     fn = "bipartite_match"
     offsets = checks.offsets_tensor(fn, row_offsets)
     min_score = threshold(fn, "min_score", min_score)
-    return Matching(*_BIPARTITE_MATCH(score, offsets, row_mask, col_mask, min_score))
+    return Matching(*_BIPARTITE_MATCH(score, offsets, row_mask, col_mask, min_score, order))
 
 
 def linear_assignment(
     cost: Tensor,
     maximize: bool = False,
     *,
+    limit: float | None = None,
     row_offsets: Offsets = None,
     row_mask: Tensor | None = None,
     col_mask: Tensor | None = None,
@@ -120,14 +145,23 @@ def linear_assignment(
     forbid a pair; as many pairs as can be are then matched, at the best total among such matchings.
     Which of equal optima comes back is fixed, but may differ between the CPU and a GPU.
 
-    A problem has at most 4,096 rows and 4,096 columns, masked ones included.
+    A problem has at most 8,192 rows and 8,192 columns, masked ones included.
+
+    Args:
+        limit: lapjv's `cost_limit`, which trackers use. Any row or column may then stay unmatched,
+            and the total is that of `cost - limit`. No pair at the limit or beyond it is matched.
 
     >>> score = torch.tensor([[0.9, 0.8, 0.0], [0.7, 0.0, 0.1]])
     >>> tkernels.linear_assignment(score, maximize=True).row_to_col
     tensor([1, 0])
+    >>> cost = torch.tensor([[0.05, 0.75], [0.75, 1.0]])
+    >>> tkernels.linear_assignment(cost, limit=0.8).row_to_col
+    tensor([ 0, -1])
     """
-    offsets = checks.offsets_tensor("linear_assignment", row_offsets)
-    return Matching(*_LINEAR_ASSIGNMENT(cost, offsets, row_mask, col_mask, bool(maximize)))
+    fn = "linear_assignment"
+    offsets = checks.offsets_tensor(fn, row_offsets)
+    limit = None if limit is None else threshold(fn, "limit", limit)
+    return Matching(*_LINEAR_ASSIGNMENT(cost, offsets, row_mask, col_mask, bool(maximize), limit))
 
 
 def argmax_match(
@@ -175,7 +209,7 @@ def assign_boxes(
     force_above: float = 0.0,
     gt_mask: Tensor | None = None,
     anchor_mask: Tensor | None = None,
-    fmt: str = "xyxy",
+    fmt: Format = "xyxy",
     offset: float = 0,
 ) -> Assignment:
     """`argmax_match(box_iou(gt, anchors), ...)` bit for bit, with no matrix stored on a GPU.
@@ -194,6 +228,52 @@ def assign_boxes(
     fn = "assign_boxes"
     limits, offset = checks.thresholds(fn, high, low, force_above), real(fn, "offset", offset)
     gt, anchors, gt_mask, anchor_mask = lists.as_batch(gt, anchors, gt_mask, anchor_mask)
-    return Assignment(
-        *_ASSIGN_BOXES(gt, anchors, gt_mask, anchor_mask, offset or None, *limits, force, fmt)
-    )
+    options = offset or None, *limits, force, box_format(fmt)
+    return Assignment(*_ASSIGN_BOXES(gt, anchors, gt_mask, anchor_mask, *options))
+
+
+def assign_task_aligned(
+    gt: Tensor,
+    gt_labels: Tensor,
+    points: Tensor,
+    pred_boxes: Tensor,
+    pred_scores: Tensor,
+    *,
+    topk: int = 10,
+    alpha: float = 0.5,
+    beta: float = 6.0,
+    min_side: float = 0.0,
+    gt_mask: Tensor | None = None,
+) -> Assignment:
+    """Give each point its box, by TOOD's rule as YOLOv8 and its successors use it.
+
+    A box's candidates are the points strictly inside it. A candidate's overlap u is the CIoU of its
+    prediction with the box, at least 0, and its metric is `score[label]**alpha * u**beta`; NaN
+    counts as 0. Each box picks its `topk` candidates by metric, among those above 0. A point that
+    several pick goes to the box with the highest u, among all that have it as a candidate.
+
+    `indices` is `[B, A]`: each point's box, or -1. `scores` is its target for classification: its
+    metric times its box's highest u, over that box's highest metric plus 1e-9, both among the
+    box's own points. No `[B, G, A]` tensor is stored. Batch axes broadcast.
+
+    Args:
+        gt: `[B, G, 4]` corners, with `gt_mask` `[B, G]` True for the real ones.
+        gt_labels: `[B, G]` or `[B, G, 1]`, as integers or floats.
+        points: `[A, 2]`, x then y.
+        pred_boxes: `[B, A, 4]` corners.
+        pred_scores: `[B, A, classes]` probabilities.
+        topk: At most 1,024.
+        min_side: For finding candidates, a shorter side is widened to this about its centre.
+
+    >>> gt, labels = torch.tensor([[[0.0, 0, 4, 2]]]), torch.tensor([[1]])
+    >>> points = torch.tensor([[1.0, 1], [3, 1], [5, 1]])
+    >>> boxes = torch.tensor([[[0.0, 0, 4, 2], [0.5, 0, 4, 2], [0, 0, 4, 2]]])
+    >>> tkernels.assign_task_aligned(gt, labels, points, boxes, torch.full((1, 3, 2), 0.5))
+    Assignment(indices=tensor([[ 0,  0, -1]]), scores=tensor([[1.0000, 0.4393, 0.0000]]))
+    """
+    fn = "assign_task_aligned"
+    if isinstance(gt_labels, Tensor) and isinstance(gt, Tensor) and gt_labels.dim() == gt.dim():
+        gt_labels = gt_labels.squeeze(-1)
+    rule = real(fn, "alpha", alpha), real(fn, "beta", beta), real(fn, "min_side", min_side)
+    tensors = gt, gt_labels, points, pred_boxes, pred_scores, gt_mask
+    return Assignment(*_ASSIGN_TASK_ALIGNED(*tensors, checks.topk(topk), *rule))

@@ -1,6 +1,7 @@
 """What the matching operators accept, and what they return."""
 
 import itertools
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -15,9 +16,13 @@ from tkernels.runtime.checks import Arguments, Result, threshold
 from tkernels.runtime.host import send
 
 FORCES = ("none", "ties", "best", "bipartite")
+ORDERS = ("score", "rows")
 
-MAX_SIDE = 4096
-"""Of a problem for `linear_assignment`: one program holds its longer side in registers."""
+MAX_SIDE = 8192
+"""Of a problem for `linear_assignment`, which one program solves alone."""
+
+MAX_TOPK = 1024
+"""Of `assign_task_aligned`: a program holds its box's picks in registers."""
 
 Offsets = Tensor | Sequence[int] | None
 
@@ -44,10 +49,13 @@ def offsets_tensor(fn: str, offsets: Any) -> Tensor | None:
 
 
 def mask(fn: str, name: str, value: Tensor | None, batch: Sequence[int], length: int) -> None:
-    """A mask has its own axis in full, and may be shared along the batch."""
-    if value is None:
-        return
-    checks.tensor(fn, name, value, [torch.bool])
+    if value is not None:
+        checks.tensor(fn, name, value, [torch.bool])
+        _vectors(fn, name, value, batch, length)
+
+
+def _vectors(fn: str, name: str, value: Tensor, batch: Sequence[int], length: int) -> None:
+    """`value` has its own axis in full, and may be shared along the batch."""
     sizes = zip(reversed(value.shape[:-1]), reversed(batch), strict=False)
     if not (
         1 <= value.dim() <= len(batch) + 1
@@ -96,8 +104,9 @@ def _problems(
 
 def bipartite_match(
     score: Tensor, offsets: Tensor | None, row_mask: Tensor | None, col_mask: Tensor | None,
-    min_score: float,
+    min_score: float, order: str,
 ) -> list[Result]:  # fmt: skip
+    checks.option("bipartite_match", "order", order, ORDERS)
     return _problems("bipartite_match", "score", score, offsets, row_mask, col_mask)
 
 
@@ -128,6 +137,54 @@ def assign_boxes(
     return [Result(shape, torch.int64, device), Result(shape, dtype, device)]
 
 
+def topk(value: Any) -> int | torch.SymInt:
+    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt | numbers.Integral):
+        raise TypeError(f"assign_task_aligned: topk must be an integer, got {type(value).__name__}")
+    return value if isinstance(value, int | torch.SymInt) else int(value)
+
+
+def task_aligned_batch(gt: Tensor, pred_boxes: Tensor, pred_scores: Tensor) -> tuple[int, ...]:
+    fn, what = "assign_task_aligned", "the batch axes of gt, pred_boxes and pred_scores"
+    batch = checks.broadcast(fn, what, gt.shape[:-2], pred_boxes.shape[:-2])
+    return checks.broadcast(fn, what, batch, pred_scores.shape[:-2])
+
+
+def assign_task_aligned(
+    gt: Tensor, labels: Tensor, points: Tensor, pred_boxes: Tensor, pred_scores: Tensor,
+    gt_mask: Tensor | None, topk: int, alpha: float, beta: float, min_side: float,
+) -> list[Result]:  # fmt: skip
+    fn = "assign_task_aligned"
+    n_boxes = box_checks.boxes(fn, "gt", gt)[-1]
+    box_checks.boxes(fn, "pred_boxes", pred_boxes)
+    checks.tensor(fn, "gt_labels", labels, box_checks.LABELS)
+    checks.tensor(fn, "points", points, box_checks.COORDINATES)
+    checks.tensor(fn, "pred_scores", pred_scores, dtypes.FLOATS)
+    if points.dim() != 2 or points.shape[1] != 2:
+        raise ValueError(f"{fn}: points must have shape [A, 2], got {list(points.shape)}")
+    n_points = points.shape[0]
+    for name, x, last in (("pred_boxes", pred_boxes, 4), ("pred_scores", pred_scores, "classes")):
+        if x.dim() < 2 or x.shape[-2] != n_points:
+            raise ValueError(
+                f"{fn}: {name} must have shape [..., {n_points}, {last}], a row for each point, "
+                f"got {list(x.shape)}"
+            )
+    checks.axis_limit(fn, "the number of boxes in gt", n_boxes)
+    checks.axis_limit(fn, "the number of points", n_points)
+    batch = task_aligned_batch(gt, pred_boxes, pred_scores)
+    _vectors(fn, "gt_labels", labels, batch, n_boxes)
+    mask(fn, "gt_mask", gt_mask, batch, n_boxes)
+    if isinstance(topk, int) and not 1 <= topk <= MAX_TOPK:
+        raise ValueError(f"{fn}: topk must be from 1 to {MAX_TOPK}, got {topk}")
+    for name, value in (("alpha", alpha), ("beta", beta), ("min_side", min_side)):
+        if isinstance(value, int | float) and not 0 <= value < math.inf:
+            raise ValueError(f"{fn}: {name} must be finite and at least 0, got {value}")
+    names = "gt", "gt_labels", "points", "pred_boxes", "pred_scores", "gt_mask"
+    device = checks.same_device(fn, names, gt, labels, points, pred_boxes, pred_scores, gt_mask)
+    dtype = dtypes.working_float(gt.dtype, points.dtype, pred_boxes.dtype, pred_scores.dtype)
+    shape = *batch, n_points
+    return [Result(shape, torch.int64, device), Result(shape, dtype, device)]
+
+
 def _side(what: str, size: int) -> None:
     if isinstance(size, int) and size > MAX_SIDE:  # a symbolic size is checked when the call runs
         raise ValueError(
@@ -137,7 +194,7 @@ def _side(what: str, size: int) -> None:
 
 def linear_assignment(
     cost: Tensor, offsets: Tensor | None, row_mask: Tensor | None, col_mask: Tensor | None,
-    maximize: bool,
+    maximize: bool, limit: float | None,
 ) -> list[Result]:  # fmt: skip
     results = _problems("linear_assignment", "cost", cost, offsets, row_mask, col_mask)
     _side("columns", cost.shape[-1])

@@ -12,8 +12,11 @@ from tkernels.ops.matching.checks import MAX_SIDE
 from tkernels.runtime.call import Gpu
 from tkernels.tuning import Config, Space
 
-HUNGARIAN_BLOCKS = (32, 128, 512, 1024, 2048, MAX_SIDE)
+HUNGARIAN_BLOCKS = (32, 128, 512, 1024, 2048, 4096)
 """Each is a compilation. While a program is small, idle lanes add little to a step's latency."""
+
+HUNGARIAN_TILES = {"TILE": 2048, "num_warps": 16}
+"""For longer sides, whose state is too large for the registers of one multiprocessor."""
 
 
 def _matrix_scan(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
@@ -53,11 +56,15 @@ def _box_assign(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
     return {"COLS": 128 if is_crowded or dtype == torch.float64 else 256, "num_warps": 1}
 
 
+def _task_aligned(gpu: Gpu, dtype: torch.dtype, boxes: int, points: int) -> Config:
+    """A program goes through all points for one box. While boxes are few, it had best be wide."""
+    warps = 8 if boxes <= 16 * gpu.multiprocessors else 2
+    return {"BLOCK": 32 * warps * (2 if dtype == torch.float64 else 4), "num_warps": warps}
+
+
 def hungarian_block(side: int) -> int:
-    """The smallest that covers `side`, or else the largest."""
-    return HUNGARIAN_BLOCKS[
-        bisect.bisect_left(HUNGARIAN_BLOCKS, side, hi=len(HUNGARIAN_BLOCKS) - 1)
-    ]
+    """The smallest that covers `side`, or else MAX_SIDE, which is solved in tiles."""
+    return (*HUNGARIAN_BLOCKS, MAX_SIDE)[bisect.bisect_left(HUNGARIAN_BLOCKS, side)]
 
 
 def hungarian_warps(block: int, config: Config) -> int:
@@ -100,6 +107,16 @@ BOX_ASSIGN = Space(
     _box_assign,
     lambda config: config["COLS"] // (32 * config["num_warps"]) in (1, 2, 4, 8),
 )
+TASK_ALIGNED = Space(
+    "task_aligned",
+    {"BLOCK": (128, 256, 512, 1024), "num_warps": (2, 8)},
+    _task_aligned,
+    lambda config: config["BLOCK"] // (32 * config["num_warps"]) in (2, 4),
+)
+RESOLVE = {"BLOCK": 32, "num_warps": 1}
+"""One warp asks without a barrier whether a box concerns it, and a short tile meets few boxes."""
+
+NORMALISE = {"BLOCK": 128, "num_warps": 4}
 
 # The block follows from the problem, so only the warps are left to choose. A departure from the
 # heuristic is compiled once for each of up to three blocks.

@@ -74,3 +74,8 @@ def as_results(*arrays: np.ndarray, dtype: torch.dtype) -> tuple[Tensor, ...]:
     """The last holds scores."""
     *indices, scores = map(torch.from_numpy, arrays)
     return *indices, scores.to(dtype)
+
+
+def rounded(dtype: np.dtype, *thresholds: float) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.array(thresholds, np.float64).astype(dtype)

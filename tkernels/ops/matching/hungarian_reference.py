@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from tkernels.ops.matching.host_problems import UNMATCHED, Batch, as_array, as_results
+from tkernels.ops.matching.host_problems import UNMATCHED, Batch, as_array, as_results, rounded
 
 SCALE = 2.0**-32
 """Leaves room above the largest float64 for sums and for OUTWEIGHS. It is exact down to 1e-298."""
@@ -14,20 +14,26 @@ SCALE = 2.0**-32
 OUTWEIGHS = -(2.0**14)
 """Times a problem's largest finite cost, this stands in for the infinity on the good side.
 
-Two totals of up to 4,096 finite costs differ by less. More would only take more of their digits.
+Two totals of up to 8,192 finite costs differ by less. More would only take more of their digits.
 """
 
 
 def linear_assignment(
-    cost: Tensor, offsets: Tensor | None, row_mask: Any, col_mask: Any, maximize: bool
-) -> tuple[Tensor, ...]:
+    cost: Tensor, offsets: Tensor | None, row_mask: Any, col_mask: Any,
+    maximize: bool, limit: float | None,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """Under a limit, a pair that costs exactly that stands for two that stay unmatched."""
     from scipy.optimize import linear_sum_assignment  # slow to import
 
     values, batch = as_array(cost), Batch(cost.shape, offsets, row_mask, col_mask)
     row_to_col, col_to_row = batch.by_row(UNMATCHED), batch.by_col(UNMATCHED)
     col_scores = batch.by_col(0, values.dtype)
+    (bound,) = rounded(values.dtype, limit or 0)
+    capped, is_better = (np.fmax, np.greater) if maximize else (np.fmin, np.less)
     for problem in batch:
         matrix = problem.real(whole := values[problem.by_row])
+        if limit is not None:
+            matrix = capped(matrix, bound)
         if matrix.itemsize == 8:
             matrix = matrix * SCALE
         try:
@@ -35,6 +41,9 @@ def linear_assignment(
         except ValueError:  # NaN, the infinity on the good side, or no complete matching
             rows, cols = _largest_matching(matrix.astype(np.float64) * (-1 if maximize else 1))
         rows, cols = problem.rows[rows], problem.cols[cols]
+        if limit is not None:
+            pays = is_better(whole[rows, cols], bound)
+            rows, cols = rows[pays], cols[pays]
         row_to_col[problem.by_row][rows], col_to_row[problem.by_col][cols] = cols, rows
         col_scores[problem.by_col][cols] = whole[rows, cols]
     return as_results(row_to_col, col_to_row, col_scores, dtype=cost.dtype)

@@ -1,4 +1,4 @@
-"""The launches of the matching operators: at most three a call.
+"""The launches of the matching operators: at most four a call.
 
 Scratch is a score for each row and tile of columns, or else 128 candidates a row and a holder a
 column. It is never a whole matrix of scores.
@@ -6,18 +6,29 @@ column. It is never a whole matrix of scores.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tkernels.ops.boxes.launch import measure_of
 from tkernels.ops.matching import configs
+from tkernels.ops.matching.checks import MAX_SIDE, MAX_TOPK
 from tkernels.ops.matching.hungarian_reference import SCALE
-from tkernels.ops.matching.kernels import argmax, box_scores, greedy, hungarian, problems
+from tkernels.ops.matching.kernels import (
+    argmax,
+    box_scores,
+    greedy,
+    hungarian,
+    problems,
+    task_aligned,
+)
 from tkernels.ops.matching.kernels.argmax import Forcing
+from tkernels.ops.matching.kernels.augmenting_paths import Objective
 from tkernels.ops.matching.kernels.bidding import MAX_CHUNKS, Candidates, MinScore
 from tkernels.ops.matching.kernels.problems import Problems, Scores
+from tkernels.ops.matching.kernels.tiled_paths import State
+from tkernels.ops.matching.task_aligned_reference import CIOU_EPS
 from tkernels.runtime import dtypes, layout
 from tkernels.runtime.arguments import multiple_of, number_of
 from tkernels.runtime.call import Call
@@ -73,14 +84,15 @@ def _of_matrix(
 
 def bipartite_match(
     call: Call, row_to_col: Tensor, col_to_row: Tensor, col_scores: Tensor, score: Tensor,
-    offsets: Tensor | None, row_mask: Tensor | None, col_mask: Tensor | None, min_score: float,
+    offsets: Tensor | None, row_mask: Tensor | None, col_mask: Tensor | None,
+    min_score: float, order: str,
 ) -> None:  # fmt: skip
     batch = scores, problems, dtype, *_ = _of_matrix(call, score, offsets, row_mask, col_mask)
     if problems.count == 0:
         return
     config = _scan_config(call, batch)
     minimum = MinScore(number_of(dtypes.working_float(dtype))(min_score), strict=False)
-    holders = _bid(call, batch, minimum, config, row_to_col)
+    holders = _bid(call, batch, minimum, order, config, row_to_col)
     col_tiles = cdiv(problems.n_cols, config["BLOCK"])
     call.launch(
         greedy.collect_kernel, problems.count * col_tiles, configs.bid_warps(config),
@@ -139,7 +151,7 @@ def _assign(
     call.key.append(force)
     if force == "bipartite":
         minimum = MinScore(number(force_above), strict=True)
-        holders = _bid(call, batch, minimum, _scan_config(call, batch), None)
+        holders = _bid(call, batch, minimum, "score", _scan_config(call, batch), None)
         forcing = Forcing(None, None, None, None, holders)
     if force in ("none", "bipartite"):
         return assign(force)
@@ -191,23 +203,61 @@ def _scan(
 
 
 def _bid(
-    call: Call, batch: _Batch, minimum: MinScore, config: Config, row_to_col: Tensor | None
-) -> Tensor:
+    call: Call, batch: _Batch, minimum: MinScore, order: str, config: Config,
+    row_to_col: Tensor | None,
+) -> Tensor:  # fmt: skip
     """Greedy matching. Returns the row that holds each column."""
     problems = batch.problems
     holders = call.empty((problems.count, int(problems.n_cols)), torch.int32)
     candidates = _scan(call, batch, minimum, config, holders)
     rows = divisor(problems.n_rows)
     args = batch.scores, problems, minimum, candidates, holders, row_to_col, rows
-    call.launch(
-        greedy.bid_kernel, _total_rows(problems), configs.bid_warps(config), args, config["BLOCK"]
-    )
+    warps = configs.bid_warps(config)
+    call.launch(greedy.bid_kernel, _total_rows(problems), warps, args, order, config["BLOCK"])
     return holders
+
+
+def assign_task_aligned(
+    call: Call, indices: Tensor, scores: Tensor, gt: Tensor, labels: Tensor, points: Tensor,
+    pred_boxes: Tensor, pred_scores: Tensor, gt_mask: Tensor | None,
+    topk: int, alpha: float, beta: float, min_side: float,
+) -> None:  # fmt: skip
+    """The only scratch is two numbers a box."""
+    (*images, n_points), n_boxes, dtype = indices.shape, gt.shape[-2], scores.dtype
+    problems = _problems(call, images, n_boxes, n_points, None, gt_mask, None, False)
+    scene = task_aligned.Scene(
+        call.matrix(gt, images, 4), call.row_vectors(labels, images, False),
+        call.matrix(points, (), 2), call.matrix(pred_boxes, images, 4),
+        call.matrix(pred_scores, images), pred_scores.shape[-1],
+    )  # fmt: skip
+    measure = measure_of(call, dtype, "xyxy", "ciou", eps=CIOU_EPS)
+    rule = task_aligned.Rule(measure, *map(number_of(dtype), (alpha, beta, min_side)))
+    n_rows = _total_rows(problems)
+    peaks = task_aligned.Peaks(call.empty((n_rows,), dtype), call.empty((n_rows,), dtype))
+    config = configure(call, configs.TASK_ALIGNED, dtype, n_rows, n_points)
+
+    call.torch_step(Tensor.zero_, [indices])
+    call.launch(
+        task_aligned.pick_kernel, n_rows, config["num_warps"],
+        (indices, peaks, scene, problems, rule, topk, divisor(n_boxes)),
+        32 if topk <= 32 else MAX_TOPK, config["BLOCK"],
+    )  # fmt: skip
+    tiles = cdiv(n_points, block := configs.RESOLVE["BLOCK"])
+    call.launch(
+        task_aligned.resolve_kernel, problems.count * tiles, configs.RESOLVE["num_warps"],
+        (indices, scores, peaks, scene, problems, rule, divisor(tiles)), block,
+    )  # fmt: skip
+    total, block = indices.numel(), configs.NORMALISE["BLOCK"]
+    call.launch(
+        task_aligned.normalise_kernel, cdiv(total, block), configs.NORMALISE["num_warps"],
+        (scores, indices, peaks, n_boxes, divisor(n_points), total), block,
+    )  # fmt: skip
 
 
 def linear_assignment(
     call: Call, row_to_col: Tensor, col_to_row: Tensor, col_scores: Tensor, cost: Tensor,
-    offsets: Tensor | None, row_mask: Tensor | None, col_mask: Tensor | None, maximize: bool,
+    offsets: Tensor | None, row_mask: Tensor | None, col_mask: Tensor | None,
+    maximize: bool, limit: float | None,
 ) -> None:  # fmt: skip
     """No stride is compiled in, which would multiply the compilations for the block sizes."""
     *batch, rows, cols = shape = cost.shape
@@ -217,18 +267,38 @@ def linear_assignment(
     problems = _problems(call, batch, rows, cols, offsets, row_mask, col_mask, False)
     if problems.count == 0:
         return
-    scale = number_of(torch.float64)(-SCALE if maximize else SCALE)
+    call.key.append(limit is None)
+    sign, number = -1 if maximize else 1, number_of(dtypes.working_float(cost.dtype))
+    objective = Objective(
+        number_of(torch.float64)(sign * SCALE), None if limit is None else number(sign * limit)
+    )
+    args = hungarian.Results(row_to_col, col_to_row, col_scores), matrix, problems, objective
     # The heights in a ragged batch are not known here. Most fit a block for twice their mean,
     # and a second launch takes any that do not.
     likely_rows = min(rows, 2 * _total_rows(problems) // problems.count)
     blocks = {configs.hungarian_block(max(height, cols)) for height in (likely_rows, rows)}
     fewest_rows = 0
     for block in sorted(blocks):
+        if block == MAX_SIDE:
+            return _solve_in_tiles(call, args, problems, fewest_rows)
         config = configure(call, configs.HUNGARIAN, cost.dtype, problems.count, block)
         warps = configs.hungarian_warps(block, config)
         call.launch(
-            hungarian.hungarian_kernel, problems.count, warps,
-            (row_to_col, col_to_row, col_scores, matrix, problems, scale, fewest_rows),
+            hungarian.hungarian_kernel, problems.count, warps, (*args, fewest_rows),
             block, configs.hungarian_group(block, warps),
         )  # fmt: skip
         fewest_rows = block + 1
+
+
+def _solve_in_tiles(
+    call: Call, args: tuple[Any, ...], problems: Problems, fewest_rows: int
+) -> None:
+    """Scratch is for each program, so there are no more than can run at once, or can have work."""
+    most = problems.n_rows // fewest_rows if fewest_rows else problems.count
+    programs = min(problems.count, most, call.gpu.multiprocessors)
+    fields = torch.float64, torch.float64, torch.int32, torch.int32, torch.int32
+    state = State(*(call.empty((programs, MAX_SIDE), dtype) for dtype in fields))
+    tile, warps = configs.HUNGARIAN_TILES["TILE"], configs.HUNGARIAN_TILES["num_warps"]
+    call.launch(
+        hungarian.tiled_hungarian_kernel, programs, warps, (*args, fewest_rows, state), tile
+    )

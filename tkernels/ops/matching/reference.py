@@ -18,6 +18,7 @@ from tkernels.ops.matching.host_problems import (
     Problem,
     as_array,
     as_results,
+    rounded,
 )
 from tkernels.runtime import checks
 
@@ -48,16 +49,18 @@ class Pair(NamedTuple):
 
 
 def bipartite_match(
-    score: Tensor, offsets: Tensor | None, row_mask: Any, col_mask: Any, min_score: float
-) -> tuple[Tensor, ...]:
+    score: Tensor, offsets: Tensor | None, row_mask: Any, col_mask: Any,
+    min_score: float, order: str,
+) -> tuple[Tensor, ...]:  # fmt: skip
     values, batch = as_array(score), Batch(score.shape, offsets, row_mask, col_mask)
     row_to_col, col_to_row = batch.by_row(UNMATCHED), batch.by_col(UNMATCHED)
-    col_scores, (lowest,) = batch.by_col(0, values.dtype), _rounded(values.dtype, min_score)
+    col_scores, (lowest,) = batch.by_col(0, values.dtype), rounded(values.dtype, min_score)
     eligible = functools.partial(np.less_equal, lowest)
+    match = _by_rows if order == "rows" else _greedy
     for problem in batch:
         scores = functools.partial(problem.real, values[problem.by_row])
         favourites = [x for at in _blocks(problem) for x in _favourites(scores(at), at, eligible)]
-        if pairs := _greedy(scores, favourites, eligible, len(problem.cols)):
+        if pairs := match(scores, favourites, eligible, len(problem.cols)):
             minus_scores, rows, cols = map(np.array, zip(*pairs, strict=True))
             rows, cols = problem.rows[rows], problem.cols[cols]
             row_to_col[problem.by_row][rows], col_to_row[problem.by_col][cols] = cols, rows
@@ -103,13 +106,8 @@ def assign_boxes(
     return as_results(*_assign_each(batch, scores_of, rule), dtype=all_gt.area.dtype)
 
 
-def _rounded(dtype: np.dtype, *thresholds: float) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        return np.array(thresholds, np.float64).astype(dtype)
-
-
 def _rule(dtype: np.dtype, high: float, low: float, force_above: float, force: str) -> Rule:
-    upper, lower, above = _rounded(dtype, high, low, force_above)
+    upper, lower, above = rounded(dtype, high, low, force_above)
     return Rule(upper, lower, functools.partial(np.less, above), force)
 
 
@@ -204,4 +202,23 @@ def _greedy(scores: Scores, favourites: list[Pair], eligible: Eligible, n_cols: 
             losers[pair.row] = next_best(pair.row)
         if replacement := next(losers[pair.row], None):
             heapq.heappush(heap, replacement)
+    return matched
+
+
+def _by_rows(scores: Scores, favourites: list[Pair], eligible: Eligible, n_cols: int) -> list[Pair]:
+    """Each row in turn. It is read again only if its favourite has been taken."""
+    free = np.ones(n_cols, bool)
+    matched: list[Pair] = []
+    for pair in favourites:
+        if len(matched) == n_cols:
+            break
+        if not free[pair.col]:
+            (values,) = scores(slice(pair.row, pair.row + 1))
+            (cols,) = (eligible(values) & free).nonzero()
+            if len(cols) == 0:
+                continue
+            col = cols.item(values[cols].argmax())
+            pair = Pair(-values.item(col), pair.row, col)
+        free[pair.col] = False
+        matched.append(pair)
     return matched

@@ -68,6 +68,17 @@ def _boxes() -> Iterator[Case]:
     def by_label(fn: Callable[..., Any], corners: Tensor, scores: Tensor, labels: Tensor) -> Any:
         return fn(corners, scores, 0.5, labels=labels, max_out=20)
 
+    def predictions(n: int, dtype: torch.dtype) -> Inputs:
+        gt, labels = boxes(dtype, 2, 5), torch.randint(3, (2, 5))
+        guesses, scores = boxes(dtype, 2, n), values(dtype, 2, n, 3) / 4
+        return gt, labels, boxes(dtype, n)[:, 2:].clone(), guesses, scores, mask(2, 5)
+
+    def task_aligned(fn: Callable[..., Any], *inputs: Tensor) -> Any:
+        return fn(*inputs[:-1], topk=4, min_side=16, gt_mask=inputs[-1])
+
+    def classified(n: int, dtype: torch.dtype) -> Inputs:
+        return signed(dtype, 2, n, 7), torch.randint(-2, 7, (2, n))
+
     overlap = partial(Case, dtypes=(*FLOATS, torch.int32), differentiable=True)
     yield overlap("box_iou", "", matrix, call=_with())
     for mode in ("iof", "giou", "diou", "ciou"):
@@ -76,6 +87,10 @@ def _boxes() -> Iterator[Case]:
     yield overlap("box_iou_loss", "", pairs, call=_with(reduction="mean"), exact=False)
     for force in _FORCES:
         yield Case("assign_boxes", force.replace("none", ""), padded, FLOATS, assign(force))
+    yield Case(
+        "assign_task_aligned", "", predictions, FLOATS, task_aligned, exact=False, largest=30_000
+    )
+    yield Case("focal_loss", "", classified, FLOATS, _with(), differentiable=True, exact=False)
     yield Case("nms", "", lambda *a: detections(*a)[:2], FLOATS, _with(0.5), largest=3000)
     yield Case("nms", "labels", detections, FLOATS, by_label, largest=3000)
 
@@ -87,6 +102,10 @@ def _matching() -> Iterator[Case]:
     def stacked(n: int, dtype: torch.dtype, fill: Callable[..., Tensor] = signed) -> Inputs:
         return fill(dtype, 11, n), offsets(11, 3), mask(11), mask(n)
 
+    def half_beyond(n: int, dtype: torch.dtype) -> Inputs:
+        """Every other row gains from a match, so the optimum is still the only one."""
+        return (costs(dtype, 2, 5, n) * torch.tensor([[-1], [1], [-1], [1], [-1]]),)
+
     def ragged(fn: Callable[..., Any], score: Tensor, *rest: Tensor) -> Any:
         return fn(score, row_offsets=rest[0], row_mask=rest[1], col_mask=rest[2])
 
@@ -94,6 +113,8 @@ def _matching() -> Iterator[Case]:
         fill, largest = (costs, 4096) if operator == "linear_assignment" else (signed, 2**20)
         yield Case(operator, "", partial(batch, fill=fill), FLOATS, _with(), largest=largest)
         yield Case(operator, "ragged", partial(stacked, fill=fill), FLOATS, ragged, largest=largest)
+    yield Case("bipartite_match", "rows", batch, FLOATS, _with(order="rows"))
+    yield Case("linear_assignment", "limit", half_beyond, FLOATS, _with(limit=0), largest=8192)
     for force in _FORCES[1:]:
         yield Case("argmax_match", force, batch, FLOATS, _with(3.0, 2.0, force=force))
 

@@ -14,12 +14,14 @@ A huge cost that is held for a while and then *shed* by a dismissal takes those 
 what was shed dwarfs all that is still paid, there is another *round*, in which the agents that
 were left out come last.
 
+Under a limit, no pair costs more than that, and one that does stands for an unmatched agent.
+
 A program has one lane for each task, and all its state is in registers. The steps of a search
 depend on each other, so what counts is the latency of one: a row of costs, then the least distance.
 
 A task and its holder travel through a reduction together, as one *move*:
 
-    bit  26     25 .. 13    12 .. 0
+    bit  28     27 .. 14    13 .. 0
         held      task       holder
 
 The least move is that of the first free task, or else that of the first held one.
@@ -32,9 +34,9 @@ import triton.language as tl
 
 from tkernels.runtime.kernels import convert
 
-FIELD = tl.constexpr(13)
-NOBODY = tl.constexpr(2**13 - 1)  # the holder of a free task, and the task of a newcomer
-HELD = tl.constexpr(2**26)
+FIELD = tl.constexpr(14)
+NOBODY = tl.constexpr(2**14 - 1)  # the holder of a free task, and the task of a newcomer
+HELD = tl.constexpr(2**28)
 NO_MOVE = tl.constexpr(2**31 - 1)  # NOBODY in both fields
 
 LATE = tl.constexpr(2**13)
@@ -48,6 +50,11 @@ RETRY_RATIO = tl.constexpr(2.0**10)
 """A shed cost this many times the largest that is still paid calls for another round."""
 
 
+class Objective(NamedTuple):
+    scale: Any  # of every cost; negative to maximise
+    limit: Any  # negated to maximise, but not scaled; or None
+
+
 class Costs(NamedTuple):
     """One problem, as agents x tasks."""
 
@@ -55,7 +62,7 @@ class Costs(NamedTuple):
     agent_stride: Any
     task_stride: Any
     lanes: Any  # each lane's offset in a row; 0 where it has no task, so that loads need no mask
-    scale: Any  # negative to maximise
+    objective: Any
     floor: Any  # stands in for -inf
 
 
@@ -75,11 +82,28 @@ def holder_of(move: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load(costs: Costs, agent: tl.tensor, offset: tl.tensor) -> tl.tensor:
+def signed(cost: tl.tensor, objective: Objective) -> tl.tensor:
+    """To minimise, unscaled and no wider than need be."""
+    cost = convert(cost, tl.float64 if cost.dtype == tl.float64 else tl.float32)
+    return cost * tl.where(objective.scale < 0, -1.0, 1.0)
+
+
+@triton.jit
+def load_costs(costs: Costs, agent: tl.tensor, offset: tl.tensor) -> tl.tensor:
     """In float64. A forbidden pair is NaN or +inf, and neither is ever less than a label."""
-    cost = convert(tl.load(costs.ptr + (agent * costs.agent_stride + offset)), tl.float64)
-    cost *= costs.scale
+    cost, objective = tl.load(costs.ptr + (agent * costs.agent_stride + offset)), costs.objective
+    if objective.limit is None:
+        cost = convert(cost, tl.float64) * objective.scale
+    else:
+        cost = tl.minimum(signed(cost, objective), objective.limit) * tl.abs(objective.scale)
     return tl.where(cost < costs.floor, costs.floor, cost)
+
+
+@triton.jit
+def with_floor(costs: Costs, floor: tl.tensor) -> Costs:
+    return Costs(
+        costs.ptr, costs.agent_stride, costs.task_stride, costs.lanes, costs.objective, floor
+    )
 
 
 @triton.jit
@@ -93,7 +117,7 @@ def _at(values: tl.tensor, moves: tl.tensor, move: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _least(values: tl.tensor, moves: tl.tensor) -> tl.tensor:
+def least(values: tl.tensor, moves: tl.tensor) -> tl.tensor:
     """The least move among those with the least value, or NO_MOVE if that is infinite.
 
     The values go as ordered integers, half at a time: a warp reduces 32 bits in one instruction,
@@ -108,16 +132,17 @@ def _least(values: tl.tensor, moves: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _paid(costs: Costs, move: tl.tensor) -> tl.tensor:
+def paid(costs: Costs, move: tl.tensor) -> tl.tensor:
     """What one held task costs its holder."""
-    return _load(costs, holder_of(move), task_of(move) * costs.task_stride)
+    return load_costs(costs, holder_of(move), task_of(move) * costs.task_stride)
 
 
 @triton.jit
 def _held(costs: Costs, moves: tl.tensor) -> tl.tensor:
     """What each task costs its holder, or 0 if it is free."""
     held = holder_of(moves) != NOBODY
-    return tl.where(held, _load(costs, tl.where(held, holder_of(moves), 0), costs.lanes), 0.0)
+    holders = tl.where(held, holder_of(moves), 0)
+    return tl.where(held, load_costs(costs, holders, costs.lanes), 0.0)
 
 
 @triton.jit
@@ -127,9 +152,9 @@ def _admit(costs: Costs, agent: tl.tensor, price: tl.tensor, moves: tl.tensor) -
     Each step of the search closes a task, and each link of a chain leads to a task that was closed
     earlier, so both loops end whatever the costs are.
     """
-    label = _load(costs, agent, costs.lanes)
+    label = load_costs(costs, agent, costs.lanes)
     label = tl.where(label < INF, label, INF)
-    move = _least(label - price, moves)
+    move = least(label - price, moves)
     source = pack(NOBODY, agent)  # the move that leads to `move`
     left_out, saved = holder_of(move), tl.zeros([], tl.float64)
     if holder_of(move) == NOBODY:  # most agents find their nearest task free
@@ -137,21 +162,21 @@ def _admit(costs: Costs, agent: tl.tensor, price: tl.tensor, moves: tl.tensor) -
     else:
         sources, closed = tl.full(moves.shape, source, tl.int32), tl.zeros(moves.shape, tl.int1)
         while holder_of(move) != NOBODY:
-            taken = _load(costs, holder_of(move), costs.lanes)
-            left = _paid(costs, move)
+            taken = load_costs(costs, holder_of(move), costs.lanes)
+            left = paid(costs, move)
             closed |= moves == move
             onward = _at(label, moves, move) - left + taken
             better = (onward < label) & ~closed
             label, sources = tl.where(better, onward, label), tl.where(better, move, sources)
-            move = _least(tl.where(closed, INF, label - price), moves)
+            move = least(tl.where(closed, INF, label - price), moves)
 
         if move == NO_MOVE:  # no free task is in reach: dismiss a holder, if that lowers the total
             change = label - _held(costs, moves)
-            move = _least(tl.where(closed & (change < 0), change, INF), moves)
+            move = least(tl.where(closed & (change < 0), change, INF), moves)
         left_out = tl.where(move == NO_MOVE, agent, holder_of(move))
         if move != NO_MOVE:
             if left_out != NOBODY:
-                saved = _paid(costs, move) - _at(label, moves, move)
+                saved = paid(costs, move) - _at(label, moves, move)
             reach = _at(label, moves, move) - _at(price, moves, move)
             price = tl.where(closed & (label - reach < price), label - reach, price)
 

@@ -2,10 +2,11 @@
 
 Each row claims the best column that it can win. A column is held by the best row to claim it so
 far, and a row that is displaced bids again. Whatever the order of bids, this ends in the matching
-that the serial rule gives, because all pairs are ranked by one order.
+that the serial rule gives, because all pairs are ranked by one order. Under ORDER "score" the best
+row for a column is the one that scores highest there. Under "rows" it is the lowest.
 
-A column records only its holder's row, and is claimed by compare-and-swap. Packing the score in
-as well would allow an atomic max, but has no room for float64.
+A column records only its holder's row. Under "score" it is claimed by compare-and-swap: packing the
+score in as well would allow an atomic max, but has no room for float64.
 
 The first scan leaves each row one *candidate* in each chunk of columns. Columns only get harder
 to win, so a candidate is an upper bound for its chunk, and a lost bid rescans that chunk alone.
@@ -86,7 +87,8 @@ def _claim(
 @triton.jit
 def _rescan(
     scores: Scores, problems: Problems, min_score: MinScore, holder_ptr: tl.tensor,
-    problem: tl.tensor, row: tl.tensor, start: tl.tensor, end: tl.tensor, BLOCK: tl.constexpr,
+    problem: tl.tensor, row: tl.tensor, start: tl.tensor, end: tl.tensor,
+    ORDER: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The best column from `start` to `end` that `row` could win now."""
     best, best_col = tl.full([], LOWEST, min_score.value.dtype), tl.full([], NONE, tl.int32)
@@ -97,9 +99,13 @@ def _rescan(
         score = scores.in_row(scores.source, columns, problem, row, real)
         holder = tl.load(holder_ptr + col, col < problems.n_cols, NONE, volatile=True)
         wanted = real & eligible(score, min_score)
-        held = wanted & (holder != NONE)
-        rival = scores.in_row(scores.source, columns, problem, holder, held)
-        top, top_col = first_best(score, col, wanted & (~held | beats(score, row, rival, holder)))
+        if ORDER == "rows":
+            wanted &= row < holder
+        else:
+            held = wanted & (holder != NONE)
+            rival = scores.in_row(scores.source, columns, problem, holder, held)
+            wanted &= ~held | beats(score, row, rival, holder)
+        top, top_col = first_best(score, col, wanted)
         better = beats(top, top_col, best, best_col)
         best, best_col = tl.where(better, top, best), tl.where(better, top_col, best_col)
     return best, best_col
@@ -108,7 +114,8 @@ def _rescan(
 @triton.jit
 def bid(
     scores: Scores, problems: Problems, min_score: MinScore, candidates: Candidates,
-    holder_ptr: tl.tensor, problem: tl.tensor, row: tl.tensor, BLOCK: tl.constexpr,
+    holder_ptr: tl.tensor, problem: tl.tensor, row: tl.tensor,
+    ORDER: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Bid as `row`, then as each row displaced in turn. `holder_ptr` is this problem's.
 
@@ -120,7 +127,12 @@ def bid(
         if col == NONE:
             row = col
         else:
-            won, displaced = _claim(scores, holder_ptr, problem, row, col.to(problem.dtype), score)
+            at = col.to(problem.dtype)
+            if ORDER == "rows":
+                displaced = tl.atomic_min(holder_ptr + at, row, sem="relaxed")
+                won = row < displaced
+            else:
+                won, displaced = _claim(scores, holder_ptr, problem, row, at, score)
             if won:
                 row = displaced
                 if row != NONE:
@@ -131,7 +143,7 @@ def bid(
                 start = col // candidates.chunk_cols * candidates.chunk_cols
                 end = tl.minimum(start + candidates.chunk_cols, problems.n_cols)
                 best, best_col = _rescan(
-                    scores, problems, min_score, holder_ptr, problem, row, start, end, BLOCK
+                    scores, problems, min_score, holder_ptr, problem, row, start, end, ORDER, BLOCK
                 )
                 stale = option_cols == col
                 options, option_cols = (

@@ -3,8 +3,7 @@
 import triton
 import triton.language as tl
 
-from tkernels.ops.matching.kernels.augmenting_paths import INF, NOBODY, Costs
-from tkernels.runtime.kernels import convert
+from tkernels.ops.matching.kernels.augmenting_paths import INF, NOBODY, Costs, signed
 
 PRICE_RANGE = tl.constexpr(2.0**24)
 """A first price over this many times the smallest cost would take too many of its digits."""
@@ -12,10 +11,11 @@ PRICE_RANGE = tl.constexpr(2.0**24)
 
 @triton.jit
 def _signed(costs: Costs, ptr: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Costs to minimise, unscaled and no wider than they need be; NaN where masked."""
-    DTYPE: tl.constexpr = tl.float64 if ptr.dtype.element_ty == tl.float64 else tl.float32
-    cost = convert(tl.load(ptr, mask, float("nan")), DTYPE)
-    return cost * tl.where(costs.scale < 0, -1.0, 1.0)
+    """Within the limit, and NaN where masked."""
+    cost = signed(tl.load(ptr, mask, float("nan")), costs.objective)
+    if costs.objective.limit is not None:
+        cost = tl.where(mask, tl.minimum(cost, costs.objective.limit), cost)
+    return cost
 
 
 @triton.jit
@@ -45,7 +45,7 @@ def survey(costs: Costs, agents: tl.tensor, tasks: tl.tensor) -> tl.tuple:
         smallest = tl.where(is_finite & (cost != 0), tl.minimum(smallest, tl.abs(cost)), smallest)
         agent = tl.min(tl.where(agents & (lane > agent), lane, NOBODY))
     suits = finite & (~tasks | (tl.abs(least) <= tl.min(smallest) * PRICE_RANGE))
-    scale = tl.abs(costs.scale)
+    scale = tl.abs(costs.objective.scale)
     return least * scale, tl.max(largest) * scale, tl.min(suits.to(tl.int32)) > 0
 
 

@@ -79,7 +79,8 @@ def scan_kernel(
 @triton.jit
 def bid_kernel(
     scores: Scores, problems: Problems, min_score: MinScore, candidates: Candidates,
-    holder_ptr: tl.tensor, row_to_col_ptr: tl.tensor, rows_each: Divisor, BLOCK: tl.constexpr,
+    holder_ptr: tl.tensor, row_to_col_ptr: tl.tensor, rows_each: Divisor,
+    ORDER: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program a row. `row_to_col` starts out unmatched, for `collect_kernel` to fill in."""
     flat_row = program_index(problems.n_rows)
@@ -87,8 +88,8 @@ def bid_kernel(
     if row_to_col_ptr is not None:
         tl.store(row_to_col_ptr + flat_row, UNMATCHED)
     if real_rows(problems, problem, row, problems.n_rows):
-        holders = holder_ptr + problem * problems.n_cols
-        bid(scores, problems, min_score, candidates, holders, problem, row.to(tl.int32), BLOCK)
+        holders, bidder = holder_ptr + problem * problems.n_cols, row.to(tl.int32)
+        bid(scores, problems, min_score, candidates, holders, problem, bidder, ORDER, BLOCK)
 
 
 @triton.jit

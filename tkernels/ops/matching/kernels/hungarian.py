@@ -1,16 +1,22 @@
-"""The kernel of `linear_assignment`: one program solves one problem."""
+"""The kernels of `linear_assignment`: one program solves one problem."""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from tkernels.ops.matching import checks, hungarian_reference
+from tkernels.ops.matching.kernels import tiled_paths
 from tkernels.ops.matching.kernels.augmenting_paths import (
     INF,
     NOBODY,
     Costs,
+    Objective,
     holder_of,
+    signed,
     solve,
     task_of,
+    with_floor,
 )
 from tkernels.ops.matching.kernels.first_matching import claim_nearest, survey
 from tkernels.ops.matching.kernels.problems import (
@@ -21,12 +27,66 @@ from tkernels.ops.matching.kernels.problems import (
     real_rows,
     row_range,
 )
+from tkernels.ops.matching.kernels.tiled_paths import State
 from tkernels.runtime.kernels import address, program_index
 from tkernels.runtime.layout import Strided
 
 MAX_SIDE = tl.constexpr(checks.MAX_SIDE)
 TOO_TALL = tl.constexpr(f"linear_assignment: a problem must have at most {checks.MAX_SIDE} rows")
 OUTWEIGHS = tl.constexpr(hungarian_reference.OUTWEIGHS)
+
+
+class Results(NamedTuple):
+    row_to_col_ptr: Any
+    col_to_row_ptr: Any
+    col_scores_ptr: Any
+
+
+class Problem(NamedTuple):
+    number: Any
+    first: Any  # row
+    n_rows: Any
+    tall: Any  # it has more real rows than columns, so the columns are the agents
+
+
+@triton.jit
+def _costs(cost: Strided, objective: Objective, problem: Problem, lanes: tl.tensor) -> Costs:
+    row_stride, col_stride = cost.rows[0].stride, cost.cols[0].stride
+    agent_stride = tl.where(problem.tall, col_stride, row_stride)
+    task_stride = tl.where(problem.tall, row_stride, col_stride)
+    ptr = address(cost, problem.number, problem.first, 0)
+    return Costs(ptr, agent_stride, task_stride, lanes * task_stride, objective, None)
+
+
+@triton.jit
+def _results_of(out: Results, problems: Problems, problem: Problem) -> Results:
+    by_row = batch_row(problems, problem.number, problem.first)
+    by_col = problem.number * problems.n_cols
+    return Results(
+        out.row_to_col_ptr + by_row, out.col_to_row_ptr + by_col, out.col_scores_ptr + by_col
+    )
+
+
+@triton.jit
+def _store_unmatched(out: Results, index: tl.tensor, n_rows: tl.tensor, n_cols: tl.tensor) -> None:
+    tl.store(out.row_to_col_ptr + index, UNMATCHED, index < n_rows)
+    tl.store(out.col_to_row_ptr + index, UNMATCHED, index < n_cols)
+    tl.store(out.col_scores_ptr + index, 0.0, index < n_cols)
+
+
+@triton.jit
+def _store_pairs(
+    out: Results, cost: Strided, objective: Objective, problem: Problem,
+    task: tl.tensor, holder: tl.tensor,
+) -> None:  # fmt: skip
+    held = holder != NOBODY
+    row, col = tl.where(problem.tall, task, holder), tl.where(problem.tall, holder, task)
+    value = tl.load(address(cost, problem.number, problem.first + row, col), held)
+    if objective.limit is not None:
+        held &= signed(value, objective) < objective.limit
+    tl.store(out.row_to_col_ptr + row, col, held)
+    tl.store(out.col_to_row_ptr + col, row, held)
+    tl.store(out.col_scores_ptr + col, value, held)
 
 
 @triton.jit
@@ -50,53 +110,81 @@ def _match(
         if may_be_infinite:
             largest = survey(costs, agents, tasks)[1]
             floor = tl.where(largest == 0, 1.0, largest) * OUTWEIGHS
-    costs = Costs(costs.ptr, costs.agent_stride, costs.task_stride, costs.lanes, costs.scale, floor)
-    return solve(costs, agents, placed, price, holders)
+    return solve(with_floor(costs, floor), agents, placed, price, holders)
 
 
 @triton.jit
 def hungarian_kernel(
-    row_to_col_ptr: tl.tensor, col_to_row_ptr: tl.tensor, col_scores_ptr: tl.tensor,
-    cost: Strided, problems: Problems, scale: tl.tensor, fewest_rows: tl.tensor,
+    out: Results, cost: Strided, problems: Problems, objective: Objective, fewest_rows: tl.tensor,
     BLOCK: tl.constexpr, GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Solves the problems that have from `fewest_rows` to BLOCK rows. BLOCK covers the columns."""
-    problem = program_index(problems.n_cols)
-    first, end = row_range(problems, problem)
+    number = program_index(problems.n_cols)
+    first, end = row_range(problems, number)
     n_rows = tl.maximum(end - first, 0)
-    if problems.offsets is not None and BLOCK == MAX_SIDE:
-        tl.device_assert(n_rows <= MAX_SIDE, TOO_TALL)
     if (n_rows < fewest_rows) | (n_rows > BLOCK):
         return
 
     lane = tl.arange(0, BLOCK)
-    rows = real_rows(problems, problem, first + lane, end)
-    cols = real_columns(problems, problem, lane)
+    rows = real_rows(problems, number, first + lane, end)
+    cols = real_columns(problems, number, lane)
     excess = tl.sum(rows.to(tl.int32) - cols.to(tl.int32))
-    tall = excess > 0  # then the columns are the agents
-    agents, tasks = tl.where(tall, cols, rows), tl.where(tall, rows, cols)
-    row_stride, col_stride = cost.rows[0].stride, cost.cols[0].stride
-    task_stride = tl.where(tall, row_stride, col_stride)
-    costs = Costs(
-        address(cost, problem, first, 0),
-        tl.where(tall, col_stride, row_stride),
-        task_stride,
-        tl.where(tasks, lane, 0) * task_stride,
-        scale,
-        None,
-    )
+    problem = Problem(number, first, n_rows, excess > 0)
+    agents, tasks = tl.where(problem.tall, cols, rows), tl.where(problem.tall, rows, cols)
+    costs = _costs(cost, objective, problem, tl.where(tasks, lane, 0))
     moves = _match(costs, agents, tasks, excess == 0, GROUP)
 
-    task, holder = task_of(moves), holder_of(moves)  # `task` is `lane`, in the search's layout
-    row_to_col_ptr += batch_row(problems, problem, first)
-    col_to_row_ptr += problem * problems.n_cols
-    col_scores_ptr += problem * problems.n_cols
-    tl.store(row_to_col_ptr + task, UNMATCHED, task < n_rows)
-    tl.store(col_to_row_ptr + task, UNMATCHED, task < problems.n_cols)
-    tl.store(col_scores_ptr + task, 0.0, task < problems.n_cols)
+    out, task = _results_of(out, problems, problem), task_of(moves)  # `lane`, in their layout
+    _store_unmatched(out, task, n_rows, problems.n_cols)
     tl.debug_barrier()  # the matched pairs overwrite that, from other threads
-    held = holder != NOBODY
-    row, col = tl.where(tall, task, holder), tl.where(tall, holder, task)
-    tl.store(row_to_col_ptr + row, col, held)
-    tl.store(col_to_row_ptr + col, row, held)
-    tl.store(col_scores_ptr + col, tl.load(address(cost, problem, first + row, col), held), held)
+    _store_pairs(out, cost, objective, problem, task, holder_of(moves))
+
+
+@triton.jit
+def _solve_in_tiles(
+    out: Results, cost: Strided, problems: Problems, objective: Objective, state: State,
+    number: tl.tensor, first: tl.tensor, n_rows: tl.tensor, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    lane, side = tl.arange(0, TILE), tl.maximum(n_rows, problems.n_cols)
+    excess = tl.zeros([TILE], tl.int32)
+    for start in range(0, side, TILE):
+        excess += real_rows(problems, number, first + start + lane, first + n_rows).to(tl.int32)
+        excess -= real_columns(problems, number, start + lane).to(tl.int32)
+    problem = Problem(number, first, n_rows, tl.sum(excess) > 0)
+    out = _results_of(out, problems, problem)
+    for start in range(0, side, TILE):
+        rows = real_rows(problems, number, first + start + lane, first + n_rows)
+        cols = real_columns(problems, number, start + lane)
+        agents, tasks = tl.where(problem.tall, cols, rows), tl.where(problem.tall, rows, cols)
+        tiled_paths.enrol(state, start + lane, agents, tasks)
+        _store_unmatched(out, start + lane, n_rows, problems.n_cols)
+    tl.debug_barrier()
+
+    n_agents = tl.where(problem.tall, problems.n_cols, n_rows).to(tl.int32)
+    n_tasks = tl.where(problem.tall, n_rows, problems.n_cols).to(tl.int32)
+    costs = _costs(cost, objective, problem, 0)
+    largest = tiled_paths.largest_finite(with_floor(costs, -INF), state, n_agents, n_tasks, TILE)
+    costs = with_floor(costs, tl.where(largest == 0, 1.0, largest) * OUTWEIGHS)
+    tiled_paths.solve(costs, state, n_agents, n_tasks, TILE)
+    for start in range(0, n_tasks, TILE):
+        holder = tl.load(state.holder_ptr + start + lane)
+        _store_pairs(out, cost, objective, problem, start + lane, holder)
+    tl.debug_barrier()  # the next problem overwrites the state
+
+
+@triton.jit
+def tiled_hungarian_kernel(
+    out: Results, cost: Strided, problems: Problems, objective: Objective, fewest_rows: tl.tensor,
+    state: State, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Solves the problems that have `fewest_rows` or more. The programs take them in turn."""
+    program = program_index(problems.n_cols)
+    state = tiled_paths.part_of(state, program * MAX_SIDE)
+    for turn in range(program, problems.count, tl.num_programs(0)):
+        number = tl.cast(turn, program.dtype)
+        first, end = row_range(problems, number)
+        n_rows = tl.maximum(end - first, 0)
+        if problems.offsets is not None:
+            tl.device_assert(n_rows <= MAX_SIDE, TOO_TALL)
+        if (n_rows >= fewest_rows) & (n_rows <= MAX_SIDE):
+            _solve_in_tiles(out, cost, problems, objective, state, number, first, n_rows, TILE)
