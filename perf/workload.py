@@ -73,6 +73,8 @@ class Workload:
         form: How its inputs are passed, where the limits depend on that.
         index: For a scatter whose atomics are to be counted, makes its index.
         sample: Makes inputs of the same structure, few enough to count the work on.
+        is_step: It is a model's whole step. That is counted on its second call, since a model may
+            keep something from the first, and it may read values, as its limit of syncs says.
         capturable: False if it cannot go into a CUDA graph, though it never waits for the GPU.
         quick: The devices on which `--quick` includes it.
         stubbed: It times the host path alone: CPU tensors, planned as for a GPU, never launched.
@@ -97,6 +99,7 @@ class Workload:
     form: str | None = None
     index: Callable[[], Tensor] | None = None
     sample: Callable[[], Inputs] | None = None
+    is_step: bool = False
     capturable: bool = True
     quick: tuple[str, ...] = ()
     stubbed: bool = False

@@ -32,8 +32,8 @@ class _Case(NamedTuple):
 
 
 def _subject(workload: Workload, figure: str) -> str:
-    if figure in budgets.UNIVERSAL:
-        return "All"
+    if figure in budgets.UNIVERSAL and not workload.limits.get(figure):
+        return "All others" if figure == "syncs" else "All"
     if workload.family == "elementwise":
         return "Elementwise"
     return f"`{workload.operator}`" + (f", {workload.form}" if workload.form else "")

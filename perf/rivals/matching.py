@@ -65,6 +65,17 @@ def greedy_in_rounds(score: Tensor, mask: Tensor) -> Tensor:
         score.masked_fill_(won[..., None] | taken[:, None], -inf)
 
 
+def rows_in_turn(score: Tensor, col_mask: Tensor, at: float) -> Tensor:
+    """The matching inside mAP, for all images at once. It never waits for the GPU."""
+    free, row_to_col = col_mask.clone(), []
+    cols = torch.arange(free.shape[1], device=free.device)
+    for row in score.where(score >= at, -inf).unbind(1):
+        best, col = row.where(free, -inf).max(1, keepdim=True)
+        row_to_col.append(col.where(best > -inf, -1))
+        free &= cols != row_to_col[-1]
+    return torch.cat(row_to_col, 1)
+
+
 def _optimal_on_host(cost: Tensor, mask: Tensor, counts: Sequence[int]) -> Tensor:
     """DETR's matcher, with one transfer each way for the whole batch."""
     from scipy.optimize import linear_sum_assignment

@@ -56,10 +56,12 @@ def _issued(plans: list[Plan]) -> float | None:
 
 
 class Recording:
-    """One call on meta tensors, so a call that tried to read a value would raise."""
+    """One call on meta tensors, so any but a whole step would raise if it read a value."""
 
     def __init__(self, workload: Workload) -> None:
-        self._workload, census = workload, Census()
+        self._workload, census = workload, Census(makes_up_values=workload.is_step)
+        if workload.is_step:
+            Census(makes_up_values=True).take(workload, workload.ours, "meta")
         with record(model.ARCH, compile=False) as self._launches:
             inputs, result = census.take(workload, workload.ours, "meta")
         plans = self._launches.plans
@@ -80,6 +82,8 @@ class Recording:
         issued = _issued(self._launches.plans)
         allowed = model.INSTRUCTIONS_PER_BYTE * self._fewest_bytes
         overall, hot = atomics.per_update(self._workload) if self._workload.index else (None, None)
+        # A step's kernels have workloads of their own.
+        is_counted = not self._workload.is_step and (issued is None or self._workload.sample)
         return Figures(
             self.counts,
             [_read(compiled)[0] for compiled in distinct],
@@ -88,5 +92,5 @@ class Recording:
             atomics=overall,
             hot_atomics=hot,
             bound=model.binding(self.counts.launches, self._moved_bytes, issued),
-            work=work.count(self._workload) if issued is None or self._workload.sample else None,
+            work=work.count(self._workload) if is_counted else None,
         )

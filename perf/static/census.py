@@ -16,6 +16,8 @@ from perf.workload import Contender, Inputs, Workload
 aten = torch.ops.aten
 _ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
 _SYNCS = ("aten::_local_scalar_dense", "aten::nonzero", "aten::_unique", "torchvision::nms")
+_CPU = torch.device("cpu")
+_SAMPLED = 512  # proposals of an image, in R-CNN's training
 _RUNNABLE_BYTES = 2**31
 
 
@@ -27,11 +29,23 @@ def waits_for_gpu(func: Any, args: tuple[Any, ...]) -> bool:
     return func.name().startswith(_SYNCS)
 
 
+def _made_up(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What a step that reads a meta tensor finds: no fault, a full sample, and every box kept."""
+    if func is aten._local_scalar_dense.default and args[0].is_meta:
+        return False
+    if func is aten.nonzero.default:
+        return args[0].new_empty(min(args[0].numel(), _SAMPLED), args[0].ndim, dtype=torch.int64)
+    if func is aten._to_copy.default and args[0].is_meta and kwargs.get("device") == _CPU:
+        return torch.full(args[0].shape, 2**31 - 1)
+    return None
+
+
 class Census(TorchDispatchMode):
     """Views, bare allocations and tkernels' own operators are not counted as operators."""
 
-    def __init__(self) -> None:
+    def __init__(self, makes_up_values: bool = False) -> None:
         super().__init__()
+        self._makes_up_values = makes_up_values
         self.operators = self.syncs = self.allocated_bytes = self.moved_bytes = 0
 
     def take(self, workload: Workload, contender: Contender, device: str) -> tuple[Inputs, Any]:
@@ -43,7 +57,12 @@ class Census(TorchDispatchMode):
             return inputs, function(*inputs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if self._makes_up_values and (result := _made_up(func, args, kwargs)) is not None:
+            self.syncs += 1
+            self.operators += isinstance(result, torch.Tensor)
+            return result
+        result = func(*args, **kwargs)
         if func.namespace == "tkernels":
             return result
         known = {x.untyped_storage()._cdata for x in tensors.within((args, kwargs))}

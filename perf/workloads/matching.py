@@ -3,10 +3,13 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 import tkernels
 from perf.results import COMPILED
@@ -20,6 +23,9 @@ from perf.workloads.scenes import RETINANET, SSD300, Detector
 from tkernels.inputs.boxes import random_boxes
 
 _workload = functools.partial(Workload, family="matching")
+
+DETR_COSTS = Path(__file__).with_name("detr_costs.npz")
+"""By `tools.detr_costs`: `[layers, targets of all images, queries]`, and the targets of each."""
 
 _GREEDY_RIVALS = (
     Contender("torch in rounds", rivals.greedy_in_rounds),
@@ -43,6 +49,12 @@ def _greedies() -> Iterator[Workload]:
     yield _greedy("ssd300", ssd300, goal=GREEDY, quick=GPU).within(issued=2.43e6)
     equal, fewer = (functools.partial(_square, torch.ones, side) for side in (1000, 300))
     yield _greedy("all-equal", equal, sample=fewer, quick=GPU)
+    yield _workload(
+        name="bipartite_match/map",
+        inputs=_detections_against_truth,
+        run=lambda iou, mask: tkernels.bipartite_match(iou, 0.5, order="rows", col_mask=mask)[0],
+        rivals=(Contender("torch serially", functools.partial(rivals.rows_in_turn, at=0.5)),),
+    )
     for side in (16, 64, 256, 1024, 4096):
         inputs = functools.partial(_square, torch.rand, side)
         yield _greedy("uniform", inputs, size=side, quick=BOTH if side <= 256 else ())
@@ -58,6 +70,14 @@ def _argmaxes() -> Iterator[Workload]:
 
 def _overlaps(detector: Detector, lengths: tuple[int, ...]) -> Inputs:
     return iou(detector.ground_truth(lengths), detector.anchors()), scenes.mask(lengths)
+
+
+def _detections_against_truth() -> Inputs:
+    """For each of 32 images, 300 detections scattered around its objects."""
+    lengths = scenes.counts(32)
+    truth = RETINANET.ground_truth(lengths)
+    found = truth[:, torch.randint(max(lengths), (300,))] + torch.randn(32, 300, 4) * 15
+    return torch.stack([*map(iou, found, truth)]), scenes.mask(lengths)
 
 
 def _square(fill: Callable[..., Tensor], side: int) -> Inputs:
@@ -122,6 +142,13 @@ def _box_costs(problems: int, queries: int, objects: int) -> Tensor:
     return 5 * distance - 2 * overlap - 0.1 * torch.rand_like(distance)
 
 
+def _trained_costs(problems: int, queries: int, objects: int) -> Tensor:
+    with np.load(DETR_COSTS) as stored:
+        images = torch.from_numpy(stored["cost"]).float().split(stored["counts"].tolist(), 1)
+    costs = [image[layer] for layer in range(len(images[0])) for image in images]
+    return pad_sequence(costs, batch_first=True).mT.contiguous().to(torch.get_default_device())
+
+
 def _optimal(
     case: str, rows: int, lengths: tuple[int, ...],
     costs: Callable[..., Tensor] = torch.rand, **rest: Any,
@@ -146,6 +173,10 @@ def _optimals() -> Iterator[Workload]:
         yield _optimal("detr-batch", 300, lengths, size=problems, goal=goal, quick=quick)
     yield _optimal("detr-boxes", 300, scenes.counts(8), _box_costs).within(path=4073)
     yield _optimal("crowd-boxes", 300, (250,), _box_costs).within(path=273e3)
+    with np.load(DETR_COSTS) as stored:
+        lengths = tuple(stored["counts"].tolist()) * len(stored["cost"])
+    yield _optimal("detr-trained", 100, lengths, _trained_costs, quick=GPU)
+    yield _optimal("aerial-boxes", 5000, (100,), _box_costs)
     for side in (16, 128, 1024):
         square = _optimal("one-square", side, (side,), size=side, quick=GPU)
         yield square.within(path=2.74e6) if side == 1024 else square

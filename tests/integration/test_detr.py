@@ -4,27 +4,12 @@ import json
 
 import pytest
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
-import tkernels
 from tests.support import assert_equal
+from tkernels.compat.transformers import accelerate, restore
 
 MODEL = "facebook/detr-resnet-50"
 SIDE = 192
-
-
-def match(matcher, outputs, targets):
-    """Each padded target's query. The counts are shapes, so nothing waits for the GPU."""
-    box = pad_sequence([each["boxes"] for each in targets], True)
-    labels = pad_sequence([each["class_labels"] for each in targets], True)
-    real = pad_sequence([torch.ones_like(each["class_labels"]).bool() for each in targets], True)
-    queries = outputs["pred_boxes"]
-    cost = (
-        matcher.bbox_cost * torch.cdist(box, queries, p=1)
-        - matcher.class_cost * outputs["logits"].softmax(-1).mT.take_along_dim(labels[..., None], 1)
-        - matcher.giou_cost * tkernels.box_iou(box, queries, "cxcywh", mode="giou")
-    )
-    return tkernels.linear_assignment(cost, row_mask=real).row_to_col
 
 
 @pytest.fixture(scope="module")
@@ -68,26 +53,21 @@ def batch(data):
 @pytest.fixture(scope="module")
 def expected(model, batch):
     with torch.no_grad():
-        return model(batch[0], labels=batch[1])
+        found = model(batch[0], labels=batch[1])
+    return found.loss, found.loss_dict
 
 
-def test_the_loss_is_unchanged(backend, batch, model, expected, monkeypatch):
-    from transformers.loss.loss_for_object_detection import HungarianMatcher
+def test_the_loss_is_unchanged(backend, batch, model, expected):
+    @torch.no_grad()
+    def losses(pixels, targets):
+        found = model.to(pixels.device)(pixels, labels=targets)
+        return found.loss, found.loss_dict
 
-    calls = []
-
-    def forward(matcher, outputs, targets):
-        calls.append(outputs)
-        predictions = {name: outputs[name] for name in ("logits", "pred_boxes")}
-        queries = backend(match, matcher, predictions, targets)
-        # Pairs in order of query, as SciPy gives them, so that the loss adds in the same order.
-        return [
-            row[: len(each["boxes"])].sort() for row, each in zip(queries, targets, strict=True)
-        ]
-
-    monkeypatch.setattr(HungarianMatcher, "forward", forward)
-    with torch.no_grad():
-        ours = model(batch[0], labels=batch[1])
-    assert len(calls) == model.config.decoder_layers
-    assert expected.loss.isfinite()
-    assert_equal((ours.loss, ours.loss_dict), (expected.loss, expected.loss_dict))
+    try:
+        before = backend(losses, *batch) if backend.name == "cuda" else expected
+        accelerate(model)
+        after = backend(losses, *batch)
+    finally:
+        restore(model).cpu()
+    assert before[0].isfinite()
+    assert_equal(after, before)

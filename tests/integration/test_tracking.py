@@ -45,6 +45,21 @@ def test_frame_to_frame_association(backend, frames, gate):
         assert col_scores.double().sum().item() == pytest.approx(chosen.sum().item(), rel=1e-12)
 
 
+def test_association_under_a_limit_is_bytetracks(backend, frames):
+    """ByteTrack calls lapjv with a cost limit of 0.8 on one minus the IoU."""
+    lap = pytest.importorskip("lap")
+    detections, mask = padded(frames)
+    box = corners(detections[..., :4])
+    cost = 1 - torchvision.ops.box_iou(box[:-1], box[1:])
+    found = backend(
+        tkernels.linear_assignment, cost, limit=0.8, row_mask=mask[:-1], col_mask=mask[1:]
+    )
+    for i, row_to_col in enumerate(found.row_to_col):
+        real = cost[i][mask[i]][:, mask[i + 1]].double().numpy()
+        expected = lap.lapjv(real, extend_cost=True, cost_limit=0.8)[1]
+        assert row_to_col[mask[i]].tolist() == expected.tolist(), i
+
+
 def test_merging_the_detections_of_neighbouring_frames(backend, frames):
     """One person in four frames makes the clusters that suppression is for."""
     windows = [torch.cat(frames[i : i + 4]) for i in range(0, len(frames), 4)]

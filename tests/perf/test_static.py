@@ -131,7 +131,15 @@ def test_assignment_that_skips_no_tile_is_beyond_its_limit():
 def test_whatever_depends_on_data_is_counted():
     for each in KNOWN:
         for key, figures in each.workloads.items():
-            assert figures.work or figures.bound != "depends on data", key
+            assert figures.work or figures.bound != "depends on data" or DECLARED[key].is_step, key
+
+
+def test_a_step_has_a_quarter_of_the_stock_operators_or_for_rcnn_training_half():
+    steps = {key: each for key, each in DECLARED.items() if each.is_step}
+    assert len(steps) == 9
+    for key, each in steps.items():
+        stock = budgets.Rivals.load().workloads[key]["stock"].operators
+        assert each.limits["launches"] <= stock / (2 if key.startswith("faster-rcnn/train") else 4)
 
 
 @pytest.mark.parametrize(("factor", "fails"), [(0.9, False), (1.04, False), (1.06, True)])

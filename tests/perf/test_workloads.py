@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import tkernels
-from perf import PerfError, workloads
+from perf import PerfError, headless, workloads
 from perf.results import COMPILED
 from perf.timing import contest
-from perf.workloads import boxes, host, scatter, scenes
+from perf.workloads import boxes, detection, host, scatter, scenes
 from tests.perf.samples import BriefBench
 from tkernels.inputs.boxes import random_boxes
 from tkernels.runtime.layout import MEMO_SIZE
@@ -31,7 +31,9 @@ SMALL = [
             "box_iou_loss/ciou-backward@1600",
             "assign_boxes/ssd300-lists@8",
             "linear_assignment/detr-batch@8",
+            "linear_assignment/detr-trained",
             "nms/one-image@100",
+            "bipartite_match/map",
             "bipartite_match/uniform@16",
             "linear_assignment/one-square@16",
             "argmax_match/retinanet-rows@1",
@@ -47,6 +49,11 @@ SMALL = [
         boxes.assignment(force, FEW_ANCHORS._replace(rule=(0.5, low, force)), (1, 9, 3))
         for force, low in (("none", 0.4), ("ties", 0.4), ("best", 0.5), ("bipartite", 0.5))
     ),
+    *(detection.training(name, 64, (3, 1)) for name in headless.ARCHITECTURES),
+    *(detection.inference(name, 64, 2) for name in headless.ARCHITECTURES),
+    detection.detr_matching((2, 5)),
+    detection.task_aligned("small", 96, (2, 9)),
+    detection.focal_loss(20, torch.float32),
     boxes._from_lists("small", FEW_ANCHORS, 3, own_anchors=True),
     *(
         each

@@ -1,7 +1,7 @@
 """torchvision's box operators and matchers, and `accelerate` for its detection models."""
 
 from tkernels.compat.torchvision.matchers import Matcher, SSDMatcher
-from tkernels.compat.torchvision.models import accelerate
+from tkernels.compat.torchvision.models import accelerate, restore
 from tkernels.compat.torchvision.overlap import (
     box_iou,
     complete_box_iou,
@@ -26,4 +26,5 @@ __all__ = [
     "generalized_box_iou",
     "generalized_box_iou_loss",
     "nms",
+    "restore",
 ]

@@ -1,0 +1,44 @@
+"""Task-aligned assignment and the focal loss, as detectors write them in torch."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def _ciou(a: Tensor, b: Tensor) -> Tensor:
+    """Coordinates are on the first axis."""
+    (a_low, a_high), (b_low, b_high) = a.chunk(2), b.chunk(2)
+    a_sides, b_sides = a_high - a_low, b_high - b_low
+    common = (a_high.minimum(b_high) - a_low.maximum(b_low)).clamp(min=0).prod(0)
+    iou = common / (a_sides.prod(0) + b_sides.prod(0) - common)
+    diagonal = (a_high.maximum(b_high) - a_low.minimum(b_low)).square().sum(0)
+    gap = ((a_low + a_high) - (b_low + b_high)).square().sum(0) / 4
+    aspect = (torch.atan2(*a_sides) - torch.atan2(*b_sides)).square() * (4 / math.pi**2)
+    return iou - gap / (diagonal + 1e-7) - aspect.square() / (1 - iou + aspect + 1e-7)
+
+
+def task_aligned(
+    gt: Tensor, labels: Tensor, points: Tensor, boxes: Tensor, scores: Tensor, real: Tensor
+) -> tuple[Tensor, Tensor]:
+    """With YOLO's settings, over `[B, G, A]` and with no wait."""
+    gt, points = gt.movedim(-1, 0)[..., None], points.T[:, None, None]
+    centres, halves = (gt[:2] + gt[2:]) / 2, (gt[2:] - gt[:2]).clamp(min=16) / 2
+    inside = ((points - centres).abs() < halves).all(0) & real[..., None]
+    overlap = _ciou(gt, boxes.movedim(-1, 0)[:, :, None]).clamp(min=0) * inside
+    metric = scores.mT.take_along_dim(labels[..., None], 1).sqrt() * overlap**6
+    best, at = metric.topk(10)
+    picked = torch.zeros_like(inside).scatter_(2, at, best > 0)
+    picks = picked.sum(1)
+    box = torch.where(picks > 1, overlap.argmax(1), picked.byte().argmax(1)).where(picks > 0, -1)
+    own = box[:, None] == torch.arange(real.shape[1], device=box.device)[:, None]
+    metric = metric * own
+    scale = (overlap * own).amax(2, keepdim=True) / (metric.amax(2, keepdim=True) + 1e-9)
+    return box, (metric * scale).amax(1)
+
+
+def focal_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    from torchvision.ops import sigmoid_focal_loss
+
+    targets = labels[..., None] == torch.arange(logits.shape[-1], device=labels.device)
+    return sigmoid_focal_loss(logits, targets.to(logits.dtype), reduction="none").sum((1, 2))

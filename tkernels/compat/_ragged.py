@@ -1,0 +1,45 @@
+"""Lists with a tensor for each image, as batches: no torch call for each image, and no wait."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tkernels.runtime.host import send
+
+
+def sent(values: Any, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Numbers from the host, on the device of `like`."""
+    return send(torch.as_tensor(values, dtype=dtype, device="cpu"), like.device)
+
+
+def places(images: Sequence[Tensor]) -> Tensor:
+    """`[B, longest]`: where each image's rows lie among those of all images, and then -1."""
+    counts = np.array([len(each) for each in images])[:, None]
+    row = np.arange(counts.max(initial=1))
+    return sent(np.where(row < counts, counts.cumsum(0) - counts + row, -1), images[0])
+
+
+def joined(images: Sequence[Tensor]) -> Tensor:
+    """The rows of all images, and a last one of zeros, which -1 finds."""
+    return torch.cat([*images, images[0].new_zeros(1, *images[0].shape[1:])])
+
+
+def stacked(images: Sequence[Tensor]) -> Tensor:
+    """With no copy if they are all one tensor."""
+    if all(each is images[0] for each in images):
+        return images[0].expand(len(images), *images[0].shape)
+    return torch.stack(list(images))
+
+
+def unpadded(batch: Tensor, counts: Sequence[int]) -> list[Tensor]:
+    return [row[:count] for row, count in zip(batch, counts, strict=True)]
+
+
+def rows_at(batch: Tensor, index: Tensor) -> Tensor:
+    """`batch[i, index[i]]` for each image. `take_along_dim` would first wrap negative indices."""
+    if batch.dim() > 2:
+        index = index[..., None].expand(-1, -1, batch.shape[2])
+    return batch.gather(1, index)

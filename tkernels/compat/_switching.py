@@ -1,0 +1,93 @@
+"""Switches an object to a subclass of its own class, and back.
+
+Patched methods would stay bound to the original when a model is replicated, and a patched module
+would change every model. An object with another class keeps its state, and copies as it should.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+
+_Base: Any = object  # a mixin uses attributes that its object's own class brings
+
+
+class Mixin(_Base):
+    """Goes before an object's own class.
+
+    `replaces` names the methods whose work it does, whether it overrides them or passes them by.
+    """
+
+    replaces: ClassVar[tuple[str, ...]]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return blank, type(self).__bases__, self.__getstate__()
+
+
+def or_stock(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For a mixin's method: where it returns NotImplemented, the object's own class takes the call.
+
+    So it does under tracing and export, which would freeze the sizes that are worked out on the
+    host. Those change at every step, so the method is kept from `torch.compile` too.
+    """
+
+    @functools.wraps(method)
+    def run(self: Mixin, *args: Any, **kwargs: Any) -> Any:
+        if not (torch.jit.is_tracing() or torch.compiler.is_exporting()):
+            eager = torch.compiler.disable(method) if torch.compiler.is_compiling() else method
+            if (result := eager(self, *args, **kwargs)) is not NotImplemented:
+                return result
+        return getattr(super(Mixin, self), method.__name__)(*args, **kwargs)
+
+    return run
+
+
+@functools.cache
+def _subclass(*bases: type) -> type:
+    return type(bases[-1].__name__, bases, {"__module__": __name__})
+
+
+def blank(*bases: type) -> Any:
+    return object.__new__(_subclass(*bases))
+
+
+def own_class(fn: str, part: object) -> type:
+    """The class that `part` has when it is not switched."""
+    cls = type(part)
+    if not isinstance(part, Mixin):
+        return cls
+    if cls.__module__ != __name__ or issubclass(cls.__bases__[-1], Mixin):
+        raise TypeError(
+            f"{fn}: {cls.__name__} must not have been given another class since `accelerate`"
+        )
+    return cls.__bases__[-1]
+
+
+def overridden(part: object, original: type, names: Sequence[str]) -> list[str]:
+    """Those of the methods that are not `original`'s, by a subclass's doing or a patch."""
+    cls = own_class("accelerate", part)
+    return [x for x in names if x in vars(part) or getattr(cls, x) is not getattr(original, x)]
+
+
+def check_interface(library: str, mixin: type[Mixin], original: type) -> None:
+    """Refuse a release whose methods are not those that `mixin` was written for."""
+    for name in mixin.replaces:
+        what = f"accelerate: in this release of {library}, {original.__name__}.{name}"
+        if not hasattr(original, name):
+            raise TypeError(f"{what} is missing")
+        if hasattr(mixin, name):
+            theirs, ours = (_parameters(getattr(cls, name)) for cls in (original, mixin))
+            if theirs != ours:
+                raise TypeError(f"{what} must take ({ours}), got ({theirs})")
+
+
+def _parameters(method: Any) -> str:
+    return ", ".join([*inspect.signature(method).parameters][1:])
+
+
+def switch(part: object, mixins: Sequence[type]) -> None:
+    """With no mixins, this undoes it."""
+    cls = own_class("accelerate", part)
+    part.__class__ = _subclass(*mixins, cls) if mixins else cls

@@ -1,0 +1,78 @@
+"""The `forward` of each detector in training, which checks all images' boxes at once.
+
+What is wrong with a target, torchvision's own `forward` says: it is called to raise its error.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tkernels.compat._switching import Mixin
+from tkernels.compat.torchvision.assignment import assign
+from tkernels.compat.torchvision.geometry import Targets
+
+DEGENERATE = "All bounding boxes should have positive height and width."
+
+
+def _are_boxes(targets: Targets) -> bool:
+    return all(isinstance(x["boxes"], Tensor) and x["boxes"].shape[1:] == (4,) for x in targets)
+
+
+class _Step(Mixin):
+    replaces = ("forward",)
+
+    def forward(self, images: list[Tensor], targets: Targets | None = None) -> Any:
+        if self.training and targets and _are_boxes(targets):
+            batch, resized = self.transform(images, targets)
+            corners = torch.cat([target["boxes"] for target in resized])
+            if self._accepts((corners[:, 2:] <= corners[:, :2]).any()):
+                features = self.backbone(batch.tensors)
+                features = {"0": features} if isinstance(features, Tensor) else features
+                return self._train(batch, features, resized)
+        return super().forward(images, targets)
+
+
+class _DenseStep(_Step):
+    """Nothing else in the step waits for the GPU, so there a degenerate box fails an assertion."""
+
+    def _accepts(self, is_degenerate: Tensor) -> bool:
+        try:
+            torch._assert_async(~is_degenerate, DEGENERATE)
+        except RuntimeError:  # the CPU fails at once
+            return False
+        return True
+
+    def _train(self, batch: Any, features: dict[str, Tensor], targets: Targets) -> Any:
+        maps = list(features.values())
+        outputs, anchors = self.head(maps), self.anchor_generator(batch, maps)
+        rest = self._more_for_loss(targets, anchors, maps)
+        return self.eager_outputs(self.compute_loss(targets, outputs, anchors, *rest), [])
+
+
+class RetinaNetStep(_DenseStep):
+    def _more_for_loss(self, targets: Targets, anchors: list[Tensor], maps: list[Tensor]) -> Any:
+        return ()
+
+
+class FCOSStep(_DenseStep):
+    def _more_for_loss(self, targets: Targets, anchors: list[Tensor], maps: list[Tensor]) -> Any:
+        return ([each.shape[2] * each.shape[3] for each in maps],)
+
+
+class SSDStep(_DenseStep):
+    def _more_for_loss(self, targets: Targets, anchors: list[Tensor], maps: Any) -> Any:
+        boxes = [target["boxes"] for target in targets]
+        return (list(assign(self.proposal_matcher, boxes, anchors)),)
+
+
+class RCNNStep(_Step):
+    """Its sampling waits for the GPU in any case."""
+
+    def _accepts(self, is_degenerate: Tensor) -> bool:
+        return not is_degenerate
+
+    def _train(self, batch: Any, features: dict[str, Tensor], targets: Targets) -> Any:
+        proposals, proposal_losses = self.rpn(batch, features, targets)
+        detections, losses = self.roi_heads(features, proposals, batch.image_sizes, targets)
+        return self.eager_outputs({**losses, **proposal_losses}, detections)

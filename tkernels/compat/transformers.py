@@ -1,0 +1,193 @@
+"""The Hungarian matchers of Hugging Face's DETR, Deformable DETR and RT-DETR."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+import tkernels
+from tkernels.compat import _switching
+from tkernels.compat._ragged import joined, places
+from tkernels.compat._switching import Mixin
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_Outputs = dict[str, Any]
+_Focal = tuple[float, float] | None  # alpha and gamma of a focal class cost; None for a softmax
+_Pairs = list[tuple[Tensor, Tensor]]  # for each image, its matched queries and their targets
+
+
+class _Family(NamedTuple):
+    """Where transformers defines a kind of loss, and what its matcher takes a class to cost."""
+
+    module: str
+    functions: tuple[str, ...]
+    criterion: str
+    focal: Callable[[Any], _Focal]  # given the matcher
+
+
+_FAMILIES = (
+    _Family(
+        "loss_for_object_detection",
+        ("ForObjectDetectionLoss", "ForSegmentationLoss"),
+        "ImageLoss",
+        lambda matcher: None,
+    ),
+    _Family(
+        "loss_deformable_detr",
+        ("DeformableDetrForObjectDetectionLoss", "DeformableDetrForSegmentationLoss"),
+        "DeformableDetrImageLoss",
+        lambda matcher: (0.25, 2.0),
+    ),
+    _Family(
+        "loss_rt_detr",
+        ("RTDetrForObjectDetectionLoss",),
+        "RTDetrLoss",
+        lambda matcher: (matcher.alpha, matcher.gamma) if matcher.use_focal_loss else None,
+    ),
+)
+
+
+def _class_costs(logits: Tensor, labels: Tensor, focal: _Focal) -> Tensor:
+    at = labels[..., None].expand(len(logits), -1, -1, logits.shape[2])
+    if focal is None:
+        return -logits.softmax(-1).mT.gather(2, at)
+    (alpha, gamma), chance = focal, logits.mT.gather(2, at).sigmoid()
+    miss = 1 - chance
+    as_background = (1 - alpha) * chance**gamma * (miss + 1e-8).log()
+    return as_background - alpha * miss**gamma * (chance + 1e-8).log()
+
+
+def _costs(
+    matcher: Any, layers: list[_Outputs], targets: list[_Outputs], focal: _Focal
+) -> tuple[Tensor, Tensor]:
+    """`[layers, B, targets, queries]`, and which targets are real."""
+    logits, queries = (torch.stack([x[name] for x in layers]) for name in ("logits", "pred_boxes"))
+    rows = places([target["boxes"] for target in targets])
+    boxes, labels = (joined([x[name] for x in targets])[rows] for name in ("boxes", "class_labels"))
+    distance = torch.linalg.vector_norm(boxes[:, :, None] - queries[:, :, None], 1, -1)
+    by_class = _class_costs(logits, labels.long(), focal)
+    giou = tkernels.box_iou(boxes, queries, "cxcywh", mode="giou")
+    cost = matcher.bbox_cost * distance + matcher.class_cost * by_class - matcher.giou_cost * giou
+    return cost, rows >= 0
+
+
+@torch.no_grad()
+def _match(
+    matcher: Any, layers: list[_Outputs], targets: list[_Outputs], focal: _Focal
+) -> list[_Pairs]:
+    """What `matcher` would give for each of `layers`, from one `linear_assignment`.
+
+    The numbers of pairs follow from shapes, so nothing waits for the GPU.
+    """
+    cost, real = _costs(matcher, layers, targets, focal)
+    # NaN would forbid a pair, and could leave a target with index -1. As the best cost, it reaches
+    # the loss instead, which then is NaN or refuses the box, as it does with the stock matcher.
+    cost = cost.nan_to_num(nan=torch.finfo(cost.dtype).min)
+    target_of = tkernels.linear_assignment(cost, row_mask=real).col_to_row
+    matched_first = (target_of < 0).argsort(stable=True)  # by query, as SciPy orders them
+    counts = [min(len(target["boxes"]), cost.shape[-1]) for target in targets]
+    return [
+        [(query[:n], target[:n]) for query, target, n in zip(*layer, counts, strict=True)]
+        for layer in zip(matched_first, target_of.gather(-1, matched_first), strict=True)
+    ]
+
+
+class _Criterion(Mixin):
+    """Matches all layers first. The stock loop over them then finds its answers ready."""
+
+    replaces = ("forward",)
+
+    def forward(self, outputs: _Outputs, targets: list[_Outputs]) -> Any:
+        layers = [outputs, *outputs.get("auxiliary_outputs", ())]
+        matcher = self._modules.pop("matcher")
+        found = _match(matcher, layers, targets, self.family.focal(matcher))
+        by_logits = {id(x["logits"]): pairs for x, pairs in zip(layers, found, strict=True)}
+        self.matcher = lambda layer, targets: by_logits[id(layer["logits"])]
+        return super().forward(outputs, targets)
+
+
+class _Loss:
+    """A model's `loss_function`, with `_Criterion` mixed into the criterion that it builds.
+
+    That happens anew at every step, by the name of a class. So this runs a copy of the function
+    that has its own globals, and leaves the module of transformers as it is.
+    """
+
+    def __init__(self, stock: Any, was_set: bool) -> None:
+        self.stock, self.was_set = stock, was_set
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _with_our_criterion(self.stock)(*args, **kwargs)
+
+
+def _family(function: Any) -> _Family | None:
+    where = getattr(function, "__module__", None), getattr(function, "__name__", None)
+    for family in _FAMILIES:
+        if where[0] == f"transformers.loss.{family.module}" and where[1] in family.functions:
+            return family
+    return None
+
+
+@functools.cache
+def _with_our_criterion(stock: types.FunctionType) -> Callable[..., Any]:
+    family = _family(stock)
+    assert family is not None
+    if family.criterion not in stock.__code__.co_names:
+        raise TypeError(
+            f"accelerate: in this release of transformers, {stock.__name__} must use "
+            f"{family.criterion}"
+        )
+    criterion = stock.__globals__[family.criterion]
+    _switching.check_interface("transformers", _Criterion, criterion)
+    ours = type(family.criterion, (_Criterion, criterion), {"family": family})
+    names = {**stock.__globals__, family.criterion: ours}
+    copy = types.FunctionType(stock.__code__, names, None, stock.__defaults__, stock.__closure__)
+    copy.__kwdefaults__ = stock.__kwdefaults__
+    return copy
+
+
+def _detectors(fn: str, model: nn.Module) -> list[Any]:
+    from transformers import PreTrainedModel
+
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    # A model without a head has no loss type, and warns if it is asked for its loss.
+    owners = [
+        x
+        for x in modules
+        if isinstance(x, PreTrainedModel) and (x.loss_type or "_loss_function" in vars(x))
+    ]
+    found = [x for x in owners if isinstance(x.loss_function, _Loss) or _family(x.loss_function)]
+    if not found:
+        losses = [getattr(x.loss_function, "__name__", "its own") for x in owners[:1]]
+        raise TypeError(
+            f"{fn}: model must be a transformers model with the loss of DETR, Deformable DETR or "
+            f"RT-DETR, got {' with the loss '.join([type(model).__name__, *losses])}"
+        )
+    return found
+
+
+def accelerate(model: _Model) -> _Model:
+    """Match all decoder layers of a DETR, Deformable DETR or RT-DETR at once, on their device.
+
+    It works in place and returns the model. The losses are still those of transformers, and the
+    same but for the choice among equal optima. A `loss_function` of your own is refused.
+    """
+    parts = [x for x in _detectors("accelerate", model) if not isinstance(x.loss_function, _Loss)]
+    for part in parts:
+        _with_our_criterion(part.loss_function)
+    for part in parts:
+        part.loss_function = _Loss(part.loss_function, "_loss_function" in vars(part))
+    return model
+
+
+def restore(model: _Model) -> _Model:
+    """Undo `accelerate`, in place, and return the model."""
+    for part in _detectors("restore", model):
+        if isinstance(ours := part.loss_function, _Loss):
+            part.loss_function = ours.stock
+            if not ours.was_set:
+                del part._loss_function
+    return model

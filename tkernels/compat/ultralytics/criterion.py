@@ -1,0 +1,60 @@
+"""Two parts of YOLO's loss, with its signatures and no wait for the GPU."""
+
+import torch
+from torch import Tensor
+
+import tkernels
+from tkernels.compat._ragged import rows_at
+from tkernels.compat._switching import Mixin
+
+_LAST_BIN_MARGIN = 0.01  # keeps a distance below the last bin, so that it lies between two
+
+
+class Assigner(Mixin):
+    replaces = ("forward",)
+
+    @torch.no_grad()
+    def forward(
+        self, pd_scores: Tensor, pd_bboxes: Tensor, anc_points: Tensor,
+        gt_labels: Tensor, gt_bboxes: Tensor, mask_gt: Tensor, **extra: Tensor,
+    ) -> tuple[Tensor, ...]:  # fmt: skip
+        """Each point's class, box, target scores, whether it has a box, and that box's index."""
+        if gt_bboxes.shape[1] == 0:  # there is nothing to compute
+            return super().forward(
+                pd_scores, pd_bboxes, anc_points, gt_labels, gt_bboxes, mask_gt, **extra
+            )
+        indices, scores = tkernels.assign_task_aligned(
+            gt_bboxes, gt_labels, anc_points, pd_bboxes, pd_scores,
+            topk=self.topk, alpha=self.alpha, beta=self.beta, min_side=self.stride_val,
+            gt_mask=mask_gt.squeeze(-1).bool(),
+        )  # fmt: skip
+        rows = indices.clamp(min=0)
+        labels = rows_at(gt_labels.long().clamp(min=0), rows)
+        by_class = scores.new_zeros(pd_scores.shape).scatter_(2, labels, scores[..., None])
+        return labels.squeeze(2), rows_at(gt_bboxes, rows), by_class, indices >= 0, rows
+
+
+class BoxLoss(Mixin):
+    replaces = ("forward",)
+
+    def forward(
+        self, pred_dist: Tensor, pred_bboxes: Tensor, anchor_points: Tensor,
+        target_bboxes: Tensor, target_scores: Tensor, target_scores_sum: Tensor,
+        fg_mask: Tensor, imgsz: Tensor, stride: Tensor,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        """The CIoU loss and the distribution focal loss (arXiv 2006.04388).
+
+        Selecting the foreground would wait, so all points are computed, and the others weigh 0.
+        """
+        weight = target_scores.sum(-1) * fg_mask / target_scores_sum
+        overlap = tkernels.box_iou_loss(pred_bboxes, target_bboxes, mode="ciou")
+
+        log_chances = pred_dist.unflatten(-1, (4, -1)).log_softmax(-1, dtype=overlap.dtype)
+        low, high = target_bboxes.chunk(2, -1)
+        distance = torch.cat([anchor_points - low, high - anchor_points], -1)[..., None]
+        distance = distance.clamp(0, log_chances.shape[-1] - 1 - _LAST_BIN_MARGIN)
+        below = distance.long()
+        bins = torch.cat([below, below + 1], -1)
+        shares = 1 - (distance - bins).abs()
+        spread = (log_chances.gather(-1, bins) * shares).sum((-2, -1)) / -4
+        return (overlap * weight).sum(), (spread * weight).sum()
