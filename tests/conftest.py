@@ -99,11 +99,16 @@ def host(request):
         yield
 
 
+@pytest.fixture(scope="session")
+def generated(tmp_path_factory):
+    return datasets.generate(tmp_path_factory.mktemp("data"))
+
+
 @pytest.fixture(scope="session", params=["generated", "real"])
-def data(request, tmp_path_factory):
+def data(request, generated):
     """The folder of COCO boxes and detections, a tracking sequence and a citation graph."""
     if request.param == "generated":
-        return datasets.generate(tmp_path_factory.mktemp("data"))
+        return generated
     if not datasets.REAL.is_dir():
         pytest.skip("needs the real data in ../shared/data")
     return datasets.REAL

@@ -102,6 +102,11 @@ def _static(workloads: Sequence[Workload]) -> dict[str, Any]:
             for each in workloads
             if each.key in newest
         ],
+        "steps": [
+            tables.step_row(each.name, newest[each.key].counts, rivals.workloads[each.key]["stock"])
+            for each in workloads
+            if each.is_step and each.key in newest
+        ],
         "work": [
             (each, tables.work_row(each.key, work))
             for each in workloads

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from perf.report import units
 from perf.results import Latest, Measurement, Run, Timing
 from perf.static.budgets import Rivals
-from perf.static.figures import Figures, Work
+from perf.static.figures import Counts, Figures, RivalFigures, Work
 from perf.targets import Goal, Target, Verdict
 from perf.workload import Workload
 
@@ -70,6 +70,16 @@ def static_row(key: str, figures: Figures, rivals: Rivals) -> Row:
         "Atomics": units.plain(atomics),
         "Bound by (model)": figures.bound,
         "Rivals: operators, syncs, scratch": "; ".join(theirs),
+    }
+
+
+def step_row(name: str, ours: Counts, stock: RivalFigures) -> Row:
+    return {
+        "Step": name,
+        "Stock operators": f"{stock.operators:,}",
+        "Our launches": f"{ours.launches:,}",
+        "Stock syncs": f"{stock.syncs:,}",
+        "Our syncs": str(ours.syncs),
     }
 
 

@@ -19,14 +19,25 @@ def _ciou(a: Tensor, b: Tensor) -> Tensor:
 
 
 def task_aligned(
-    gt: Tensor, labels: Tensor, points: Tensor, boxes: Tensor, scores: Tensor, real: Tensor
-) -> tuple[Tensor, Tensor]:
-    """With YOLO's settings, over `[B, G, A]` and with no wait."""
-    gt, points = gt.movedim(-1, 0)[..., None], points.T[:, None, None]
+    gt: Tensor, labels: Tensor, points: Tensor, boxes: Tensor, scores: Tensor, real: Tensor,
+    selects: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """With YOLO's settings, over `[B, G, A]`.
+
+    Eager code is fastest if it `selects` the candidates, though that waits. Compiled code is not.
+    """
+    gt, boxes = gt.movedim(-1, 0), boxes.movedim(-1, 0)
     centres, halves = (gt[:2] + gt[2:]) / 2, (gt[2:] - gt[:2]).clamp(min=16) / 2
-    inside = ((points - centres).abs() < halves).all(0) & real[..., None]
-    overlap = _ciou(gt, boxes.movedim(-1, 0)[:, :, None]).clamp(min=0) * inside
-    metric = scores.mT.take_along_dim(labels[..., None], 1).sqrt() * overlap**6
+    gaps = (points.T[:, None, None] - centres[..., None]).abs_()
+    inside = (gaps < (halves * real)[..., None]).all(0)
+    if selects:
+        pairs = image, row, point = inside.nonzero(as_tuple=True)
+        overlap, metric = scores.new_zeros(2, *inside.shape)
+        overlap[pairs] = ciou = _ciou(gt[:, image, row], boxes[:, image, point]).clamp(min=0)
+        metric[pairs] = scores[image, point, labels[image, row]].sqrt() * ciou**6
+    else:
+        overlap = _ciou(gt[..., None], boxes[:, :, None]).clamp(min=0) * inside
+        metric = scores.mT.take_along_dim(labels[..., None], 1).sqrt() * overlap**6
     best, at = metric.topk(10)
     picked = torch.zeros_like(inside).scatter_(2, at, best > 0)
     picks = picked.sum(1)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 import tkernels
 from perf import headless
+from perf.results import COMPILED
 from perf.rivals import dense_heads
 from perf.targets import Goal, Leaner, Speedup
 from perf.workload import BOTH, GPU, Contender, Inputs, Workload, and_compiled
@@ -39,8 +40,9 @@ _LIMITS = {
 
 def workloads() -> Iterator[Workload]:
     for (name, side), both in _LIMITS.items():
-        for make, (launches, syncs) in zip((training, inference), both, strict=True):
-            yield make(name, side).within(launches=launches, syncs=syncs)
+        steps = training(name, side), inference(name, side)
+        for step, (launches, syncs) in zip(steps, both, strict=True):
+            yield step.within(launches=launches, syncs=syncs)
     yield detr_matching(scenes.counts(8)).within(launches=85)
     yield task_aligned("yolo", 640, scenes.counts(8), goal=TASK_ALIGNED, quick=BOTH)
     yield task_aligned("crowd", 640, (300,) * 4)
@@ -132,7 +134,7 @@ def detr_matching(lengths: tuple[int, ...]) -> Workload:
     return _workload(
         name="detr/matching",
         inputs=inputs,
-        run=lambda *inputs: transformers._match(SimpleNamespace(**weights), *inputs, focal=None),
+        run=functools.partial(transformers._match, SimpleNamespace(**weights), focal=None),
         rivals=(Contender("stock", stock, "transformers"),),
         goal=STEP,
         is_step=True,
@@ -164,7 +166,10 @@ def task_aligned(case: str, side: int, lengths: tuple[int, ...], **rest: Any) ->
         name=f"assign_task_aligned/{case}",
         inputs=inputs,
         run=lambda *x: tuple(tkernels.assign_task_aligned(*x[:-1], min_side=16, gt_mask=x[-1])),
-        rivals=and_compiled(Contender("torch", dense_heads.task_aligned)),
+        rivals=(
+            Contender("torch", functools.partial(dense_heads.task_aligned, selects=True)),
+            Contender(COMPILED, functools.partial(dense_heads.task_aligned, selects=False)),
+        ),
         sums=True,  # a sixth power magnifies roundings
         limits={"launches": 4, "scratch_bytes": 8 * len(lengths) * max(lengths)},
         **rest,

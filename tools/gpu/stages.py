@@ -64,7 +64,8 @@ _SMALL_SWEEP = ("--interpret", "--spaces", "elementwise_flat", "--dtypes", "floa
 
 _IN_ORDER = (
     Stage("check", ["-m", "tkernels", "check"], 150, rehearsal=["box_iou"]),
-    _benchmark("bench-detection", 240, "--targets -f boxes matching"),
+    _benchmark("bench-detection", 160, "--targets -f boxes matching"),
+    _benchmark("bench-steps", 80, "--targets -f detection"),
     pytest_stage("suite", 240, _WORKERS, 180, *_SUITE),
     _benchmark("bench-sums", 100, "--targets -w scatter segment_csr"),
     _benchmark("bench-scatter", 80, "--targets -w scatter_*"),
