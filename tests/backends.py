@@ -6,6 +6,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from tkernels.runtime import mode
+from tkernels.runtime.arguments import Const
 
 _audited = set()
 
@@ -62,7 +63,25 @@ class Backend:
             key = recorded.launch.signature
             if key not in _audited:
                 audit(recorded.compiled)
+                assert not any(map(loses_constants, recorded.launch.args)), recorded.name
                 _audited.add(key)
+
+
+def loses_constants(argument):
+    """Triton 3.6 silently turns the constants of `inner` into None in `(inner, value)`, if `inner`
+    has values too. It notes a tuple's type as its own fields are set, and sets constants last.
+    """
+    if not isinstance(argument, tuple):
+        return False
+    is_mixed = is_stale = False
+    for field in argument:
+        if isinstance(field, tuple):
+            is_mixed |= len({isinstance(x, Const) for x in field if not isinstance(x, tuple)}) == 2
+        elif isinstance(field, Const):
+            is_mixed = is_stale = False
+        else:
+            is_stale |= is_mixed
+    return is_stale or any(map(loses_constants, argument))
 
 
 def _recorded(plan):

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.backends import loses_constants
+from tkernels.runtime.arguments import const
+
 SUITE = """
 import pytest, torch, tkernels
 
@@ -38,3 +41,9 @@ def test_a_test_must_launch_unless_it_skips(tmp_path):
     assert "no kernel ran" in out
     assert " 1 failed, 2 passed, 1 skipped" in out
     assert "error" not in out.splitlines()[-1]
+
+
+def test_arguments_that_triton_3_6_would_spoil_are_found():
+    mixed = const("ciou"), 1.0
+    assert loses_constants(((mixed, 2),))
+    assert not loses_constants(((2, mixed),))

@@ -75,6 +75,8 @@ def awkward_calls(n, dtype):
         iou = tkernels.box_iou(many, many, aligned=True, out_dtype=dtype)
         torch.autograd.grad(iou, many, iou)
         tkernels.assign_boxes(truths, many, force="bipartite")
+        classes = meta(3, 7), meta(n, 2), many, meta(3, n, 5, dtype=dtype)
+        tkernels.assign_task_aligned(truths, *classes)
         tkernels.nms(many, meta(3, n, dtype=dtype), 0.5)
         tkernels.argmax_match(x, force="bipartite")
         tkernels.linear_assignment(x)

@@ -1,14 +1,17 @@
 """An accelerated detector against the stock one."""
 
 import copy
+import inspect
 import pickle
 import sys
+from functools import partial
 
 import pytest
 import torch
 from torch import distributed
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
+from torchvision import ops
 from torchvision.models import detection
 from torchvision.models.detection import _utils, retinanet
 
@@ -246,10 +249,76 @@ def test_what_a_user_has_overridden_stays_theirs(generated, caplog):
         (detectors.images(), detectors.targets(generated)),
     )
     assert_close(train(fast, *batch), train(plain, *batch))
-    assert [each.split()[0] for each in caplog.messages] == [
-        "Doubled.compute_loss",
-        "GeneralizedRCNNTransform.normalize",
+    assert [each.split(",")[0] for each in caplog.messages] == [
+        "Doubled keeps its own compute_loss",
+        "GeneralizedRCNNTransform keeps its own normalize",
     ]
+
+
+def class_agnostic(boxes, scores, idxs, threshold):
+    return ops.nms(boxes, scores, threshold)
+
+
+@pytest.mark.parametrize(
+    ("name", "owner", "attribute", "patch"),
+    [
+        ("retinanet", retinanet, "sigmoid_focal_loss", partial(ops.sigmoid_focal_loss, gamma=1)),
+        ("retinanet", retinanet.RetinaNetRegressionHead, "compute_loss", lambda *a: a[3][0].mean()),
+        ("fcos", detection.fcos, "generalized_box_iou_loss", ops.distance_box_iou_loss),
+        ("ssd", "transform", "normalize", torch.neg),
+        ("ssd", ops.boxes, "batched_nms", class_agnostic),
+        ("faster_rcnn", ops.boxes, "batched_nms", class_agnostic),
+    ],
+)
+def test_a_patch_after_accelerate_is_honoured(
+    generated, monkeypatch, name, owner, attribute, patch
+):
+    def results(model):
+        return train(model, images, targets)[0], detect(model, images)
+
+    models, images, targets = pair(name), detectors.images(), detectors.targets(generated)
+    before = results(models[0])
+    for model in models:
+        monkeypatch.setattr(model.transform if owner == "transform" else owner, attribute, patch)
+    expected, actual = map(results, models)
+    assert str(expected) != str(before)
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_label_with_no_box(generated, name):
+    """FCOS alone does not take one in an empty image."""
+    images, targets = detectors.images()[::-1], detectors.targets(generated)[::-1]
+    spare = targets[name == "fcos"]
+    spare["labels"] = torch.cat([spare["labels"], torch.tensor([0])])
+    assert_close(*(train(model, images, targets) for model in pair(name)))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("most", [None, -1])
+def test_uncapped_detections_that_are_edited_in_place(name, most):
+    def edited(model):
+        getattr(model, "roi_heads", model).detections_per_img = most
+        found = model.eval()(images)
+        found[0]["boxes"][:, 2:] -= found[0]["boxes"][:, :2]
+        found[0]["scores"] *= 100
+        return found
+
+    images = detectors.images()
+    torch.testing.assert_close(*map(edited, pair(name)), rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.thorough
+def test_the_parts_that_compile_whole_still_do():
+    def boxes(model, image):
+        batch, _ = model.transform([image])
+        maps = list(model.backbone(batch.tensors).values())
+        codes, (anchors,) = model.head(maps)["bbox_regression"], model.anchor_generator(batch, maps)
+        return model.box_coder.decode_single(codes[0], anchors)
+
+    (plain, fast), image = pair("retinanet"), torch.rand(3, 64, 64)
+    compiled = torch.compile(boxes, backend="eager", fullgraph=True)
+    assert_equal(compiled(fast.eval(), image), boxes(plain.eval(), image))
 
 
 def test_what_cannot_be_switched_is_refused_and_left_alone(monkeypatch):
@@ -258,7 +327,8 @@ def test_what_cannot_be_switched_is_refused_and_left_alone(monkeypatch):
             switch(torch.nn.Linear(1, 1))
     model = detectors.build("faster_rcnn")
     with monkeypatch.context() as patch:
-        patch.setattr(type(model.roi_heads), "postprocess_detections", lambda self, logits: None)
+        method, other = type(model.roi_heads).postprocess_detections, lambda self, logits: None
+        patch.setattr(method, "__signature__", inspect.signature(other), raising=False)
         with pytest.raises(
             TypeError, match=r"this release .*detections must take .* got \(logits\)"
         ):

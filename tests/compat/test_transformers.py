@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import types
 
 import pytest
 import torch
@@ -100,6 +101,30 @@ def test_nan_is_noticed_as_it_was(switch):
         loss(logits, boxes)
 
 
+@pytest.mark.parametrize("name", ["ForSegmentationLoss", "DeformableDetrForSegmentationLoss"])
+def test_segmentation_losses_whose_matchers_are_both_the_plain_one(name):
+    model, (_, targets) = build("detr-last-layer"), batch((4, 7))
+    model.loss_function = stock = getattr(transformers.loss.loss_utils, name)
+    model.config.focal_alpha = 0.25
+    for each in targets:
+        each["masks"] = torch.rand(len(each["boxes"]), 8, 8)
+    logits, boxes = torch.randn(2, QUERIES, CLASSES + 1) * 3, torch.rand(2, QUERIES, 4)
+    given = logits, targets, "cpu", boxes, torch.randn(2, QUERIES, 8, 8), model.config
+    assert_equal(accelerate(model).loss_function(*given)[:2], stock(*given)[:2])
+    assert restore(model).loss_function is stock
+
+
+def test_a_matcher_that_has_been_patched_is_still_used(monkeypatch):
+    def in_order(matcher, outputs, targets):
+        return [(torch.arange(len(each["boxes"])),) * 2 for each in targets]
+
+    plain, inputs = build("detr"), batch((2, 3))
+    fast = accelerate(copy.deepcopy(plain))
+    stock = transformers.loss.loss_for_object_detection.HungarianMatcher
+    monkeypatch.setattr(stock, "forward", in_order)
+    assert_equal(step(fast, *inputs), step(plain, *inputs))
+
+
 def test_copies_stay_accelerated_and_restore_undoes_it():
     plain = build("deformable")
     fast = accelerate(torch.nn.Sequential(accelerate(copy.deepcopy(plain))))[0]
@@ -119,10 +144,9 @@ def test_refusals():
     with pytest.raises(TypeError, match="got DetrForObjectDetection with the loss l1_loss"):
         accelerate(model)
 
-    def rewritten(logits):
-        pass
-
-    rewritten.__module__, rewritten.__name__ = stock.__module__, stock.__name__
+    rewritten = types.FunctionType(
+        (lambda logits: None).__code__, stock.__globals__, stock.__name__
+    )
     model.loss_function = rewritten
     with pytest.raises(TypeError, match=r"release of transformers, \w+ must use ImageLoss"):
         accelerate(model)

@@ -9,7 +9,7 @@ from PIL import Image
 
 import tkernels
 from perf.workloads import detection
-from tests.support import assert_equal, boxes
+from tests.support import INF, NAN, assert_equal, boxes
 from tkernels.compat.ultralytics import accelerate, restore
 
 
@@ -77,6 +77,16 @@ def test_the_assigner_on_the_benchmarks_scene(ultralytics):
     torch.testing.assert_close(ours.scores, targets.sum(-1))
     assert_equal(ours.indices[ours.scores > 0], rows[ours.scores > 0])
     assert (ours.scores > 0).sum() > 200
+
+
+def test_what_the_background_predicts_is_never_used(plain):
+    points, fg = torch.full((2, 2), 4.0), torch.tensor([[True, False]])
+    true, logits = torch.tensor([[[1.0, 2, 8, 9]] * 2]), torch.randn(1, 2, 64)
+    guesses = true + 0.5
+    guesses[0, 1], logits[0, 1] = NAN, INF
+    given = logits, guesses, points, true, fg[..., None] * 0.5, 1, fg, None, None
+    ours = accelerate(copy.deepcopy(plain)).init_criterion().bbox_loss(*given)
+    torch.testing.assert_close(ours, plain.init_criterion().bbox_loss(*given))
 
 
 def test_copies_stay_accelerated_and_restore_undoes_it(plain):

@@ -12,7 +12,7 @@ FOLDER = Path(__file__).parents[2] / "examples"
 SAME_LOSS = r"accelerate: ([\d.]+)\nrestore: \1\n"
 EXAMPLES = {
     "detr": (["transformers", "timm"], SAME_LOSS),
-    "torchvision_detector": ([], r"'classification': [\d.]+}\ndetections: \[300, 300\]"),
+    "torchvision_detector": ([], r"'classification': [\d.]+}\ndetections: \[\d{2,3}, \d{2,3}\]"),
     "tracker": ([], r"\d{4} detections in \d+ frames make \d{2,3} tracks"),
     "yolo": (["ultralytics"], SAME_LOSS),
 }

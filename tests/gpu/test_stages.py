@@ -76,7 +76,7 @@ def test_the_short_plan_fits_in_two_calls_and_twenty_minutes():
         "bench-scatter",
         "stress",
     ]
-    assert list(short)[:6] == first
+    assert list(short)[:7] == first
     assert sum(name.startswith("bench") for name in short) + 2 <= 8  # files left in the results
 
 

@@ -135,9 +135,10 @@ def test_an_excerpt_gives_a_part_of_the_whole_result(each):
 
 
 def test_the_cpu_is_given_no_large_tensor_for_a_target_or_a_quick_run():
-    """Matching cannot be cut up, since every score bears on the result."""
+    """Matching and whole steps cannot be cut up, since every score bears on the result."""
     for each in workloads.declared():
-        if (each.goal or each.quick) and each.family != "matching" and not each.stubbed:
+        is_whole = each.family == "matching" or each.is_step
+        if (each.goal or each.quick) and not is_whole and not each.stubbed:
             inputs = each.build("meta")
             judged = excerpt.inputs if (excerpt := each.excerpt(*inputs)) else inputs
             sizes = [x.numel() for x in tensors.within(judged)]

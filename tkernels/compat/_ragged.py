@@ -10,16 +10,16 @@ from torch import Tensor
 from tkernels.runtime.host import send
 
 
-def sent(values: Any, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def on_device(values: Any, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Numbers from the host, on the device of `like`."""
     return send(torch.as_tensor(values, dtype=dtype, device="cpu"), like.device)
 
 
-def places(images: Sequence[Tensor]) -> Tensor:
+def padded_rows(images: Sequence[Tensor]) -> Tensor:
     """`[B, longest]`: where each image's rows lie among those of all images, and then -1."""
     counts = np.array([len(each) for each in images])[:, None]
     row = np.arange(counts.max(initial=1))
-    return sent(np.where(row < counts, counts.cumsum(0) - counts + row, -1), images[0])
+    return on_device(np.where(row < counts, counts.cumsum(0) - counts + row, -1), images[0])
 
 
 def joined(images: Sequence[Tensor]) -> Tensor:
@@ -35,7 +35,8 @@ def stacked(images: Sequence[Tensor]) -> Tensor:
 
 
 def unpadded(batch: Tensor, counts: Sequence[int]) -> list[Tensor]:
-    return [row[:count] for row, count in zip(batch, counts, strict=True)]
+    """By indexing: autograd forbids editing in place the views that `unbind` gives."""
+    return [batch[image, :count] for image, count in enumerate(counts)]
 
 
 def rows_at(batch: Tensor, index: Tensor) -> Tensor:

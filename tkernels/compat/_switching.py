@@ -6,10 +6,8 @@ would change every model. An object with another class keeps its state, and copi
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
-
-import torch
 
 _Base: Any = object  # a mixin uses attributes that its object's own class brings
 
@@ -26,30 +24,13 @@ class Mixin(_Base):
         return blank, type(self).__bases__, self.__getstate__()
 
 
-def or_stock(method: Callable[..., Any]) -> Callable[..., Any]:
-    """For a mixin's method: where it returns NotImplemented, the object's own class takes the call.
-
-    So it does under tracing and export, which would freeze the sizes that are worked out on the
-    host. Those change at every step, so the method is kept from `torch.compile` too.
-    """
-
-    @functools.wraps(method)
-    def run(self: Mixin, *args: Any, **kwargs: Any) -> Any:
-        if not (torch.jit.is_tracing() or torch.compiler.is_exporting()):
-            eager = torch.compiler.disable(method) if torch.compiler.is_compiling() else method
-            if (result := eager(self, *args, **kwargs)) is not NotImplemented:
-                return result
-        return getattr(super(Mixin, self), method.__name__)(*args, **kwargs)
-
-    return run
-
-
 @functools.cache
 def _subclass(*bases: type) -> type:
     return type(bases[-1].__name__, bases, {"__module__": __name__})
 
 
 def blank(*bases: type) -> Any:
+    """An object with no state yet, for pickle to fill."""
     return object.__new__(_subclass(*bases))
 
 
@@ -63,12 +44,6 @@ def own_class(fn: str, part: object) -> type:
             f"{fn}: {cls.__name__} must not have been given another class since `accelerate`"
         )
     return cls.__bases__[-1]
-
-
-def overridden(part: object, original: type, names: Sequence[str]) -> list[str]:
-    """Those of the methods that are not `original`'s, by a subclass's doing or a patch."""
-    cls = own_class("accelerate", part)
-    return [x for x in names if x in vars(part) or getattr(cls, x) is not getattr(original, x)]
 
 
 def check_interface(library: str, mixin: type[Mixin], original: type) -> None:

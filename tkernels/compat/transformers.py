@@ -1,16 +1,17 @@
 """The Hungarian matchers of Hugging Face's DETR, Deformable DETR and RT-DETR."""
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 import tkernels
 from tkernels.compat import _switching
-from tkernels.compat._ragged import joined, places
+from tkernels.compat._ragged import joined, padded_rows
 from tkernels.compat._switching import Mixin
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -19,35 +20,21 @@ _Focal = tuple[float, float] | None  # alpha and gamma of a focal class cost; No
 _Pairs = list[tuple[Tensor, Tensor]]  # for each image, its matched queries and their targets
 
 
-class _Family(NamedTuple):
-    """Where transformers defines a kind of loss, and what its matcher takes a class to cost."""
+_CRITERIA = {
+    "ForObjectDetectionLoss": "ImageLoss",
+    "ForSegmentationLoss": "ImageLoss",
+    "DeformableDetrForObjectDetectionLoss": "DeformableDetrImageLoss",
+    "DeformableDetrForSegmentationLoss": "DeformableDetrImageLoss",
+    "RTDetrForObjectDetectionLoss": "RTDetrLoss",
+}
+"""The loss functions of transformers that can be switched, and the class that each builds."""
 
-    module: str
-    functions: tuple[str, ...]
-    criterion: str
-    focal: Callable[[Any], _Focal]  # given the matcher
-
-
-_FAMILIES = (
-    _Family(
-        "loss_for_object_detection",
-        ("ForObjectDetectionLoss", "ForSegmentationLoss"),
-        "ImageLoss",
-        lambda matcher: None,
-    ),
-    _Family(
-        "loss_deformable_detr",
-        ("DeformableDetrForObjectDetectionLoss", "DeformableDetrForSegmentationLoss"),
-        "DeformableDetrImageLoss",
-        lambda matcher: (0.25, 2.0),
-    ),
-    _Family(
-        "loss_rt_detr",
-        ("RTDetrForObjectDetectionLoss",),
-        "RTDetrLoss",
-        lambda matcher: (matcher.alpha, matcher.gamma) if matcher.use_focal_loss else None,
-    ),
-)
+_FOCAL: dict[str, Callable[[Any], _Focal]] = {
+    "HungarianMatcher": lambda matcher: None,
+    "DeformableDetrHungarianMatcher": lambda matcher: (0.25, 2.0),
+    "RTDetrHungarianMatcher": lambda x: (x.alpha, x.gamma) if x.use_focal_loss else None,
+}
+"""What each kind of matcher takes a class to cost."""
 
 
 def _class_costs(logits: Tensor, labels: Tensor, focal: _Focal) -> Tensor:
@@ -65,7 +52,7 @@ def _costs(
 ) -> tuple[Tensor, Tensor]:
     """`[layers, B, targets, queries]`, and which targets are real."""
     logits, queries = (torch.stack([x[name] for x in layers]) for name in ("logits", "pred_boxes"))
-    rows = places([target["boxes"] for target in targets])
+    rows = padded_rows([target["boxes"] for target in targets])
     boxes, labels = (joined([x[name] for x in targets])[rows] for name in ("boxes", "class_labels"))
     distance = torch.linalg.vector_norm(boxes[:, :, None] - queries[:, :, None], 1, -1)
     by_class = _class_costs(logits, labels.long(), focal)
@@ -83,8 +70,8 @@ def _match(
     The numbers of pairs follow from shapes, so nothing waits for the GPU.
     """
     cost, real = _costs(matcher, layers, targets, focal)
-    # NaN would forbid a pair, and could leave a target with index -1. As the best cost, it reaches
-    # the loss instead, which then is NaN or refuses the box, as it does with the stock matcher.
+    # NaN would forbid a pair, and could leave a target with index -1. As the best cost it is sure
+    # to reach the loss, which refuses a NaN box, and is NaN for a NaN logit.
     cost = cost.nan_to_num(nan=torch.finfo(cost.dtype).min)
     target_of = tkernels.linear_assignment(cost, row_mask=real).col_to_row
     matched_first = (target_of < 0).argsort(stable=True)  # by query, as SciPy orders them
@@ -99,11 +86,15 @@ class _Criterion(Mixin):
     """Matches all layers first. The stock loop over them then finds its answers ready."""
 
     replaces = ("forward",)
+    matcher: Any
 
     def forward(self, outputs: _Outputs, targets: list[_Outputs]) -> Any:
+        kind = type(self.matcher)
+        if kind.__name__ not in _FOCAL or not _is_stock(inspect.unwrap(kind.forward)):
+            return super().forward(outputs, targets)  # a patch has put another matcher in its place
         layers = [outputs, *outputs.get("auxiliary_outputs", ())]
         matcher = self._modules.pop("matcher")
-        found = _match(matcher, layers, targets, self.family.focal(matcher))
+        found = _match(matcher, layers, targets, _FOCAL[kind.__name__](matcher))
         by_logits = {id(x["logits"]): pairs for x, pairs in zip(layers, found, strict=True)}
         self.matcher = lambda layer, targets: by_logits[id(layer["logits"])]
         return super().forward(outputs, targets)
@@ -123,27 +114,27 @@ class _Loss:
         return _with_our_criterion(self.stock)(*args, **kwargs)
 
 
-def _family(function: Any) -> _Family | None:
-    where = getattr(function, "__module__", None), getattr(function, "__name__", None)
-    for family in _FAMILIES:
-        if where[0] == f"transformers.loss.{family.module}" and where[1] in family.functions:
-            return family
-    return None
+def _is_stock(function: Any) -> bool:
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith("transformers.loss.")
+
+
+def _is_known(function: Any) -> bool:
+    return isinstance(function, _Loss) or (_is_stock(function) and function.__name__ in _CRITERIA)
 
 
 @functools.cache
-def _with_our_criterion(stock: types.FunctionType) -> Callable[..., Any]:
-    family = _family(stock)
-    assert family is not None
-    if family.criterion not in stock.__code__.co_names:
-        raise TypeError(
-            f"accelerate: in this release of transformers, {stock.__name__} must use "
-            f"{family.criterion}"
-        )
-    criterion = stock.__globals__[family.criterion]
+def _mixed(criterion: type) -> type:
     _switching.check_interface("transformers", _Criterion, criterion)
-    ours = type(family.criterion, (_Criterion, criterion), {"family": family})
-    names = {**stock.__globals__, family.criterion: ours}
+    return type(criterion.__name__, (_Criterion, criterion), {})
+
+
+def _with_our_criterion(stock: types.FunctionType) -> Callable[..., Any]:
+    name = _CRITERIA[stock.__name__]
+    if name not in stock.__code__.co_names:
+        raise TypeError(
+            f"accelerate: in this release of transformers, {stock.__name__} must use {name}"
+        )
+    names = {**stock.__globals__, name: _mixed(stock.__globals__[name])}
     copy = types.FunctionType(stock.__code__, names, None, stock.__defaults__, stock.__closure__)
     copy.__kwdefaults__ = stock.__kwdefaults__
     return copy
@@ -159,7 +150,7 @@ def _detectors(fn: str, model: nn.Module) -> list[Any]:
         for x in modules
         if isinstance(x, PreTrainedModel) and (x.loss_type or "_loss_function" in vars(x))
     ]
-    found = [x for x in owners if isinstance(x.loss_function, _Loss) or _family(x.loss_function)]
+    found = [x for x in owners if _is_known(x.loss_function)]
     if not found:
         losses = [getattr(x.loss_function, "__name__", "its own") for x in owners[:1]]
         raise TypeError(

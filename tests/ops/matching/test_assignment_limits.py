@@ -103,3 +103,15 @@ def test_the_longest_sides_have_scratch_only_for_the_programs_that_can_work():
     assert scratch_bytes(meta(2, 300, 5000)) == 2 * each
     assert scratch_bytes(meta(2**16, 300, 5000)) == 132 * each
     assert scratch_bytes(meta(5000, 300), row_offsets=range(0, 5001, 10)) == 9 * each
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("side", [pytest.param(4096, marks=pytest.mark.thorough), 8192])
+def test_the_largest_problems_fit_in_registers_under_a_limit(side):
+    from tkernels.testing import audit
+
+    mask = meta(200, side, dtype=torch.bool)
+    with tkernels.testing.record() as launches:
+        cost = meta(200, side, side, dtype=torch.float64)
+        linear_assignment(cost, limit=1, row_mask=mask, col_mask=mask)
+    audit(launches[0].compiled)

@@ -340,3 +340,13 @@ def test_a_limit_leaves_masked_entries_out(solver):
     real = torch.tensor([[False, True, True]])
     result = solver(linear_assignment, cost, limit=2, row_mask=real, col_mask=real)
     assert result.row_to_col.tolist() == [[-1, -1, 2]]
+
+
+@pytest.mark.parametrize("limit", [1e18, 1e30, INF])
+def test_a_huge_limit_takes_no_digits_from_the_costs(solver, limit):
+    cost = torch.randint(1, 10, (100, 5, 5)).float()
+    cost = cost.where(torch.rand(cost.shape) < 0.3, 2 * limit)
+    for problem, pairs in each_problem(solver(linear_assignment, cost, limit=limit), cost):
+        assert (len(pairs), total(problem, pairs)) == by_exhaustion(
+            problem.where(problem < 10, INF)
+        )

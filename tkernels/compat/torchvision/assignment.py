@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 import tkernels
-from tkernels.compat._ragged import joined, places, rows_at, unpadded
-from tkernels.compat._switching import Mixin, or_stock
+from tkernels.compat._ragged import joined, padded_rows, rows_at, unpadded
 from tkernels.compat.torchvision.geometry import Targets
 from tkernels.compat.torchvision.matchers import Matcher
+from tkernels.compat.torchvision.stock import Replacement, or_stock
 
 _LARGER_THAN_ANY_AREA = 1e8  # FCOS subtracts areas from this in float32, which decides its ties
 
 
 def assign(matcher: Matcher, boxes: Sequence[Tensor], anchors: list[Tensor]) -> Tensor:
     """`[B, A]`, where A is the most anchors that an image has."""
-    rows = places(boxes := [each.reshape(-1, 4) for each in boxes])
+    rows = padded_rows(boxes := [each.reshape(-1, 4) for each in boxes])
     return tkernels.assign_boxes(
         joined(boxes)[rows],
         anchors,
@@ -33,10 +33,10 @@ def assign(matcher: Matcher, boxes: Sequence[Tensor], anchors: list[Tensor]) -> 
 
 def matched_rows(images: Sequence[Tensor], matched: Tensor) -> Tensor:
     """Where each anchor's box lies in `joined(images)`. One without any gets its image's first."""
-    return rows_at(places(images), matched.clamp(min=0))
+    return rows_at(padded_rows(images), matched.clamp(min=0))
 
 
-class RetinaNetAssignment(Mixin):
+class RetinaNetAssignment(Replacement):
     replaces = ("compute_loss",)
 
     @or_stock
@@ -46,7 +46,7 @@ class RetinaNetAssignment(Mixin):
         return self.head.compute_loss(targets, head_outputs, anchors, each)
 
 
-class RegionAssignment(Mixin):
+class RegionAssignment(Replacement):
     replaces = ("assign_targets_to_anchors",)
 
     @or_stock
@@ -58,7 +58,7 @@ class RegionAssignment(Mixin):
         return unpadded(labels, counts), unpadded(true_boxes, counts)
 
 
-class RoIAssignment(Mixin):
+class RoIAssignment(Replacement):
     replaces = ("assign_targets_to_proposals",)
 
     @or_stock
@@ -71,7 +71,7 @@ class RoIAssignment(Mixin):
         return unpadded(matched.clamp(min=0), counts), unpadded(labels, counts)
 
 
-class FCOSAssignment(Mixin):
+class FCOSAssignment(Replacement):
     """A point goes to the smallest box that holds it near its centre, and whose size suits it."""
 
     replaces = ("compute_loss",)

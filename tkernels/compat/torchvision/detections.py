@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 import tkernels
-from tkernels.compat._ragged import places, rows_at, sent, stacked, unpadded
-from tkernels.compat._switching import Mixin, or_stock
+from tkernels.compat._ragged import on_device, padded_rows, rows_at, stacked, unpadded
 from tkernels.compat.torchvision.geometry import Sizes, Targets, clipped
+from tkernels.compat.torchvision.stock import Replacement, or_stock
 from tkernels.ops.boxes.checks import MAX_NMS_BOXES
 
 Levels = list[Tensor]  # for each level of the pyramid, `[B, anchors, ...]`
@@ -23,14 +23,14 @@ _SMALLEST_DETECTION = 1e-2  # the shortest side that R-CNN's box head keeps
 
 
 def _suppressed(
-    boxes: Tensor, scores: Tensor, labels: Tensor, mask: Tensor, threshold: float, most: int
+    boxes: Tensor, scores: Tensor, labels: Tensor, mask: Tensor, threshold: float, most: int | None
 ) -> list[list[Tensor]]:
-    """The boxes, scores and labels that each image keeps, best first."""
-    most = min(most, scores.shape[1])
-    kept, counts = tkernels.nms(boxes, scores, threshold, labels=labels, mask=mask, max_out=most)
+    """The boxes, scores and labels that each image keeps, best first, up to `[:most]`."""
+    cap = None if most is None or not 0 <= most <= scores.shape[1] else most
+    kept, counts = tkernels.nms(boxes, scores, threshold, labels=labels, mask=mask, max_out=cap)
     kept = kept.clamp(min=0)
     chosen = [rows_at(x, kept) for x in (boxes, scores, labels.expand_as(scores))]
-    lengths = counts.tolist()
+    lengths = [len(range(count)[:most]) for count in counts.tolist()]
     return [unpadded(x, lengths) for x in chosen]
 
 
@@ -60,8 +60,9 @@ def _best_of_level(
     return scores, rows_at(anchors, pairs // n_classes), pairs
 
 
-class _Pyramid(Mixin):
+class _Pyramid(Replacement):
     replaces = ("postprocess_detections",)
+    inlines = ("box_ops.clip_boxes_to_image", "box_ops.batched_nms")
     _scored_by: tuple[str, ...]
 
     @or_stock
@@ -103,8 +104,9 @@ class FCOSDetections(_Pyramid):
         return self.box_coder.decode(codes, anchors)
 
 
-class SSDDetections(Mixin):
+class SSDDetections(Replacement):
     replaces = ("postprocess_detections",)
+    inlines = ("box_ops.clip_boxes_to_image", "box_ops.batched_nms")
 
     @or_stock
     def postprocess_detections(
@@ -123,8 +125,9 @@ class SSDDetections(Mixin):
         return _detections(self, boxes, scores.flatten(1), labels)
 
 
-class Proposals(Mixin):
+class Proposals(Replacement):
     replaces = ("filter_proposals",)
+    inlines = ("box_ops.clip_boxes_to_image", "box_ops.batched_nms", "box_ops.remove_small_boxes")
 
     @or_stock
     def filter_proposals(
@@ -138,7 +141,7 @@ class Proposals(Mixin):
         at = self._get_top_n_idx(logits, num_anchors_per_level)
         if at.shape[1] > MAX_NMS_BOXES:
             return NotImplemented
-        ends = sent([*itertools.accumulate(num_anchors_per_level)], at)
+        ends = on_device([*itertools.accumulate(num_anchors_per_level)], at)
         levels = torch.bucketize(at, ends, right=True)
         boxes, scores = clipped(rows_at(proposals, at), image_shapes), rows_at(logits, at).sigmoid()
         mask = _is_large(boxes, self.min_size) & (scores >= self.score_thresh)
@@ -146,8 +149,9 @@ class Proposals(Mixin):
         return kept[0], kept[1]
 
 
-class RoIDetections(Mixin):
+class RoIDetections(Replacement):
     replaces = ("postprocess_detections",)
+    inlines = ("box_ops.clip_boxes_to_image", "box_ops.batched_nms", "box_ops.remove_small_boxes")
 
     @or_stock
     def postprocess_detections(
@@ -160,7 +164,7 @@ class RoIDetections(Mixin):
         n_classes, longest = class_logits.shape[1], max(map(len, proposals))
         if not 0 < (n_classes - 1) * longest <= MAX_NMS_BOXES:
             return NotImplemented
-        rows = places(proposals)
+        rows = padded_rows(proposals)
         scores = class_logits.softmax(-1)[:, 1:][rows]  # class 0 is the background
         boxes = self.box_coder.decode(box_regression, proposals)[:, 1:][rows]
         boxes = clipped(boxes.flatten(1, 2), image_shapes)

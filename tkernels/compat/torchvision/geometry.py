@@ -4,6 +4,7 @@ Its own versions work a coordinate or an image at a time, and make small constan
 copies that wait for it.
 """
 
+import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -12,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tkernels.compat._ragged import sent
-from tkernels.compat._switching import Mixin, or_stock
+from tkernels.compat._ragged import on_device
+from tkernels.compat.torchvision.stock import Replacement, or_stock
 
 Targets = list[dict[str, Tensor]]
 Sizes = Sequence[Sequence[int]]  # each image's height and width
 
-_Y_THEN_X = (0, 1, 0, 1), (1, 0, 1, 0)
+_MOVED = (0, 1, 0, 1), (1, 0, 1, 0)  # the coordinates of a box that a row moves, and a column
 _default_boxes: weakref.WeakKeyDictionary[Any, tuple[Any, Tensor]] = weakref.WeakKeyDictionary()
 
 
@@ -34,20 +35,26 @@ def has_only_boxes(targets: Targets) -> bool:
 
 def clipped(boxes: Tensor, image_sizes: Sizes) -> Tensor:
     """`[B, N, 4]`, each within its image."""
-    limits = sent([[(width, height) * 2] for height, width in image_sizes], boxes, boxes.dtype)
+    limits = on_device([[(width, height) * 2] for height, width in image_sizes], boxes, boxes.dtype)
     return boxes.clamp(min=0).minimum(limits)
 
 
 def _rescaled(targets: Targets, before: Sizes, after: Sizes) -> Targets:
     boxes, counts = torch.cat([x["boxes"] for x in targets]), [len(x["boxes"]) for x in targets]
     ratios = np.array(after, np.float32) / np.array(before, np.float32)
-    scaled = boxes * sent(ratios[:, [1, 0, 1, 0]].repeat(counts, 0), boxes)
-    parts = (scaled.to(boxes.dtype) if boxes.is_floating_point() else scaled).split(counts)
-    return [{**each, "boxes": part} for each, part in zip(targets, parts, strict=True)]
+    scaled = boxes * on_device(ratios[:, [1, 0, 1, 0]].repeat(counts, 0), boxes)
+    scaled = scaled.to(boxes.dtype) if boxes.is_floating_point() else scaled
+    ends = itertools.accumulate(counts)  # not `split`, whose views could not be edited in place
+    return [
+        {**each, "boxes": scaled[end - count : end]}
+        for each, count, end in zip(targets, counts, ends, strict=True)
+    ]
 
 
-class Transform(Mixin):
+class Transform(Replacement):
     replaces = ("forward", "normalize", "resize", "postprocess")
+    inlines = ("resize_boxes", "_resize_image_and_masks")
+    stock_compiles = True
 
     @or_stock
     def forward(self, images: Sequence[Tensor], targets: Targets | None = None) -> Any:
@@ -80,13 +87,14 @@ class Transform(Mixin):
 def _by_channel(values: Any, image: Tensor) -> Tensor:
     if isinstance(values, Tensor) and not values.is_cpu:
         return values.to(image)[:, None, None]
-    return sent(values, image, image.dtype)[:, None, None]
+    return on_device(values, image, image.dtype)[:, None, None]
 
 
-class GridAnchors(Mixin):
+class GridAnchors(Replacement):
     """Made once for the batch. They are not kept, since its size changes from step to step."""
 
     replaces = ("forward", "grid_anchors")
+    stock_compiles = True
 
     @or_stock
     def forward(self, image_list: Any, feature_maps: list[Tensor]) -> list[Tensor]:
@@ -97,9 +105,9 @@ class GridAnchors(Mixin):
         shifts = [  # of each level's rows, then of its columns
             np.outer(np.arange(cells) * (pixels // cells), axis)
             for each in feature_maps
-            for cells, pixels, axis in zip(each.shape[-2:], image_size, _Y_THEN_X, strict=True)
+            for cells, pixels, axis in zip(each.shape[-2:], image_size, _MOVED, strict=True)
         ]
-        parts = sent(np.concatenate(shifts), like, torch.int32).split([len(x) for x in shifts])
+        parts = on_device(np.concatenate(shifts), like, torch.int32).split([len(x) for x in shifts])
         levels = [
             ((rows[:, None] + cols)[:, :, None] + cell).view(-1, 4)
             for rows, cols, cell in zip(parts[::2], parts[1::2], self.cell_anchors, strict=True)
@@ -107,10 +115,11 @@ class GridAnchors(Mixin):
         return [torch.cat(levels)] * len(image_list.image_sizes)
 
 
-class DefaultBoxes(Mixin):
+class DefaultBoxes(Replacement):
     """SSD's images all have one size, so the last step's boxes are kept."""
 
     replaces = ("forward",)
+    stock_compiles = True
 
     @or_stock
     def forward(self, image_list: Any, feature_maps: list[Tensor]) -> list[Tensor]:
@@ -128,15 +137,17 @@ def _centres_and_sides(boxes: Tensor) -> tuple[Tensor, Tensor]:
     return boxes[..., :2] + 0.5 * sides, sides
 
 
-class Coder(Mixin):
+class Coder(Replacement):
     """Offsets of centres, and logarithms of sides."""
 
     replaces = ("encode_single", "decode_single")
+    inlines = ("encode_boxes",)
+    stock_compiles = True
 
     @or_stock
     def encode_single(self, reference_boxes: Tensor, proposals: Tensor) -> Tensor:
         (centres, sides), (origins, units) = map(_centres_and_sides, (reference_boxes, proposals))
-        weights = sent(self.weights, reference_boxes, reference_boxes.dtype)
+        weights = on_device(self.weights, reference_boxes, reference_boxes.dtype)
         offsets = weights[:2] * (centres - origins) / units
         return torch.cat([offsets, weights[2:] * (sides / units).log()], 1)
 
@@ -145,17 +156,18 @@ class Coder(Mixin):
         origins, units = _centres_and_sides(boxes.to(rel_codes.dtype)[:, None])
         codes = rel_codes.unflatten(1, (rel_codes.shape[1] // 4, 4))
         if any(weight != 1 for weight in self.weights):
-            codes = codes / sent(self.weights, codes, codes.dtype)
+            codes = codes / on_device(self.weights, codes, codes.dtype)
         centres = codes[..., :2] * units + origins
         sides = codes[..., 2:].clamp(max=self.bbox_xform_clip).exp() * units
         corners = centres.sub(sides, alpha=0.5), centres.add(sides, alpha=0.5)
         return torch.cat(corners, 2).flatten(1)
 
 
-class LinearCoder(Mixin):
+class LinearCoder(Replacement):
     """FCOS's distances from a centre to the four sides."""
 
     replaces = ("encode", "decode")
+    stock_compiles = True
 
     @or_stock
     def encode(self, reference_boxes: Tensor, proposals: Tensor) -> Tensor:
@@ -167,6 +179,6 @@ class LinearCoder(Mixin):
     @or_stock
     def decode(self, rel_codes: Tensor, boxes: Tensor) -> Tensor:
         low, high = boxes.to(rel_codes.dtype)[..., None, :].chunk(2, -1)
-        outwards = sent([[-1], [1]], rel_codes, rel_codes.dtype)
+        outwards = on_device([[-1], [1]], rel_codes, rel_codes.dtype)
         units = outwards * (high - low) if self.normalize_by_size else outwards
         return (0.5 * (low + high) + rel_codes.unflatten(-1, (2, 2)) * units).flatten(-2)

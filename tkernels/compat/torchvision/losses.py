@@ -13,11 +13,20 @@ from torch.nn import functional
 
 import tkernels
 from tkernels.compat._ragged import joined, stacked
-from tkernels.compat._switching import Mixin, or_stock
 from tkernels.compat.torchvision.assignment import matched_rows
 from tkernels.compat.torchvision.geometry import Targets
+from tkernels.compat.torchvision.stock import Replacement, or_stock
+from tkernels.runtime import dtypes
 
 Outputs = dict[str, Tensor]
+
+
+def _has_a_label_a_box(targets: Targets) -> bool:
+    """Stock code also takes a label that is left over, as some loaders give an empty image."""
+    return all(
+        x["labels"].shape == x["boxes"].shape[:1] and x["labels"].dtype in dtypes.INDICES
+        for x in targets
+    )
 
 
 def _of_matched(targets: Targets, matched: Tensor, *names: str) -> list[Tensor]:
@@ -26,9 +35,11 @@ def _of_matched(targets: Targets, matched: Tensor, *names: str) -> list[Tensor]:
     return [joined([target[name] for target in targets])[rows] for name in names]
 
 
-def _code_errors(coder: Any, codes: Tensor, boxes: Tensor, anchors: Tensor, on: Tensor) -> Tensor:
+def _code_errors(
+    coder: Any, codes: Tensor, boxes: Tensor, anchors: Tensor, foreground: Tensor
+) -> Tensor:
     wanted = coder.encode_single(boxes.flatten(0, 1), anchors.flatten(0, 1)).view_as(codes)
-    return (codes - wanted).where(on[..., None], 0)
+    return (codes - wanted).where(foreground[..., None], 0)
 
 
 def _smooth_l1(errors: Tensor) -> Tensor:
@@ -41,19 +52,28 @@ def _mean_of_images(sums: Tensor, foreground: Tensor) -> Tensor:
     return (sums / foreground.sum(1).clamp(min=1)).mean()
 
 
-class RetinaNetClassification(Mixin):
+class RetinaNetClassification(Replacement):
     replaces = ("compute_loss",)
+    inlines = ("sigmoid_focal_loss",)
 
     @or_stock
     def compute_loss(self, targets: Targets, head_outputs: Outputs, matched_idxs: Any) -> Tensor:
+        if not _has_a_label_a_box(targets):
+            return NotImplemented
         matched = stacked(matched_idxs)
         foreground, (labels,) = matched >= 0, _of_matched(targets, matched, "labels")
         sums = tkernels.focal_loss(head_outputs["cls_logits"], labels.where(foreground, matched))
         return _mean_of_images(sums, foreground)
 
 
-class RetinaNetRegression(Mixin):
+class RetinaNetRegression(Replacement):
     replaces = ("compute_loss",)
+    inlines = (
+        "_box_loss",
+        "det_utils.generalized_box_iou_loss",
+        "det_utils.distance_box_iou_loss",
+        "det_utils.complete_box_iou_loss",
+    )
 
     @or_stock
     def compute_loss(
@@ -78,13 +98,16 @@ class RetinaNetRegression(Mixin):
         return _mean_of_images(losses.flatten(1).sum(1), foreground)
 
 
-class FCOSLoss(Mixin):
+class FCOSLoss(Replacement):
     replaces = ("compute_loss",)
+    inlines = ("sigmoid_focal_loss", "generalized_box_iou_loss")
 
     @or_stock
     def compute_loss(
         self, targets: Targets, head_outputs: Outputs, anchors: list[Tensor], matched_idxs: Any
     ) -> Outputs:
+        if not _has_a_label_a_box(targets):
+            return NotImplemented
         matched, points = stacked(matched_idxs), stacked(anchors)
         labels, boxes = _of_matched(targets, matched, "labels", "boxes")
         labels = labels.long().masked_fill_(matched < 0, -1)
@@ -106,18 +129,20 @@ class FCOSLoss(Mixin):
         }
 
 
-class SSDLoss(Mixin):
+class SSDLoss(Replacement):
     replaces = ("compute_loss",)
 
     @or_stock
     def compute_loss(
         self, targets: Targets, head_outputs: Outputs, anchors: list[Tensor], matched_idxs: Any
     ) -> Outputs:
+        if not _has_a_label_a_box(targets):
+            return NotImplemented
         matched, codes = stacked(matched_idxs), head_outputs["bbox_regression"]
         foreground, (labels, boxes) = matched >= 0, _of_matched(targets, matched, "labels", "boxes")
         errors = _code_errors(self.box_coder, codes, boxes, stacked(anchors), foreground)
 
-        labels, logits = labels * foreground, head_outputs["cls_logits"].flatten(0, 1)
+        labels, logits = labels.long() * foreground, head_outputs["cls_logits"].flatten(0, 1)
         losses = functional.cross_entropy(logits, labels.flatten(), reduction="none").view_as(
             labels
         )

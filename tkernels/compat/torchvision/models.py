@@ -8,23 +8,26 @@ from typing import Any, TypeVar
 from torch import nn
 
 from tkernels.compat import _switching
-from tkernels.compat._switching import Mixin
 from tkernels.compat.torchvision import assignment, detections, geometry, losses, steps
 from tkernels.compat.torchvision.matchers import Matcher, SSDMatcher
+from tkernels.compat.torchvision.stock import Replacement, customised
 
 _log = logging.getLogger(__name__)
 _Model = TypeVar("_Model", bound=nn.Module)
 
+_USE_A_MATCHER = (
+    assignment.RetinaNetAssignment,
+    assignment.RegionAssignment,
+    assignment.RoIAssignment,
+    steps.SSDStep,
+)
+
 # Pickles of accelerated models hold these names.
 _blank = _switching.blank
-_RetinaNet, _SSD = assignment.RetinaNetAssignment, steps.SSDStep
-_RegionProposals, _RoIHeads = assignment.RegionAssignment, assignment.RoIAssignment
-
-_MATCHING = (_RetinaNet, _SSD, _RegionProposals, _RoIHeads)
-"""The mixins that use a `proposal_matcher`. Their owners are switched whole or refused."""
+_RetinaNet, _RegionProposals, _RoIHeads, _SSD = _USE_A_MATCHER
 
 
-def _mixins_by_class() -> dict[type, tuple[type[Mixin], ...]]:
+def _mixins_by_class() -> dict[type, tuple[type[Replacement], ...]]:
     from torchvision.models.detection import (
         _utils,
         anchor_utils,
@@ -38,15 +41,19 @@ def _mixins_by_class() -> dict[type, tuple[type[Mixin], ...]]:
     )
 
     return {
-        retinanet.RetinaNet: (_RetinaNet, steps.RetinaNetStep, detections.RetinaNetDetections),
+        retinanet.RetinaNet: (
+            assignment.RetinaNetAssignment,
+            steps.RetinaNetStep,
+            detections.RetinaNetDetections,
+        ),
         retinanet.RetinaNetClassificationHead: (losses.RetinaNetClassification,),
         retinanet.RetinaNetRegressionHead: (losses.RetinaNetRegression,),
         fcos.FCOS: (assignment.FCOSAssignment, steps.FCOSStep, detections.FCOSDetections),
         fcos.FCOSHead: (losses.FCOSLoss,),
-        ssd.SSD: (_SSD, losses.SSDLoss, detections.SSDDetections),
+        ssd.SSD: (steps.SSDStep, losses.SSDLoss, detections.SSDDetections),
         generalized_rcnn.GeneralizedRCNN: (steps.RCNNStep,),
-        rpn.RegionProposalNetwork: (_RegionProposals, detections.Proposals),
-        roi_heads.RoIHeads: (_RoIHeads, detections.RoIDetections),
+        rpn.RegionProposalNetwork: (assignment.RegionAssignment, detections.Proposals),
+        roi_heads.RoIHeads: (assignment.RoIAssignment, detections.RoIDetections),
         transform.GeneralizedRCNNTransform: (geometry.Transform,),
         anchor_utils.AnchorGenerator: (geometry.GridAnchors,),
         anchor_utils.DefaultBoxGenerator: (geometry.DefaultBoxes,),
@@ -55,7 +62,7 @@ def _mixins_by_class() -> dict[type, tuple[type[Mixin], ...]]:
     }
 
 
-def _parts(fn: str, model: nn.Module) -> list[tuple[Any, type, tuple[type[Mixin], ...]]]:
+def _parts(fn: str, model: nn.Module) -> list[tuple[Any, type, tuple[type[Replacement], ...]]]:
     """Each module and box coder that torchvision defines, with its class there and our mixins."""
 
     def objects() -> Iterator[object]:
@@ -74,16 +81,14 @@ def _parts(fn: str, model: nn.Module) -> list[tuple[Any, type, tuple[type[Mixin]
     return parts
 
 
-def _our_matcher(part: Any, overridden: list[str], force_above: float) -> Matcher:
+def _our_matcher(part: Any, overridden: str | None, force_above: float) -> Matcher:
     """The part's matcher as ours. What a user has customised is refused rather than dropped."""
     from torchvision.models.detection import _utils
     from torchvision.ops import box_iou
 
     name, matcher = type(part).__name__, part.proposal_matcher
     if overridden:
-        raise TypeError(
-            f"accelerate: {name}.{overridden[0]} must be torchvision's, got an override"
-        )
+        raise TypeError(f"accelerate: {name}.{overridden} must be torchvision's, got an override")
     if getattr(part, "box_similarity", box_iou) is not box_iou:
         raise TypeError(
             f"accelerate: {name}.box_similarity must be box_iou, got {part.box_similarity}"
@@ -105,28 +110,27 @@ def accelerate(model: _Model, *, force_above: float = -math.inf) -> _Model:
     That covers the transform, anchors, target assignment, losses, proposals and detections. Matches
     and the state dict are unchanged, and so are losses, gradients and detections but for rounding.
     The model may be wrapped in another module. A matcher of your own, or your own use of one, is
-    refused. Any other method that you have overridden stays yours, which is logged.
+    refused. Anything else that you have overridden or patched stays yours, which is logged.
 
     Args:
         force_above: As for `Matcher`. 0 keeps a box that overlaps no anchor from claiming any.
     """
-    switches, matchers = [], []
-    for part, original, mixins in _parts("accelerate", model):
-        usable = []
+    parts, matchers = _parts("accelerate", model), []
+    for part, original, mixins in parts:
         for mixin in mixins:
-            _switching.check_interface("torchvision", mixin, original)
-            overridden = _switching.overridden(part, original, mixin.replaces)
-            if mixin in _MATCHING:
-                matchers.append((part, _our_matcher(part, overridden, force_above)))
-            if overridden:
+            patched = (x for x in mixin.replaces if x in vars(part))
+            has_all = all(hasattr(original, name) for name in mixin.replaces)
+            own = next(patched, None) or (customised(part, mixin) if has_all else None)
+            if mixin in _USE_A_MATCHER:
+                matchers.append((part, _our_matcher(part, own, force_above)))
+            if own:
                 _log.warning(
-                    "%s.%s is overridden, so it stays as it is", type(part).__name__, overridden[0]
+                    "%s keeps its own %s, and is not batched there", type(part).__name__, own
                 )
             else:
-                usable.append(mixin)
-        switches.append((part, usable))
-    for part, usable in switches:
-        _switching.switch(part, usable)
+                _switching.check_interface("torchvision", mixin, original)
+    for part, _, mixins in parts:
+        _switching.switch(part, mixins)
     for part, matcher in matchers:
         part.proposal_matcher = matcher
     return model
@@ -137,7 +141,7 @@ def restore(model: _Model) -> _Model:
     from torchvision.models.detection import _utils
 
     for part, *_ in _parts("restore", model):
-        matcher: Any = part.proposal_matcher if isinstance(part, _MATCHING) else None
+        matcher: Any = part.proposal_matcher if isinstance(part, _USE_A_MATCHER) else None
         if type(matcher) is SSDMatcher:
             part.proposal_matcher = _utils.SSDMatcher(matcher.high_threshold)
         elif type(matcher) is Matcher:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels.compat._switching import Mixin
 from tkernels.compat.torchvision.assignment import assign
 from tkernels.compat.torchvision.geometry import Targets
+from tkernels.compat.torchvision.stock import Replacement, customised, eagerly
 
 DEGENERATE = "All bounding boxes should have positive height and width."
 
@@ -19,11 +19,16 @@ def _are_boxes(targets: Targets) -> bool:
     return all(isinstance(x["boxes"], Tensor) and x["boxes"].shape[1:] == (4,) for x in targets)
 
 
-class _Step(Mixin):
+class _Step(Replacement):
     replaces = ("forward",)
 
     def forward(self, images: list[Tensor], targets: Targets | None = None) -> Any:
-        if self.training and targets and _are_boxes(targets):
+        if (
+            self.training
+            and targets
+            and _are_boxes(targets)
+            and not eagerly(customised)(self, _Step)
+        ):
             batch, resized = self.transform(images, targets)
             corners = torch.cat([target["boxes"] for target in resized])
             if self._accepts((corners[:, 2:] <= corners[:, :2]).any()):
@@ -46,30 +51,33 @@ class _DenseStep(_Step):
     def _train(self, batch: Any, features: dict[str, Tensor], targets: Targets) -> Any:
         maps = list(features.values())
         outputs, anchors = self.head(maps), self.anchor_generator(batch, maps)
-        rest = self._more_for_loss(targets, anchors, maps)
+        rest = self._last_loss_arguments(targets, anchors, maps)
         return self.eager_outputs(self.compute_loss(targets, outputs, anchors, *rest), [])
 
 
 class RetinaNetStep(_DenseStep):
-    def _more_for_loss(self, targets: Targets, anchors: list[Tensor], maps: list[Tensor]) -> Any:
+    def _last_loss_arguments(
+        self, targets: Targets, anchors: list[Tensor], maps: list[Tensor]
+    ) -> Any:
         return ()
 
 
 class FCOSStep(_DenseStep):
-    def _more_for_loss(self, targets: Targets, anchors: list[Tensor], maps: list[Tensor]) -> Any:
+    def _last_loss_arguments(
+        self, targets: Targets, anchors: list[Tensor], maps: list[Tensor]
+    ) -> Any:
         return ([each.shape[2] * each.shape[3] for each in maps],)
 
 
 class SSDStep(_DenseStep):
-    def _more_for_loss(self, targets: Targets, anchors: list[Tensor], maps: Any) -> Any:
+    def _last_loss_arguments(self, targets: Targets, anchors: list[Tensor], maps: Any) -> Any:
         boxes = [target["boxes"] for target in targets]
         return (list(assign(self.proposal_matcher, boxes, anchors)),)
 
 
 class RCNNStep(_Step):
-    """Its sampling waits for the GPU in any case."""
-
     def _accepts(self, is_degenerate: Tensor) -> bool:
+        """This waits for the GPU, which R-CNN's sampling does in any case."""
         return not is_degenerate
 
     def _train(self, batch: Any, features: dict[str, Tensor], targets: Targets) -> Any:

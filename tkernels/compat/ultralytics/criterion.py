@@ -47,6 +47,8 @@ class BoxLoss(Mixin):
         Selecting the foreground would wait, so all points are computed, and the others weigh 0.
         """
         weight = target_scores.sum(-1) * fg_mask / target_scores_sum
+        # 0 times whatever the background predicts could be NaN.
+        pred_bboxes, pred_dist = (x.where(fg_mask[..., None], 0) for x in (pred_bboxes, pred_dist))
         overlap = tkernels.box_iou_loss(pred_bboxes, target_bboxes, mode="ciou")
 
         log_chances = pred_dist.unflatten(-1, (4, -1)).log_softmax(-1, dtype=overlap.dtype)

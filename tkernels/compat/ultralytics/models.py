@@ -105,13 +105,13 @@ def _trial(criterion: Any) -> tuple[Tensor, ...]:
         boxes = gt[:, nearest] + torch.rand(1, len(points), 4, generator=draw)
         scores = torch.rand(1, len(points), criterion.nc, generator=draw)
         labels = (torch.arange(len(sides)) % criterion.nc).view(1, -1, 1).float()
-        _, matched, targets, on, _ = criterion.assigner(
+        _, matched, targets, fg, _ = criterion.assigner(
             scores, boxes, points, labels, gt, labels >= 0
         )
         logits = torch.randn(1, len(points), 4 * criterion.reg_max, generator=draw)
         in_cells = boxes / 8, points / 8, matched / 8
         image = torch.tensor([128.0, 128]), torch.full((len(points), 1), 8.0)
-        return targets, *criterion.bbox_loss(logits, *in_cells, targets, targets.sum(), on, *image)
+        return targets, *criterion.bbox_loss(logits, *in_cells, targets, targets.sum(), fg, *image)
 
 
 def accelerate(model: _Model) -> _Model:

@@ -5,6 +5,7 @@ from types import ModuleType
 from torch import Tensor
 
 from tkernels.ops.losses import autograd, checks, reference
+from tkernels.runtime.autograd import refused
 from tkernels.runtime.checks import real
 from tkernels.runtime.operator import Operator
 
@@ -21,6 +22,7 @@ _FOCAL_LOSS_BACKWARD = Operator(
     check=checks.focal_loss_backward,
     reference=reference.focal_loss_backward,
     launch=lambda: _launches().focal_loss_backward,
+    gradient=refused("focal_loss_backward: differentiate focal_loss twice instead"),
 )
 _FOCAL_LOSS = Operator(
     f"focal_loss({_ARGUMENTS}) -> Tensor",

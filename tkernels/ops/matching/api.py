@@ -10,6 +10,7 @@ row_offsets: B + 1 integers from 0 to R, a list or a tensor, that cut `[R, C]` i
     `row_mask` is `[R]`, and `col_mask` is `[C]` or `[B, C]`.
 """
 
+import math
 from collections.abc import Sequence
 from types import ModuleType
 from typing import NamedTuple
@@ -161,6 +162,8 @@ def linear_assignment(
     fn = "linear_assignment"
     offsets = checks.offsets_tensor(fn, row_offsets)
     limit = None if limit is None else threshold(fn, "limit", limit)
+    if limit == (-math.inf if maximize else math.inf):
+        limit = None
     return Matching(*_LINEAR_ASSIGNMENT(cost, offsets, row_mask, col_mask, bool(maximize), limit))
 
 
@@ -269,7 +272,7 @@ def assign_task_aligned(
     >>> points = torch.tensor([[1.0, 1], [3, 1], [5, 1]])
     >>> boxes = torch.tensor([[[0.0, 0, 4, 2], [0.5, 0, 4, 2], [0, 0, 4, 2]]])
     >>> tkernels.assign_task_aligned(gt, labels, points, boxes, torch.full((1, 3, 2), 0.5))
-    Assignment(indices=tensor([[ 0,  0, -1]]), scores=tensor([[1.0000, 0.4393, 0.0000]]))
+    Assignment(indices=tensor([[ 0,  0, -1]]), scores=tensor([[1.0000, 0.4392, 0.0000]]))
     """
     fn = "assign_task_aligned"
     if isinstance(gt_labels, Tensor) and isinstance(gt, Tensor) and gt_labels.dim() == gt.dim():

@@ -22,31 +22,37 @@ def linear_assignment(
     cost: Tensor, offsets: Tensor | None, row_mask: Any, col_mask: Any,
     maximize: bool, limit: float | None,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """Under a limit, a pair that costs exactly that stands for two that stay unmatched."""
+    """A limit caps every cost. The pairs that end up paying the cap are then dropped."""
     from scipy.optimize import linear_sum_assignment  # slow to import
 
     values, batch = as_array(cost), Batch(cost.shape, offsets, row_mask, col_mask)
     row_to_col, col_to_row = batch.by_row(UNMATCHED), batch.by_col(UNMATCHED)
     col_scores = batch.by_col(0, values.dtype)
     (bound,) = rounded(values.dtype, limit or 0)
-    capped, is_better = (np.fmax, np.greater) if maximize else (np.fmin, np.less)
+    sign = -1 if maximize else 1
     for problem in batch:
         matrix = problem.real(whole := values[problem.by_row])
         if limit is not None:
-            matrix = capped(matrix, bound)
+            matrix = sign * _capped(sign * matrix, sign * bound)
         if matrix.itemsize == 8:
             matrix = matrix * SCALE
         try:
             rows, cols = linear_sum_assignment(matrix, maximize)
         except ValueError:  # NaN, the infinity on the good side, or no complete matching
-            rows, cols = _largest_matching(matrix.astype(np.float64) * (-1 if maximize else 1))
+            rows, cols = _largest_matching(matrix.astype(np.float64) * sign)
         rows, cols = problem.rows[rows], problem.cols[cols]
         if limit is not None:
-            pays = is_better(whole[rows, cols], bound)
+            pays = sign * whole[rows, cols] < sign * bound
             rows, cols = rows[pays], cols[pays]
         row_to_col[problem.by_row][rows], col_to_row[problem.by_col][cols] = cols, rows
         col_scores[problem.by_col][cols] = whole[rows, cols]
     return as_results(row_to_col, col_to_row, col_scores, dtype=cost.dtype)
+
+
+def _capped(cost: np.ndarray, limit: Any) -> np.ndarray:
+    """A limit that dwarfs the costs below it is lowered, which moves no optimum."""
+    largest = np.abs(cost).max(where=(cost < limit) & (cost > -math.inf), initial=0) or 1
+    return np.fmin(cost, min(float(limit), -OUTWEIGHS * float(largest)))
 
 
 def _largest_matching(cost: np.ndarray) -> tuple[np.ndarray, ...]:

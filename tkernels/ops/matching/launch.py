@@ -230,8 +230,8 @@ def assign_task_aligned(
         call.matrix(points, (), 2), call.matrix(pred_boxes, images, 4),
         call.matrix(pred_scores, images), pred_scores.shape[-1],
     )  # fmt: skip
-    measure = measure_of(call, dtype, "xyxy", "ciou", eps=CIOU_EPS)
-    rule = task_aligned.Rule(measure, *map(number_of(dtype), (alpha, beta, min_side)))
+    measure, number = measure_of(call, dtype, "xyxy", "ciou", eps=CIOU_EPS), number_of(dtype)
+    rule = task_aligned.Rule(number(alpha), number(beta), number(min_side), measure)
     n_rows = _total_rows(problems)
     peaks = task_aligned.Peaks(call.empty((n_rows,), dtype), call.empty((n_rows,), dtype))
     config = configure(call, configs.TASK_ALIGNED, dtype, n_rows, n_points)

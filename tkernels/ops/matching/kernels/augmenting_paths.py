@@ -14,7 +14,7 @@ A huge cost that is held for a while and then *shed* by a dismissal takes those 
 what was shed dwarfs all that is still paid, there is another *round*, in which the agents that
 were left out come last.
 
-Under a limit, no pair costs more than that, and one that does stands for an unmatched agent.
+A limit caps every cost. An agent that ends up paying the cap is reported as unmatched.
 
 A program has one lane for each task, and all its state is in registers. The steps of a search
 depend on each other, so what counts is the latency of one: a row of costs, then the least distance.
@@ -32,6 +32,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tkernels.ops.matching import hungarian_reference
 from tkernels.runtime.kernels import convert
 
 FIELD = tl.constexpr(14)
@@ -46,6 +47,7 @@ NEVER = tl.constexpr(2**31 - 1)  # the turn of a lane with no agent
 INF = tl.constexpr(float("inf"))
 INF_HIGH = tl.constexpr(0x7FF00000)  # its upper 32 bits
 MAGNITUDE = tl.constexpr(2**63 - 1)
+OUTWEIGHS = tl.constexpr(hungarian_reference.OUTWEIGHS)
 RETRY_RATIO = tl.constexpr(2.0**10)
 """A shed cost this many times the largest that is still paid calls for another round."""
 
@@ -56,7 +58,7 @@ class Objective(NamedTuple):
 
 
 class Costs(NamedTuple):
-    """One problem, as agents x tasks."""
+    """One problem, as agents x tasks. Triton 3.6 cannot return it, since it may hold a None."""
 
     ptr: Any
     agent_stride: Any
@@ -100,10 +102,19 @@ def load_costs(costs: Costs, agent: tl.tensor, offset: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def with_floor(costs: Costs, floor: tl.tensor) -> Costs:
-    return Costs(
-        costs.ptr, costs.agent_stride, costs.task_stride, costs.lanes, costs.objective, floor
-    )
+def tightened(objective: Objective, largest: tl.tensor) -> tl.tensor:
+    """The limit, lowered if it dwarfs the `largest` cost below it: that moves no optimum."""
+    enough = tl.where(largest == 0, 1.0, largest / tl.abs(objective.scale)) * -OUTWEIGHS
+    return tl.minimum(objective.limit, enough.to(objective.limit.dtype))
+
+
+@triton.jit
+def floor_for(objective: Objective, largest: tl.tensor) -> tl.tensor:
+    """What stands in for -inf, given the largest finite cost below any limit."""
+    if objective.limit is not None:
+        limit = tl.abs(objective.limit * objective.scale)
+        largest = tl.where((limit < INF) & (limit > largest), limit, largest)
+    return tl.where(largest == 0, 1.0, largest) * OUTWEIGHS
 
 
 @triton.jit

@@ -32,7 +32,9 @@ def _afresh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def survey(costs: Costs, agents: tl.tensor, tasks: tl.tensor) -> tl.tuple:
-    """Each task's least cost, the largest finite magnitude, and whether those suit as prices."""
+    """Each task's least cost, the largest finite magnitude below any limit, and whether the
+    least costs suit as prices.
+    """
     least = tl.zeros(tasks.shape, _signed(costs, costs.ptr, False).dtype) + INF
     largest, smallest, finite = tl.zeros_like(least), least, tl.full(tasks.shape, True, tl.int1)
     lane = tl.arange(0, agents.shape[0])
@@ -41,6 +43,8 @@ def survey(costs: Costs, agents: tl.tensor, tasks: tl.tensor) -> tl.tuple:
         cost = _signed(costs, costs.ptr + (agent * costs.agent_stride + costs.lanes), tasks)
         is_finite = tl.abs(cost) < INF
         least, finite = tl.minimum(least, cost), finite & (is_finite | ~tasks)
+        if costs.objective.limit is not None:
+            is_finite &= cost < costs.objective.limit
         largest = tl.where(is_finite, tl.maximum(largest, tl.abs(cost)), largest)
         smallest = tl.where(is_finite & (cost != 0), tl.minimum(smallest, tl.abs(cost)), smallest)
         agent = tl.min(tl.where(agents & (lane > agent), lane, NOBODY))

@@ -5,18 +5,19 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tkernels.ops.matching import checks, hungarian_reference
+from tkernels.ops.matching import checks
 from tkernels.ops.matching.kernels import tiled_paths
 from tkernels.ops.matching.kernels.augmenting_paths import (
     INF,
     NOBODY,
     Costs,
     Objective,
+    floor_for,
     holder_of,
     signed,
     solve,
     task_of,
-    with_floor,
+    tightened,
 )
 from tkernels.ops.matching.kernels.first_matching import claim_nearest, survey
 from tkernels.ops.matching.kernels.problems import (
@@ -33,7 +34,6 @@ from tkernels.runtime.layout import Strided
 
 MAX_SIDE = tl.constexpr(checks.MAX_SIDE)
 TOO_TALL = tl.constexpr(f"linear_assignment: a problem must have at most {checks.MAX_SIDE} rows")
-OUTWEIGHS = tl.constexpr(hungarian_reference.OUTWEIGHS)
 
 
 class Results(NamedTuple):
@@ -50,12 +50,12 @@ class Problem(NamedTuple):
 
 
 @triton.jit
-def _costs(cost: Strided, objective: Objective, problem: Problem, lanes: tl.tensor) -> Costs:
+def _oriented(cost: Strided, problem: Problem) -> tl.tuple:
+    """The problem's first cost, the stride between agents and that between tasks."""
     row_stride, col_stride = cost.rows[0].stride, cost.cols[0].stride
     agent_stride = tl.where(problem.tall, col_stride, row_stride)
     task_stride = tl.where(problem.tall, row_stride, col_stride)
-    ptr = address(cost, problem.number, problem.first, 0)
-    return Costs(ptr, agent_stride, task_stride, lanes * task_stride, objective, None)
+    return address(cost, problem.number, problem.first, 0), agent_stride, task_stride
 
 
 @triton.jit
@@ -108,9 +108,10 @@ def _match(
     if not is_priced:
         holders, placed, may_be_infinite = claim_nearest(costs, agents, tasks, GROUP)
         if may_be_infinite:
-            largest = survey(costs, agents, tasks)[1]
-            floor = tl.where(largest == 0, 1.0, largest) * OUTWEIGHS
-    return solve(with_floor(costs, floor), agents, placed, price, holders)
+            floor = floor_for(costs.objective, survey(costs, agents, tasks)[1])
+    ptr, agent_stride, task_stride = costs.ptr, costs.agent_stride, costs.task_stride
+    costs = Costs(ptr, agent_stride, task_stride, costs.lanes, costs.objective, floor)
+    return solve(costs, agents, placed, price, holders)
 
 
 @triton.jit
@@ -131,7 +132,14 @@ def hungarian_kernel(
     excess = tl.sum(rows.to(tl.int32) - cols.to(tl.int32))
     problem = Problem(number, first, n_rows, excess > 0)
     agents, tasks = tl.where(problem.tall, cols, rows), tl.where(problem.tall, rows, cols)
-    costs = _costs(cost, objective, problem, tl.where(tasks, lane, 0))
+    ptr, agent_stride, task_stride = _oriented(cost, problem)
+    lanes = tl.where(tasks, lane, 0) * task_stride
+    costs = Costs(ptr, agent_stride, task_stride, lanes, objective, None)
+    if objective.limit is not None:
+        limit = tightened(objective, survey(costs, agents, tasks)[1])
+        costs = Costs(
+            ptr, agent_stride, task_stride, lanes, Objective(objective.scale, limit), None
+        )
     moves = _match(costs, agents, tasks, excess == 0, GROUP)
 
     out, task = _results_of(out, problems, problem), task_of(moves)  # `lane`, in their layout
@@ -162,9 +170,12 @@ def _solve_in_tiles(
 
     n_agents = tl.where(problem.tall, problems.n_cols, n_rows).to(tl.int32)
     n_tasks = tl.where(problem.tall, n_rows, problems.n_cols).to(tl.int32)
-    costs = _costs(cost, objective, problem, 0)
-    largest = tiled_paths.largest_finite(with_floor(costs, -INF), state, n_agents, n_tasks, TILE)
-    costs = with_floor(costs, tl.where(largest == 0, 1.0, largest) * OUTWEIGHS)
+    ptr, agent_stride, task_stride = _oriented(cost, problem)
+    unraised = Costs(ptr, agent_stride, task_stride, None, objective, -INF)
+    largest = tiled_paths.largest_finite(unraised, state, n_agents, n_tasks, TILE)
+    if objective.limit is not None:
+        objective = Objective(objective.scale, tightened(objective, largest))
+    costs = Costs(ptr, agent_stride, task_stride, None, objective, floor_for(objective, largest))
     tiled_paths.solve(costs, state, n_agents, n_tasks, TILE)
     for start in range(0, n_tasks, TILE):
         holder = tl.load(state.holder_ptr + start + lane)

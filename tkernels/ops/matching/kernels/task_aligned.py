@@ -39,10 +39,10 @@ class Scene(NamedTuple):
 
 
 class Rule(NamedTuple):
-    measure: Any  # CIoU
     alpha: Any
     beta: Any
     min_side: Any
+    measure: Any  # CIoU
 
 
 class Peaks(NamedTuple):

@@ -26,8 +26,8 @@ from tkernels.ops.matching.kernels.augmenting_paths import (
 CLOSED = tl.constexpr(2**30)
 """Set in a task's source once its label is final. It lies above the fields of a move."""
 
-EARLY, LATE, ABSENT = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
-"""An agent's turn in a round. Those that the last round left out are late."""
+FIRST, LAST, ABSENT = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+"""An agent's turn in a round. Those that the round before left out come last."""
 
 
 class State(NamedTuple):
@@ -53,7 +53,7 @@ def enrol(state: State, index: tl.tensor, agents: tl.tensor, tasks: tl.tensor) -
     """The first state of one tile."""
     tl.store(state.price_ptr + index, tl.where(tasks, 0.0, -INF))
     tl.store(state.holder_ptr + index, NOBODY)
-    tl.store(state.turn_ptr + index, tl.where(agents, EARLY, ABSENT))
+    tl.store(state.turn_ptr + index, tl.where(agents, FIRST, ABSENT))
 
 
 @triton.jit
@@ -81,15 +81,17 @@ def _lesser(
 def largest_finite(
     costs: Costs, state: State, n_agents: tl.tensor, n_tasks: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
-    """The magnitude, among real pairs."""
+    """The magnitude, among real pairs below any limit."""
     largest = tl.zeros([TILE], tl.float64)
     for start in range(0, n_tasks, TILE):
         task = start + tl.arange(0, TILE)
         real = tl.load(state.price_ptr + task) == 0
         for agent in range(n_agents):
-            size = tl.abs(_row(costs, agent, task, n_tasks))
-            counts = real & (tl.load(state.turn_ptr + agent) != ABSENT) & (size < INF)
-            largest = tl.where(counts & (size > largest), size, largest)
+            cost = _row(costs, agent, task, n_tasks)
+            counts = real & (tl.load(state.turn_ptr + agent) != ABSENT) & (tl.abs(cost) < INF)
+            if costs.objective.limit is not None:
+                counts &= cost < costs.objective.limit * tl.abs(costs.objective.scale)
+            largest = tl.where(counts, tl.maximum(largest, tl.abs(cost)), largest)
     return tl.max(largest)
 
 
@@ -194,13 +196,13 @@ def _largest_paid(costs: Costs, state: State, n_tasks: tl.tensor, TILE: tl.const
 def _start_again(state: State, n_agents: tl.tensor, n_tasks: tl.tensor, TILE: tl.constexpr) -> None:
     for start in range(0, n_agents, TILE):
         turn_ptr = state.turn_ptr + start + tl.arange(0, TILE)
-        tl.store(turn_ptr, LATE, tl.load(turn_ptr) == EARLY)
+        tl.store(turn_ptr, LAST, tl.load(turn_ptr) == FIRST)
     tl.debug_barrier()
     for start in range(0, n_tasks, TILE):
         task = start + tl.arange(0, TILE)
         holder, price = tl.load(state.holder_ptr + task), tl.load(state.price_ptr + task)
         tl.debug_barrier()
-        tl.store(state.turn_ptr + holder, EARLY, holder != NOBODY)
+        tl.store(state.turn_ptr + holder, FIRST, holder != NOBODY)
         tl.store(state.holder_ptr + task, NOBODY)
         tl.store(state.price_ptr + task, 0.0, price > -INF)
     tl.debug_barrier()
@@ -214,7 +216,7 @@ def solve(
     shed_before, again = tl.full([], INF, tl.float64), True
     while again:
         shed = tl.zeros([], tl.float64)
-        for turn in range(EARLY, ABSENT):
+        for turn in range(FIRST, ABSENT):
             for agent in range(n_agents):
                 if tl.load(state.turn_ptr + agent) == turn:
                     shed = tl.maximum(shed, _admit(costs, state, agent, n_tasks, TILE))
