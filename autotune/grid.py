@@ -71,6 +71,7 @@ GRIDS = {
     ),
     "scatter_tile": Grid(recipes.scatter_tile, _EDGES, (16, 1), ("float32", "bfloat16")),
     "scatter_owner": Grid(recipes.scatter_owner, _EDGES, (2, 1), ("float32", "bfloat16")),
+    "gather_owner": Grid(recipes.gather_owner, _EDGES, (2, 1), ("float32", "bfloat16")),
     "elementwise_flat": Grid(recipes.flat, {"elements": _ELEMENTS}, (1_024,), _FLOATS),
     "elementwise_gathered": Grid(recipes.gathered, {"elements": _ELEMENTS}, (600,), _FLOATS),
     "elementwise_rows": Grid(recipes.by_rows, _MATRICES, (2, 32), _FLOATS),

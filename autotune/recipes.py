@@ -67,6 +67,14 @@ def scatter_owner(make: Inputs, rows: int, cols: int) -> object:
     return tkernels.segment_csr(make.values(rows, cols), make.offsets(rows, _slots(rows)))
 
 
+def gather_owner(make: Inputs, rows: int, cols: int) -> object:
+    """Forward over a sorted graph. The sort takes no configuration, so it is not timed."""
+    nodes = _slots(rows)
+    source, target = (make.indices(rows, nodes) for _ in range(2))
+    x, weight = make.values(nodes, cols), make.values(rows)
+    return tkernels.gather_scatter(x, source, tkernels.sort_index(target, nodes), weight=weight)
+
+
 def flat(make: Inputs, elements: int) -> object:
     return tkernels.add(make.values(elements), make.values(elements))
 

@@ -33,6 +33,7 @@ from tkernels.ops.elementwise.api import (
     squared_difference,
     sub,
 )
+from tkernels.ops.graphs.api import gather_scatter
 from tkernels.ops.losses.api import focal_loss
 from tkernels.ops.matching.api import (
     Assignment,
@@ -54,7 +55,9 @@ from tkernels.ops.scatter.api import (
     scatter_nd_,
     scatter_softmax,
     segment_csr,
+    sort_index,
 )
+from tkernels.ops.scatter.sorted_index import SortedIndex
 from tkernels.tuning import explain, tune
 
 __version__ = "0.1.0"
@@ -64,6 +67,7 @@ __all__ = [
     "Extremes",
     "Kept",
     "Matching",
+    "SortedIndex",
     "add",
     "argmax_match",
     "assign_boxes",
@@ -83,6 +87,7 @@ __all__ = [
     "floor_divide",
     "fmod",
     "focal_loss",
+    "gather_scatter",
     "ge",
     "gt",
     "le",
@@ -108,6 +113,7 @@ __all__ = [
     "scatter_nd_",
     "scatter_softmax",
     "segment_csr",
+    "sort_index",
     "squared_difference",
     "sub",
     "tune",

@@ -69,6 +69,7 @@ def awkward_calls(n, dtype):
     if dtype != torch.bool:
         tkernels.scatter(x, index, dim_size=5)
         tkernels.scatter(x[:, 0], index, dim_size=5, reduce="mul")
+        tkernels.gather_scatter(x, index, tkernels.sort_index(index, 5))
     if dtype.is_floating_point:
         many, truths = meta(3, n, 4, dtype=dtype).requires_grad_(), meta(3, 7, 4, dtype=dtype)
         tkernels.box_iou(truths, many, out_dtype=dtype)

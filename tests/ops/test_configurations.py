@@ -9,6 +9,7 @@ import torch
 
 import tkernels
 from tests.ops.boxes.test_gradients import differentiate
+from tests.ops.graphs.definition import graph
 from tests.ops.matching.test_assign_boxes import coarse
 from tests.ops.matching.test_bipartite import tie_heavy
 from tests.ops.matching.test_task_aligned import scene
@@ -110,6 +111,17 @@ def scatter_owner(config, number):
     lengths = torch.randint(5, (beyond(config["ROWS"]),)).index_fill(0, torch.tensor(1), 700)
     indptr = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
     return tkernels.segment_csr, values(int(indptr[-1]), config["COLS"] + 4), indptr
+
+
+def gather_owner(config, number):
+    """Exact sums, with one node that has enough edges to be split into chunks."""
+    n = beyond(config["ROWS"])
+    x, source, target, weight = graph(config["COLS"] + 4, edges=700, targets=n)
+
+    def run(x, source, target, weight):
+        return tkernels.gather_scatter(x, source, tkernels.sort_index(target, n), weight=weight)
+
+    return run, x, source, target.where(torch.rand(700) < 0.1, 1), weight
 
 
 def elementwise_flat(config, number):

@@ -13,6 +13,11 @@ class Gradient(NamedTuple):
     backward: Callable[..., tuple[Any, ...]]
 
 
+def first_gradients(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+    """What a backward returns: these, and None for each further input."""
+    return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
+
+
 def refused(message: str) -> Gradient:
     """For a backward operator: without a gradient of its own, second derivatives would be 0."""
 

@@ -3,14 +3,15 @@
 import ast
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tkernels.runtime import autograd, guard, mode
+from tkernels.runtime import autograd, batching, guard, mode
 from tkernels.runtime.call import Gpu, launchers
 from tkernels.runtime.checks import Arguments, Result
 from tkernels.runtime.guard import AUTOGRAD, DISPATCHER, route
@@ -26,7 +27,8 @@ class Operator:
     """Callable with the arguments of `schema`, all positional.
 
     The schema lists tensors first. One that is written in place is the very first. Arguments added
-    after a release come last and have defaults, so that exported programs still load.
+    after a release come last and have defaults, so that exported programs still load. Tensors
+    among those must be of a kind with the first ones, which alone decide how a call is dispatched.
 
     Args:
         check: Refuses bad arguments and describes the results. It reads no values.
@@ -37,6 +39,7 @@ class Operator:
             the host. It may return other arguments, with which the call starts again.
         short_path: Takes the operator and the arguments, and makes the call or returns None.
         gradient: Without one, no gradient flows.
+        batch: Makes one call of a batch under `vmap`. Without it there is a call for each entry.
     """
 
     def __init__(
@@ -49,20 +52,21 @@ class Operator:
         prepare: Callable[[str, Arguments], Arguments | None] | None = None,
         short_path: Callable[..., Any] | None = None,
         gradient: autograd.Gradient | None = None,
+        batch: batching.Rule | None = None,
     ) -> None:
         self.name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.op = getattr(torch.ops.tkernels, self.name).default
         self._check, self._reference, self._prepare = check, reference, prepare
-        self._import_launch, self._short_path = launch, short_path
+        self._import_launch, self._short_path, self._batch = launch, short_path, batch
         arguments = schema.partition(") ->")[0].split(",")
-        self._n_arguments, self._n_tensors = len(arguments), sum("Tensor" in x for x in arguments)
+        self._n_arguments = len(arguments)
+        self._n_tensors = len([*itertools.takewhile(lambda x: "Tensor" in x, arguments)])
         self._defaults = [ast.literal_eval(x.partition("=")[2]) for x in arguments if "=" in x]
         self._is_in_place = "(a!)" in schema
 
         _LIBRARY.impl(self.name, self._with_defaults(self._run), "CompositeExplicitAutograd")
         torch.library.register_fake(self.op, self._with_defaults(self._fake), lib=_LIBRARY)
-        if self._is_in_place:  # torch loops over the batch itself for the others
-            torch.library.register_vmap(self.op, self._each_in_batch, lib=_LIBRARY)
+        torch.library.register_vmap(self.op, self._under_vmap, lib=_LIBRARY)
         self._differentiable = gradient is not None
         if gradient is not None:
             torch.library.register_autograd(
@@ -155,14 +159,11 @@ class Operator:
             return tuple(map(_as_promised, output, results))
         return None if output is None else _as_promised(output, results[0])
 
-    def _each_in_batch(
-        self, info: Any, dims: Sequence[int | None], *args: Any
-    ) -> tuple[None, None]:
-        if dims[0] is None:
+    def _under_vmap(self, info: Any, axes: batching.Axes, *args: Any) -> tuple[Any, Any]:
+        if self._is_in_place and axes[0] is None:
             raise ValueError(f"{self.name}: under vmap, map over the tensor that is written too")
-        for i in range(info.batch_size):
-            self.op(*(x if d is None else x.select(d, i) for x, d in zip(args, dims, strict=True)))
-        return None, None
+        call = self.op, info.batch_size, axes, *args
+        return (self._batch and self._batch(*call)) or batching.one_by_one(*call)
 
     def _fake(self, *args: Any) -> Any:
         # torch sends meta tensors here too, and `record()` wants those launched.

@@ -224,3 +224,28 @@ def test_a_few_rows_into_a_huge_target_take_little_scratch(dtype, reduce):
     with record(compile=False) as launches:
         scatter(src, meta(8, dtype=torch.long), reduce=reduce, into=into)
     assert sum(x.numel * x.dtype.itemsize for x in launches.plans[0].buffers) < 4 * src.nbytes
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("fn", [scatter, scatter_softmax])
+def test_second_derivatives_sort_only_if_asked(fn, deterministic):
+    src = meta(ROWS, 8).requires_grad_()
+    with record(compile=False):
+        out = fn(src, meta(ROWS, dtype=torch.long), 0, SLOTS, deterministic=deterministic)
+        (force,) = torch.autograd.grad(out.square().sum(), src, create_graph=True)
+    with record(compile=False) as launches:
+        force.square().sum().backward()
+    names = {launch.name for launch in launches}
+    assert names & {"slot_kernel", "accumulate_kernel"} == {
+        "slot_kernel" if deterministic else "accumulate_kernel"
+    }
+
+
+def test_backward_of_a_half_precision_mean_makes_no_float32_copy():
+    src = meta(ROWS, 64, dtype=torch.float16).requires_grad_()
+    with record(compile=False):
+        out = scatter(src, meta(ROWS, dtype=torch.long), 0, SLOTS, "mean")
+        grad = torch.empty_like(out)
+        with Allocations() as allocations:
+            torch.autograd.grad(out, src, grad)
+    assert sum(allocations.sizes) == src.nbytes + 4 * SLOTS

@@ -86,3 +86,25 @@ def test_bad_input(host, form):
         ours(form)(torch.arange(3), torch.arange(3))
     with pytest.raises(IndexError, match="range"):
         ours(form)(torch.zeros(3), torch.arange(3), 0, 2)
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize(
+    ("name", "if_skipped"), [("softmax", 0), ("log_softmax", -INF), ("logsumexp", None)]
+)
+def test_a_skipped_entry_takes_no_part(backend, name, if_skipped, create_graph):
+    fn, index = getattr(tkernels, f"scatter_{name}"), torch.tensor([0, -1, 2, 0, 3, 2])
+    src, kept = torch.randn(6, 4), torch.tensor([0, 2, 3, 5])
+    src[1], src[4] = NAN, INF
+
+    def run(src, index):
+        src = src.detach().requires_grad_()
+        out = fn(src, index, 0, 3, out_of_range="skip")
+        grad = torch.linspace(-1, 2, 4).to(src.device).expand_as(out) * out.detach().exp()
+        return out, *torch.autograd.grad(out, src, grad + 1, create_graph=create_graph)
+
+    (out, grad), expected = backend(run, src, index), backend(run, src[kept], index[kept])
+    torch.testing.assert_close((out if if_skipped is None else out[kept], grad[kept]), expected)
+    assert not grad[[1, 4]].any()
+    assert if_skipped is None or (out[[1, 4]] == if_skipped).all()

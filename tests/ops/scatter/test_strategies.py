@@ -62,7 +62,7 @@ def test_determinism_follows_torch(kernels, seed):
 )
 @pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min"])
 def test_a_few_rows_into_many_slots(kernels, monkeypatch, dtype, reduce):
-    monkeypatch.setattr("tkernels.ops.scatter.launch.SPARSE_ELEMENTS", 0)
+    monkeypatch.setattr("tkernels.ops.scatter.strategies.SPARSE_ELEMENTS", 0)
     src, into = (torch.randint(20, (n, 4)).to(dtype) for n in (9, 700))
     index = torch.tensor([5, 699, 5, -1, 0, 5, 700, 699, 33])
 
@@ -78,7 +78,7 @@ def test_a_few_rows_into_many_slots(kernels, monkeypatch, dtype, reduce):
 
 @pytest.mark.parametrize("width", [(), (3,), (16,)])
 def test_a_few_updates_of_many_slots(kernels, monkeypatch, width):
-    monkeypatch.setattr("tkernels.ops.scatter.launch.SPARSE_ELEMENTS", 0)
+    monkeypatch.setattr("tkernels.ops.scatter.strategies.SPARSE_ELEMENTS", 0)
     data, updates = torch.rand(30, 30, *width), torch.rand(7, *width)
     indices = torch.tensor([[0, 5], [29, 29], [0, 5], [-1, 0], [0, 0], [3, 30], [0, 5]])
     expected = data.clone()

@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from tkernels.ops.elementwise import autograd, checks, definitions, dense, on_cpu, reference
+from tkernels.ops.elementwise import (
+    autograd,
+    batching,
+    checks,
+    definitions,
+    dense,
+    on_cpu,
+    reference,
+)
 from tkernels.runtime import checks as shared_checks
 from tkernels.runtime import guard
 from tkernels.runtime.guard import DIRECT, route
@@ -29,6 +37,7 @@ _PARTS: dict[str, Any] = {
     "reference": reference.binary,
     "launch": lambda: _launches().binary,
     "short_path": dense.run,
+    "batch": batching.binary,
 }
 ARITHMETIC = Operator(
     f"arithmetic({_OPERANDS}, ScalarType? out_dtype) -> Tensor",
@@ -51,6 +60,7 @@ QUANTIZED = Operator(
     check=checks.quantized,
     reference=reference.quantized,
     launch=lambda: _launches().quantized,
+    batch=batching.quantized,
 )
 
 

@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tkernels.ops.scatter import autograd, checks, on_cpu, reference
-from tkernels.ops.scatter.autograd import launches
-from tkernels.runtime import guard
+from tkernels.ops.scatter import autograd, batching, checks, on_cpu, reference
+from tkernels.ops.scatter.autograd import SORTING, launches
+from tkernels.ops.scatter.sorted_index import SortedIndex
+from tkernels.runtime import checks as shared_checks
+from tkernels.runtime import dtypes, guard
 from tkernels.runtime.operator import Operator, exportable
 
 _ARGUMENTS = (
@@ -20,6 +22,7 @@ _SCATTER_ND = Operator(
     reference=reference.scatter_nd,
     launch=lambda: launches().scatter_nd,
     gradient=autograd.SCATTER_ND,
+    batch=batching.by_coordinates,
 )
 _SCATTER_ND_INTO = Operator(
     f"scatter_nd_into(Tensor(a!) data, {_ARGUMENTS}) -> ()",
@@ -27,16 +30,18 @@ _SCATTER_ND_INTO = Operator(
     prepare=checks.separate_from_target,
     reference=reference.scatter_nd_,
     launch=lambda: launches().scatter_nd_,
+    batch=batching.by_coordinates,
 )
 
 _ALONG = "Tensor src, Tensor index, int dim"
-_OPTIONS = "str reduce, str out_of_range, bool deterministic"
+_OPTIONS = f"str reduce, str out_of_range, bool deterministic, {SORTING}"
 _SCATTER = Operator(
     f"scatter({_ALONG}, SymInt dim_size, {_OPTIONS}) -> Tensor",
     check=checks.scatter,
     reference=reference.scatter,
     launch=lambda: launches().scatter,
     gradient=autograd.SCATTER,
+    batch=batching.along(index=1, dim=2),
 )
 _SCATTER_INTO = Operator(
     f"scatter_into(Tensor(a!) into, {_ALONG}, {_OPTIONS}) -> ()",
@@ -44,20 +49,25 @@ _SCATTER_INTO = Operator(
     prepare=checks.separate_from_target,
     reference=reference.scatter_into,
     launch=lambda: launches().scatter_into,
+    batch=batching.along(index=2, dim=3),
 )
 _SCATTER_ARG = Operator(
-    f"scatter_arg({_ALONG}, SymInt dim_size, str reduce, str out_of_range) -> (Tensor, Tensor)",
+    f"scatter_arg({_ALONG}, SymInt dim_size, str reduce, str out_of_range, {SORTING})"
+    " -> (Tensor, Tensor)",
     check=checks.scatter_arg,
     reference=reference.scatter_arg,
     launch=lambda: launches().scatter_arg,
     gradient=autograd.SCATTER_ARG,
+    batch=batching.along(index=1, dim=2),
 )
 _SCATTER_EXP = Operator(
-    f"scatter_exp({_ALONG}, SymInt dim_size, str form, bool deterministic) -> Tensor",
+    f"scatter_exp({_ALONG}, SymInt dim_size, str form, bool deterministic,"
+    f' str out_of_range="error", {SORTING}) -> Tensor',
     check=checks.scatter_exp,
     reference=reference.scatter_exp,
     launch=lambda: launches().scatter_exp,
     gradient=autograd.SCATTER_EXP,
+    batch=batching.along(index=1, dim=2),
 )
 _SEGMENT_CSR = Operator(
     "segment_csr(Tensor src, Tensor indptr, str reduce) -> Tensor",
@@ -65,6 +75,13 @@ _SEGMENT_CSR = Operator(
     reference=reference.segment_csr,
     launch=lambda: launches().segment_csr,
     gradient=autograd.SEGMENT_CSR,
+    batch=batching.by_segments,
+)
+_SORT_INDEX = Operator(
+    "sort_index(Tensor index, SymInt dim_size, str out_of_range) -> (Tensor, Tensor, Tensor)",
+    check=checks.sort_index,
+    reference=reference.sort_index,
+    launch=lambda: launches().sort_index,
 )
 
 
@@ -149,7 +166,7 @@ def scatter_nd_(
 
 def scatter(
     src: Tensor,
-    index: Tensor,
+    index: Tensor | SortedIndex,
     dim: int = 0,
     dim_size: int | None = None,
     reduce: str = "sum",
@@ -165,9 +182,10 @@ def scatter(
     bfloat16 accumulate in float32 and are rounded once.
 
     Args:
-        index: A vector that lies along `dim`, or any other shape that broadcasts to `src`.
-        dim_size: The number of slots. None takes it from `into`, or else from the largest index,
-            which waits for the GPU.
+        index: A vector that lies along `dim`, or any other shape that broadcasts to `src`; or a
+            vector that has been through `sort_index`.
+        dim_size: The number of slots. None takes it from a sorted index or `into`, or else from
+            the largest index, which waits for the GPU.
         reduce: "sum" (or "add"), "mean", "mul" ("prod"), "max" ("amax") or "min" ("amin").
         into: Reduce into this tensor and return it. Its values take part, except that a mean
             overwrites the slots that receive anything. Neither it nor `src` may need a gradient.
@@ -183,8 +201,9 @@ def scatter(
     out = on_cpu.scatter(src, index, dim, dim_size, out_of_range) if is_plain_sum else None
     if out is not None:
         return out
+    index, dim_size, out_of_range, sorting = checks.unpack("scatter", index, dim_size, out_of_range)
     src, index, dim = checks.along("scatter", src, index, dim, into)
-    options = (reduce, out_of_range, checks.is_deterministic(deterministic))
+    options = reduce, out_of_range, checks.is_deterministic(deterministic), *sorting
     if into is None:
         return _SCATTER(src, index, dim, checks.size("scatter", index, dim_size), *options)
     checks.into(into, src, dim, dim_size)
@@ -193,17 +212,19 @@ def scatter(
 
 
 def _extremes(
-    reduce: str, src: Tensor, index: Tensor, dim: int, dim_size: int | None, out_of_range: str
-) -> Extremes:
+    reduce: str, src: Tensor, index: Tensor | SortedIndex, dim: int, dim_size: int | None,
+    out_of_range: str,
+) -> Extremes:  # fmt: skip
     fn = f"scatter_{reduce}"
+    index, dim_size, out_of_range, sorting = checks.unpack(fn, index, dim_size, out_of_range)
     src, index, dim = checks.along(fn, src, index, dim)
     dim_size = checks.size(fn, index, dim_size)
-    return Extremes(*_SCATTER_ARG(src, index, dim, dim_size, reduce, out_of_range))
+    return Extremes(*_SCATTER_ARG(src, index, dim, dim_size, reduce, out_of_range, *sorting))
 
 
 def scatter_max(
     src: Tensor,
-    index: Tensor,
+    index: Tensor | SortedIndex,
     dim: int = 0,
     dim_size: int | None = None,
     *,
@@ -222,7 +243,7 @@ def scatter_max(
 
 def scatter_min(
     src: Tensor,
-    index: Tensor,
+    index: Tensor | SortedIndex,
     dim: int = 0,
     dim_size: int | None = None,
     *,
@@ -237,56 +258,62 @@ def scatter_min(
 
 
 def _exponential(
-    function: str, src: Tensor, index: Tensor, dim: int, dim_size: int | None,
-    deterministic: bool | None,
+    function: str, src: Tensor, index: Tensor | SortedIndex, dim: int, dim_size: int | None,
+    out_of_range: str, deterministic: bool | None,
 ) -> Tensor:  # fmt: skip
     fn = f"scatter_{function}"
+    index, dim_size, out_of_range, sorting = checks.unpack(fn, index, dim_size, out_of_range)
     rows, index, dim = checks.along(fn, src, index, dim)
-    dim_size = checks.size(fn, index, dim_size)
-    out = _SCATTER_EXP(rows, index, dim, dim_size, function, checks.is_deterministic(deterministic))
+    options = function, checks.is_deterministic(deterministic), out_of_range, *sorting
+    out = _SCATTER_EXP(rows, index, dim, checks.size(fn, index, dim_size), *options)
     return out[0] if src.dim() == 0 and function != "logsumexp" else out
 
 
 def scatter_softmax(
     src: Tensor,
-    index: Tensor,
+    index: Tensor | SortedIndex,
     dim: int = 0,
     dim_size: int | None = None,
     *,
+    out_of_range: str = "error",
     deterministic: bool | None = None,
 ) -> Tensor:
     """`torch.softmax` over the entries that share a slot. The arguments are `scatter`'s.
 
-    The result has the shape of `src`. An index out of range is an error.
+    The result has the shape of `src`. A skipped entry gets 0, and no gradient.
 
     >>> tkernels.scatter_softmax(torch.tensor([3.0, 7.0, 3.0]), torch.tensor([0, 1, 0]))
     tensor([0.5000, 1.0000, 0.5000])
     """
-    return _exponential("softmax", src, index, dim, dim_size, deterministic)
+    return _exponential("softmax", src, index, dim, dim_size, out_of_range, deterministic)
 
 
 def scatter_log_softmax(
     src: Tensor,
-    index: Tensor,
+    index: Tensor | SortedIndex,
     dim: int = 0,
     dim_size: int | None = None,
     *,
+    out_of_range: str = "error",
     deterministic: bool | None = None,
 ) -> Tensor:
     """The logarithm of `scatter_softmax`, which stays finite where that underflows.
 
+    A skipped entry gets -inf, and no gradient.
+
     >>> tkernels.scatter_log_softmax(torch.tensor([0.0, -200.0]), torch.tensor([0, 0]))
     tensor([   0., -200.])
     """
-    return _exponential("log_softmax", src, index, dim, dim_size, deterministic)
+    return _exponential("log_softmax", src, index, dim, dim_size, out_of_range, deterministic)
 
 
 def scatter_logsumexp(
     src: Tensor,
-    index: Tensor,
+    index: Tensor | SortedIndex,
     dim: int = 0,
     dim_size: int | None = None,
     *,
+    out_of_range: str = "error",
     deterministic: bool | None = None,
 ) -> Tensor:
     """`torch.logsumexp` of each slot's entries, or 0 if it has none. The arguments are `scatter`'s.
@@ -294,7 +321,7 @@ def scatter_logsumexp(
     >>> tkernels.scatter_logsumexp(torch.tensor([0.0, 0.0, 5.0]), torch.tensor([0, 0, 2]))
     tensor([0.6931, 0.0000, 5.0000])
     """
-    return _exponential("logsumexp", src, index, dim, dim_size, deterministic)
+    return _exponential("logsumexp", src, index, dim, dim_size, out_of_range, deterministic)
 
 
 def segment_csr(src: Tensor, indptr: Tensor, reduce: str = "sum") -> Tensor:
@@ -307,3 +334,21 @@ def segment_csr(src: Tensor, indptr: Tensor, reduce: str = "sum") -> Tensor:
     tensor([6, 0, 4])
     """
     return _SEGMENT_CSR(src, indptr, checks.reduction("segment_csr", reduce, checks.REDUCTIONS))
+
+
+def sort_index(index: Tensor, dim_size: int, *, out_of_range: str = "error") -> SortedIndex:
+    """Sort a vector once, for use as an `index`, `source` or `target`. This does not wait.
+
+    A call that is given the result takes `dim_size` from it, sorts nothing, uses no atomics, and
+    gives the same bits on every run. `out_of_range`, as in `scatter_nd`, is applied here: entries
+    that it skips are skipped by every later call.
+
+    >>> index = tkernels.sort_index(torch.tensor([2, 0, 2]), 3)
+    >>> index.order, index.offsets
+    (tensor([1, 0, 2]), tensor([0, 1, 1, 3]))
+    >>> tkernels.scatter(torch.tensor([1.0, 2.0, 4.0]), index)
+    tensor([2., 0., 5.])
+    """
+    shared_checks.tensor("sort_index", "index", index, dtypes.INDICES)
+    dim_size = checks.size("sort_index", index, checks.integer("sort_index", "dim_size", dim_size))
+    return SortedIndex(*_SORT_INDEX(index, dim_size, out_of_range))

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tkernels.ops.scatter import axis, checks, offsets, reference
+from tkernels.ops.scatter import axis, batching, checks, offsets, reference
 from tkernels.ops.scatter.formulas import FORMULAS, tied
 from tkernels.runtime import dtypes
-from tkernels.runtime.autograd import Gradient
+from tkernels.runtime.autograd import Gradient, first_gradients
 from tkernels.runtime.host import beside
 from tkernels.runtime.operator import Operator
 
@@ -46,6 +46,8 @@ class _Index(NamedTuple):
     dim_size: int
     out_of_range: str
     deterministic: bool
+    order: Tensor | None = None  # these two are a SortedIndex's
+    offsets: Tensor | None = None
 
     def scatter(
         self, name: str, rows: Sequence[Tensor] = (), of_slots: Tensor | None = None
@@ -59,7 +61,7 @@ class _Index(NamedTuple):
             )
         elif torch.is_grad_enabled():
             name, rows, of_slots = "itself", [self._formula(name, rows, per_slot)], None
-        options = (name, self.out_of_range, self.deterministic)
+        options = name, *self[4:]
         return _SCATTER_TERM(self.slot, *_pair(rows), of_slots, self.dim, self.dim_size, *options)
 
     def gather(self, name: str, rows: Sequence[Tensor], *per_slot: Tensor) -> Tensor:
@@ -67,9 +69,12 @@ class _Index(NamedTuple):
         if torch.is_grad_enabled() and name != "itself":
             return self._formula(name, rows, per_slot).to((*rows, *per_slot)[0].dtype)
         operands = (*_pair(rows), *_pair(per_slot))
-        return _GATHER_TERM(self.slot, *operands, self.dim, self.length, name, self.out_of_range)
+        return _GATHER_TERM(self.slot, *operands, self.dim, self.length, name, *self[4:])
 
     def _formula(self, name: str, rows: Sequence[Tensor], per_slot: Sequence[Tensor]) -> Tensor:
+        if rows and self.out_of_range == "skip":  # every formula gives 0 for zeros
+            slot = axis.aligned(self.slot, rows[0].dim(), self.dim)
+            rows = [x.masked_fill((slot < 0) | (slot >= self.dim_size), 0) for x in rows]
         operands = [*rows, *(self.gather("itself", (), x.expand_as(per_slot[0])) for x in per_slot)]
         if FORMULAS[name].positioned:
             position = torch.arange(self.length, device=self.slot.device)
@@ -78,19 +83,21 @@ class _Index(NamedTuple):
 
     def counts(self, rank: int) -> Tensor:
         """The rows in each slot, in a shape that broadcasts to the slots'."""
+        if self.offsets is not None:
+            return axis.aligned(self.offsets.diff(), rank, self.dim)
         index = axis.aligned(self.slot, rank, self.dim)
         index = index.expand(axis.resized(index.shape, self.dim, self.length))
         return self._replace(slot=index).scatter("one")
 
 
 def _save(ctx: Any, route: _Index, *tensors: Tensor) -> None:
-    ctx.route = tuple(route[1:])
-    ctx.save_for_backward(route.slot, *tensors)
+    ctx.route = tuple(route[1:-2])
+    ctx.save_for_backward(route.slot, route.order, route.offsets, *tensors)
 
 
 def _load(ctx: Any) -> tuple[_Index, list[Tensor]]:
-    index, *tensors = ctx.saved_tensors
-    return _Index(index, *ctx.route), tensors
+    index, order, offsets, *tensors = ctx.saved_tensors
+    return _Index(index, *ctx.route, order, offsets), tensors  # type: ignore[call-arg]
 
 
 def _scatter_term_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -99,33 +106,36 @@ def _scatter_term_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> 
 
 
 def _scatter_term_backward(ctx: Any, grad: Tensor) -> _Gradients:
-    return None, _load(ctx)[0].gather("itself", (), grad), *[None] * 7
+    return first_gradients(ctx, None, _load(ctx)[0].gather("itself", (), grad))
 
 
 def _gather_term_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    index, _, _, of_slots, _, dim, length, _, out_of_range = inputs
-    _save(ctx, _Index(index, dim, length, of_slots.shape[dim], out_of_range, True))
+    index, _, _, of_slots, _, dim, length, _, *options = inputs
+    _save(ctx, _Index(index, dim, length, of_slots.shape[dim], *options))
 
 
 def _gather_term_backward(ctx: Any, grad: Tensor) -> _Gradients:
-    return None, None, None, _load(ctx)[0].scatter("itself", [grad]), *[None] * 5
+    return first_gradients(ctx, None, None, None, _load(ctx)[0].scatter("itself", [grad]))
 
 
+SORTING = "Tensor? order=None, Tensor? offsets=None"
 _SCATTER_TERM = Operator(
     "scatter_tally(Tensor index, Tensor? a, Tensor? b, Tensor? table, int dim, SymInt dim_size,"
-    " str term, str out_of_range, bool deterministic) -> Tensor",
+    f" str term, str out_of_range, bool deterministic, {SORTING}) -> Tensor",
     check=checks.scatter_term,
     reference=reference.scatter_term,
     launch=lambda: launches().scatter_term,
     gradient=Gradient(_scatter_term_context, _scatter_term_backward),
+    batch=batching.along(index=0, dim=4),
 )
 _GATHER_TERM = Operator(
     "scatter_spread(Tensor index, Tensor? a, Tensor? b, Tensor p, Tensor? q, int dim,"
-    " SymInt length, str term, str out_of_range) -> Tensor",
+    f" SymInt length, str term, str out_of_range, bool deterministic=True, {SORTING}) -> Tensor",
     check=checks.gather_term,
     reference=reference.gather_term,
     launch=lambda: launches().gather_term,
     gradient=Gradient(_gather_term_context, _gather_term_backward),
+    batch=batching.along(index=0, dim=5),
 )
 
 
@@ -164,9 +174,12 @@ def _reduced(
         return _product(fn, route, grad, *saved)[0]
     if reduce in ("max", "min"):
         return _extreme(route, grad, *saved)[0]
-    if reduce == "mean":
-        grad = (_wide(grad) / route.counts(grad.dim()).clamp(min=1)).to(grad.dtype)
-    return route.gather("itself", (), grad)
+    if reduce != "mean":
+        return route.gather("itself", (), grad)
+    counts = route.counts(grad.dim())
+    if grad.dtype in dtypes.HALVES:  # dividing here would take two float32 copies of the slots
+        return route.gather("mean_share", (), grad, counts)
+    return route.gather("itself", (), grad / counts.clamp(min=1))
 
 
 def _needed(reduce: str, src: Tensor, out: Tensor) -> tuple[Tensor, ...]:
@@ -181,7 +194,7 @@ def _scatter_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _scatter_backward(ctx: Any, grad: Tensor) -> _Gradients:
     route, saved = _load(ctx)
-    return _reduced("scatter", route, ctx.reduce, grad, saved), *[None] * 6
+    return first_gradients(ctx, _reduced("scatter", route, ctx.reduce, grad, saved))
 
 
 def _segment_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -197,21 +210,23 @@ def _segment_backward(ctx: Any, grad: Tensor) -> _Gradients:
 
 
 def _arg_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    src, index, dim, dim_size, reduce, out_of_range = inputs
+    src, index, dim, dim_size, reduce, out_of_range, *sorting = inputs
     ctx.fn = f"scatter_{reduce}"
     ctx.set_materialize_grads(False)  # or autograd would make zeros for `arg`
-    _save(ctx, _Index(index, dim, src.shape[dim], dim_size, out_of_range, True), output[1])
+    # A second derivative adds one value and zeros for each slot, so their order does not matter.
+    route = _Index(index, dim, src.shape[dim], dim_size, out_of_range, False, *sorting)
+    _save(ctx, route, output[1])
 
 
 def _arg_backward(ctx: Any, grad: Tensor | None, _: None) -> _Gradients:
     route, (arg,) = _load(ctx)
-    return None if grad is None else route.gather("all_to_arg", (), grad, arg), *[None] * 5
+    return first_gradients(ctx, None if grad is None else route.gather("all_to_arg", (), grad, arg))
 
 
 def _exp_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    src, index, dim, dim_size, ctx.function, deterministic = inputs
+    src, index, dim, dim_size, ctx.function, deterministic, out_of_range, *sorting = inputs
     ctx.fn = f"scatter_{ctx.function}"
-    route = _Index(index, dim, src.shape[dim], dim_size, "error", deterministic)
+    route = _Index(index, dim, src.shape[dim], dim_size, out_of_range, deterministic, *sorting)
     _save(ctx, route, output, *([src] if ctx.function == "logsumexp" else []))
 
 
@@ -226,7 +241,7 @@ def _exp_backward(ctx: Any, grad: Tensor) -> _Gradients:
             total = route.scatter("weight", src, out)
             grad = grad / total.masked_fill(total == 0, 1)
         grad = route.gather("logsumexp_gradient", src, out, grad)
-    return grad, *[None] * 5
+    return first_gradients(ctx, grad)
 
 
 def _nd_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -260,7 +275,7 @@ def _nd_backward(ctx: Any, grad: Tensor) -> _Gradients:
         grads = route.gather("negated" if reduce == "sub" else "itself", (), grad), grad
     grad_data = grad.new_zeros(()).expand(shape) if zero_init else grads[1].reshape(shape)
     grad_updates = grads[0].reshape((*indices.shape[:-1], *shape[k:]))
-    return grad_data, None, grad_updates, *[None] * 4
+    return first_gradients(ctx, grad_data, None, grad_updates)
 
 
 SCATTER = Gradient(_scatter_context, _scatter_backward)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tkernels.ops.scatter import axis
 from tkernels.ops.scatter.formulas import FORMULAS
+from tkernels.ops.scatter.sorted_index import SortedIndex
 from tkernels.runtime import checks, dtypes, guard
 from tkernels.runtime.checks import Arguments, Result
 from tkernels.runtime.host import send
@@ -21,6 +22,9 @@ MAX_RANK = 8
 _ALIASES = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
 ND_REDUCTIONS = ("update", "add", "sub", "mul", "max", "min", *_ALIASES)
 REDUCTIONS = ("sum", "mean", "mul", "max", "min", "add", "prod", "amax", "amin")
+
+Sorting = tuple[Tensor | None, Tensor | None]
+"""The order and offsets of a SortedIndex."""
 
 
 class DimensionError(ValueError, IndexError):
@@ -96,7 +100,7 @@ def separate_from_target(name: str, args: Arguments) -> Arguments | None:
     return place_updates(name, args)
 
 
-def _integer(fn: str, name: str, value: Any) -> int:
+def integer(fn: str, name: str, value: Any) -> int:
     if type(value) is int:
         return value
     if isinstance(value, bool) or not isinstance(value, int | torch.SymInt | numbers.Integral):
@@ -105,10 +109,40 @@ def _integer(fn: str, name: str, value: Any) -> int:
 
 
 def dimension(fn: str, src: Tensor, dim: int) -> int:
-    rank, dim = src.ndim or 1, _integer(fn, "dim", dim)
+    rank, dim = src.ndim or 1, integer(fn, "dim", dim)
     if not -rank <= dim < rank:
         raise DimensionError(f"{fn}: dim must be from {-rank} to {rank - 1}, got {dim}")
     return dim % rank
+
+
+def unpack(
+    fn: str, index: Tensor | SortedIndex, dim_size: int | None, out_of_range: str,
+    size_name: str = "dim_size",
+) -> tuple[Tensor, Any, str, Sorting]:  # fmt: skip
+    """The index as a tensor, with the size and the rule for bad entries that go with it."""
+    if not isinstance(index, SortedIndex):
+        return index, dim_size, out_of_range, (None, None)
+    checks.option(fn, "out_of_range", out_of_range, OUT_OF_RANGE)
+    if dim_size is not None and integer(fn, size_name, dim_size) != index.dim_size:
+        raise ValueError(
+            f"{fn}: {size_name} must be {index.dim_size}, as in the SortedIndex, got {dim_size}"
+        )
+    return index.index, index.dim_size, "skip", (index.order, index.offsets)
+
+
+def sorted_like(
+    fn: str, index: Tensor, length: int, dim_size: int,
+    order: Tensor | None, offsets: Tensor | None,
+) -> None:  # fmt: skip
+    """The parts of a SortedIndex, for `length` rows."""
+    wanted = {"index": length, "order": length, "offsets": dim_size + 1}
+    for (name, size), part in zip(wanted.items(), (index, order, offsets), strict=True):
+        checks.tensor(fn, name, part, dtypes.INDICES)
+        if part is not None and (part.ndim != 1 or part.shape[0] != size):
+            raise ValueError(
+                f"{fn}: a SortedIndex's {name} must have shape [{size}], got {list(part.shape)}"
+            )
+    checks.same_device(fn, [*wanted], index, order, offsets)
 
 
 def along(
@@ -130,7 +164,7 @@ def along(
 def size(fn: str, index: Tensor, dim_size: int | None) -> int:
     """The number of slots. Without `dim_size` this waits for the device."""
     if dim_size is not None:
-        dim_size = _integer(fn, "dim_size", dim_size)
+        dim_size = integer(fn, "dim_size", dim_size)
         if type(dim_size) is int and not -(2**63) <= dim_size < 2**63:
             raise ValueError(f"{fn}: dim_size must fit in int64, got {dim_size}")
         return dim_size
@@ -141,8 +175,19 @@ def size(fn: str, index: Tensor, dim_size: int | None) -> int:
     return checks.at_least(index.max().item() + 1, 0)
 
 
-def _scattered(fn: str, src: Tensor, index: Tensor, dim: int, dim_size: int) -> Result:
+def slot_count(fn: str, dim_size: int) -> None:
+    if isinstance(dim_size, int) and dim_size < 0:
+        raise ValueError(f"{fn}: dim_size must be at least 0, got {dim_size}")
+
+
+def _scattered(
+    fn: str, src: Tensor, index: Tensor, dim: int, dim_size: int, out_of_range: str,
+    order: Tensor | None, offsets: Tensor | None,
+) -> Result:  # fmt: skip
+    checks.option(fn, "out_of_range", out_of_range, OUT_OF_RANGE)
     shape = src.shape
+    if order is not None:
+        sorted_like(fn, index, shape[dim], dim_size, order, offsets)
     sizes = axis.aligned_sizes(index.shape, 1, len(shape), dim)
     is_vector = index.ndim == 1 and sizes[dim] == shape[dim]
     if not is_vector and (
@@ -152,25 +197,23 @@ def _scattered(fn: str, src: Tensor, index: Tensor, dim: int, dim_size: int) -> 
             f"{fn}: index must have shape [{src.shape[dim]}] or broadcast to {list(src.shape)}, "
             f"got {list(index.shape)}"
         )
-    if isinstance(dim_size, int) and dim_size < 0:
-        raise ValueError(f"{fn}: dim_size must be at least 0, got {dim_size}")
+    slot_count(fn, dim_size)
     checks.axis_limit(fn, "the size of src along dim", shape[dim])
     device = checks.same_device(fn, ("src", "index"), src, index)
     return Result(axis.resized(shape, dim, dim_size), src.dtype, device)
 
 
-def _averages_numbers(fn: str, src: Tensor, reduce: str) -> None:
+def averages_numbers(fn: str, name: str, src: Tensor, reduce: str) -> None:
     if reduce == "mean" and src.dtype == torch.bool:
-        raise TypeError(f"{fn}: src must be numbers for reduce='mean', got torch.bool")
+        raise TypeError(f"{fn}: {name} must be numbers for reduce='mean', got torch.bool")
 
 
 def scatter(
     src: Tensor, index: Tensor, dim: int, dim_size: int,
-    reduce: str, out_of_range: str, deterministic: bool,
+    reduce: str, out_of_range: str, deterministic: bool, *sorting: Tensor | None,
 ) -> list[Result]:  # fmt: skip
-    checks.option("scatter", "out_of_range", out_of_range, OUT_OF_RANGE)
-    _averages_numbers("scatter", src, reduce)
-    return [_scattered("scatter", src, index, dim, dim_size)]
+    averages_numbers("scatter", "src", src, reduce)
+    return [_scattered("scatter", src, index, dim, dim_size, out_of_range, *sorting)]
 
 
 def target(fn: str, name: str, value: Tensor, src: Tensor, dim: int) -> None:
@@ -201,29 +244,29 @@ def into(into: Tensor, src: Tensor, dim: int, dim_size: int | None) -> None:
 
 def scatter_into(
     into: Tensor, src: Tensor, index: Tensor, dim: int,
-    reduce: str, out_of_range: str, deterministic: bool,
+    reduce: str, out_of_range: str, deterministic: bool, *sorting: Tensor | None,
 ) -> list[Result]:  # fmt: skip
     target("scatter", "into", into, src, dim)
-    scatter(src, index, dim, into.shape[dim], reduce, out_of_range, deterministic)
+    scatter(src, index, dim, into.shape[dim], reduce, out_of_range, deterministic, *sorting)
     checks.writable("scatter", "into", into)
     return []
 
 
 def scatter_arg(
-    src: Tensor, index: Tensor, dim: int, dim_size: int, reduce: str, out_of_range: str
-) -> list[Result]:
-    fn = f"scatter_{reduce}"
-    checks.option(fn, "out_of_range", out_of_range, OUT_OF_RANGE)
-    values = _scattered(fn, src, index, dim, dim_size)
+    src: Tensor, index: Tensor, dim: int, dim_size: int, reduce: str, out_of_range: str,
+    *sorting: Tensor | None,
+) -> list[Result]:  # fmt: skip
+    values = _scattered(f"scatter_{reduce}", src, index, dim, dim_size, out_of_range, *sorting)
     return [values, Result(values.shape, torch.int64, values.device)]
 
 
 def scatter_exp(
-    src: Tensor, index: Tensor, dim: int, dim_size: int, function: str, deterministic: bool
-) -> list[Result]:
+    src: Tensor, index: Tensor, dim: int, dim_size: int, function: str, deterministic: bool,
+    out_of_range: str, *sorting: Tensor | None,
+) -> list[Result]:  # fmt: skip
     fn = f"scatter_{function}"
     checks.tensor(fn, "src", src, dtypes.FLOATS)
-    result = _scattered(fn, src, index, dim, dim_size)
+    result = _scattered(fn, src, index, dim, dim_size, out_of_range, *sorting)
     return [result if function == "logsumexp" else result._replace(shape=tuple(src.shape))]
 
 
@@ -231,7 +274,7 @@ def segment_csr(src: Tensor, indptr: Tensor, reduce: str) -> list[Result]:
     fn = "segment_csr"
     checks.tensor(fn, "src", src, DTYPES)
     checks.tensor(fn, "indptr", indptr, dtypes.INDICES)
-    _averages_numbers(fn, src, reduce)
+    averages_numbers(fn, "src", src, reduce)
     checks.min_rank(fn, "src", src, 1, "[rows, ...]")
     if indptr.dim() != 1 or indptr.shape[0] == 0:
         raise ValueError(f"{fn}: indptr must have shape [segments + 1], got {list(indptr.shape)}")
@@ -240,9 +283,19 @@ def segment_csr(src: Tensor, indptr: Tensor, reduce: str) -> list[Result]:
     return [Result(axis.resized(src.shape, 0, indptr.shape[0] - 1), src.dtype, device)]
 
 
+def sort_index(index: Tensor, dim_size: int, out_of_range: str) -> list[Result]:
+    fn = "sort_index"
+    checks.rank(fn, "index", index, 1, "[entries]")
+    checks.option(fn, "out_of_range", out_of_range, OUT_OF_RANGE)
+    slot_count(fn, dim_size)
+    checks.axis_limit(fn, "the number of entries", length := index.shape[0])
+    return [Result((n,), torch.int64, index.device) for n in (length, length, dim_size + 1)]
+
+
 def scatter_term(
     index: Tensor, a: Tensor | None, b: Tensor | None, p: Tensor | None,
     dim: int, dim_size: int, name: str, out_of_range: str, deterministic: bool,
+    *sorting: Tensor | None,
 ) -> list[Result]:  # fmt: skip
     like = index if a is None else a
     dtype = FORMULAS[name].scattered_as(like.dtype)
@@ -251,6 +304,6 @@ def scatter_term(
 
 def gather_term(
     index: Tensor, a: Tensor | None, b: Tensor | None, p: Tensor, q: Tensor | None,
-    dim: int, length: int, name: str, out_of_range: str,
+    dim: int, length: int, name: str, out_of_range: str, *for_backward: Any,
 ) -> list[Result]:  # fmt: skip
     return [Result(axis.resized(p.shape, dim, length), (p if a is None else a).dtype, p.device)]

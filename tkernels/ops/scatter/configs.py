@@ -45,6 +45,12 @@ def _segment(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
     return {"ROWS": min(32 * segment_vector(dtype) // width, 32), "COLS": width, "num_warps": 1}
 
 
+def _edge_segment(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
+    """Each tile of columns follows the edges' indices anew, so wide rows take the widest."""
+    width = 128 if 4 * cols > 3 * 128 * cdiv(cols, 128) else _width(cols)
+    return {"ROWS": min(32 * segment_vector(dtype) // width, 32), "COLS": width, "num_warps": 1}
+
+
 def _per_thread(config: Config) -> int:
     return config["ROWS"] * config["COLS"] // (32 * config["num_warps"])
 
@@ -60,4 +66,11 @@ SEGMENT = Space(
     {"ROWS": (1, 2, 4, 8, 16, 32, 128), "COLS": _WIDTHS, "num_warps": (1, 4)},
     _segment,
     lambda config: 1 <= _per_thread(config) <= 8,
+)
+EDGE_SEGMENT = Space(
+    "gather_owner",
+    {"ROWS": (1, 2, 4, 8, 16, 32), "COLS": _WIDTHS, "num_warps": (1, 2)},
+    _edge_segment,
+    lambda config: 1 <= _per_thread(config) <= 8,
+    departures=1,
 )

@@ -43,6 +43,7 @@ FORMULAS = {
     "itself": Formula(lambda x: x),
     "negated": Formula(torch.neg),
     "one": Formula(torch.ones_like, positioned=True, integer=True),
+    "mean_share": Formula(lambda grad, count: grad / count.clamp(min=1)),
     "place": Formula(lambda position: position, positioned=True, reduce="max", integer=True),
     "tied": Formula(tied, integer=True),
     "share_if_tied": Formula(lambda x, best, share: share.where(tied(x, best), 0)),

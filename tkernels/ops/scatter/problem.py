@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from tkernels.ops.scatter import axis, configs
+from tkernels.ops.scatter.kernels.edges import Edges
 from tkernels.ops.scatter.kernels.slots import Along, Slots, Tiling
 from tkernels.ops.scatter.kernels.terms import Operands
+from tkernels.ops.scatter.kernels.walk import Segments
 from tkernels.runtime import layout
+from tkernels.runtime.arguments import const
 from tkernels.runtime.call import Call
 from tkernels.runtime.checks import AXIS_LIMIT
 from tkernels.runtime.layout import NARROW_LIMIT, Layout, Strided, cdiv, divisor
@@ -29,6 +32,8 @@ class Term(NamedTuple):
     fn: Any
     per_row: Sequence[Matrix] = ()
     per_slot: Sequence[Matrix] = ()
+    per_source: Sequence[Matrix] = ()
+    sources: Slots | None = None  # if the rows are edges. Operands then broadcast from the left
 
 
 @layout.memoised
@@ -61,12 +66,24 @@ def _slots(
     return Slots(indices, bounds, along, wraps, asserts, n_rows, n_slots)
 
 
+def column(call: Call, x: Tensor) -> Strided:
+    rows, row_class = layout.single_axis(x.stride()[0], 1)
+    return call.view(x, ((), rows, (), row_class))
+
+
+def slots_of(call: Call, index: Tensor, n_slots: int, out_of_range: str) -> Slots:
+    """For one index in each row."""
+    return _slots(call, column(call, index), (n_slots,), (), out_of_range, index.shape[0], n_slots)
+
+
 class Problem:
     """One scatter, seen as a matrix of rows x columns that is reduced into slots x columns.
 
     `col_axes` are negative, so they index both `row_shape` and `slot_shape`. `slots` is None for
-    `segment_csr`, which has offsets and no index.
+    `segment_csr`, which has offsets and no index. `segments` is None unless the caller has them.
     """
+
+    segments: Segments | None = None
 
     def __init__(
         self, call: Call, dtype: torch.dtype, row_shape: Sequence[int], slot_shape: Sequence[int],
@@ -93,27 +110,36 @@ class Problem:
     def along(
         cls, call: Call, dtype: torch.dtype, shape: Sequence[int], index: Tensor,
         dim: int, dim_size: int, out_of_range: str,
+        order: Tensor | None = None, offsets: Tensor | None = None,
     ) -> "Problem":  # fmt: skip
+        """`order` and `offsets` are those of a SortedIndex."""
         rank, length, along = len(shape), shape[dim], ()
+        segments = None
+        if order is not None and offsets is not None:
+            call.key.append("sorted")
+            segments = Segments(
+                column(call, offsets), dim_size, length, column(call, order), None, True
+            )
         col_axes: Sequence[int]
-        if dim == 0 and index.shape == (length,):  # one index for each row, as in a graph
-            rows, row_class = layout.single_axis(index.stride()[0], 1)
-            axes: Layout = (), rows, (), row_class
-            col_axes, others = range(1 - rank, 0), 1
+        if segments or (dim == 0 and index.shape == (length,)):  # as in a graph
+            slots = slots_of(call, index, dim_size, out_of_range)
+            col_axes = [i - rank for i in range(rank) if i != dim] if dim else range(1 - rank, 0)
         else:
             index_shape = axis.aligned_sizes(index.shape, 1, rank, dim)
             index_strides = axis.aligned_sizes(index.stride(), 0, rank, dim)
             strides = layout.broadcast_strides(index_shape, index_strides, shape)
             row_axes = _row_axes(shape, strides, dim)
-            axes = layout.strided(shape, strides, (), row_axes, ())
+            view = call.view(index, layout.strided(shape, strides, (), row_axes, ()))
             col_axes = [i - rank for i in range(rank) if i not in row_axes]
             others = math.prod([shape[i] for i in row_axes if i != dim])
             if len(row_axes) > 1:
                 inner = math.prod([shape[i] for i in row_axes if i > dim])
                 along = Along(divisor(length), divisor(inner))  # type: ignore[assignment]
-        view, counts = call.view(index, axes), (others * length, others * dim_size)
-        slots = _slots(call, view, (dim_size,), along, out_of_range, *counts)
-        return cls(call, dtype, shape, axis.resized(shape, dim, dim_size), col_axes, slots)
+            counts = others * length, others * dim_size
+            slots = _slots(call, view, (dim_size,), along, out_of_range, *counts)
+        problem = cls(call, dtype, shape, axis.resized(shape, dim, dim_size), col_axes, slots)
+        problem.segments = segments
+        return problem
 
     def indices_only(self) -> "Problem":
         """The same slots with a single column."""
@@ -134,8 +160,11 @@ class Problem:
         """One int32 for each slot."""
         return self.call.empty((self.slots.n_slots,), torch.int32), None
 
-    def view(self, matrix: Matrix, vector: int = VECTOR) -> Strided:
-        """As a kernel argument, for accesses of `vector` columns."""
+    def view(self, matrix: Matrix, vector: int = VECTOR, leads: bool = False) -> Strided:
+        """As a kernel argument, for accesses of `vector` columns.
+
+        A tensor with too few axes has the last ones, unless it `leads`.
+        """
         (x, shape), col_axes = matrix, self._col_axes
         if shape is None:
             return self.call.view(x, _contiguous(self.cols if x.ndim == 2 else None, vector))
@@ -144,16 +173,26 @@ class Problem:
             return self.call.view(x, _contiguous(self.cols if col_axes else None, vector))
         cols = [len(shape) + i for i in col_axes]
         rows = [i for i in range(len(shape)) if i not in cols]
-        strides = layout.broadcast_strides(x.shape, x.stride(), shape)
+        if leads:
+            strides: Sequence[int] = (*x.stride(), *[0] * (len(shape) - x.ndim))
+        else:
+            strides = layout.broadcast_strides(x.shape, x.stride(), shape)
         return self.call.view(x, layout.strided(shape, strides, (), rows, cols, vector))
 
     def operands(self, term: Term, vector: int = VECTOR) -> Operands:
-        fn, per_row, per_slot = term
+        fn, per_row, per_slot, per_source, sources = term
         self.call.key.append(len(per_row))
+        view, leads, edges = self.view, sources is not None, ()
+        if leads:
+            width = vector if self._col_axes and self.row_shape[-1] % vector == 0 else 1
+            self.call.key += width, len(per_source)
+            gathered = tuple([view(each, vector, True) for each in per_source])
+            edges = Edges(const(width), sources, gathered)  # type: ignore[assignment]
         return Operands(
             fn.arg_names[0] == "position",
-            tuple([self.view(each, vector) for each in per_row]),
-            tuple([self.view(each, vector) for each in per_slot]) if per_slot else (),
+            tuple([view(each, vector, leads) for each in per_row]),
+            tuple([view(each, vector, leads) for each in per_slot]) if per_slot else (),
+            edges,
         )
 
     def launch(

@@ -1,7 +1,7 @@
-"""Scatter in plain torch: the CPU path and the definition."""
+"""Scatter in plain torch: the CPU path and the definition. It has no use for a `sorting`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -95,6 +95,17 @@ def slots_of(indices: Tensor, bounds: tuple[int, ...], out_of_range: str) -> Ten
     return slot.where(valid, -1)
 
 
+def resolve(fn: str, name: str, index: Tensor, size: int, out_of_range: str) -> Tensor:
+    """A new tensor of each entry's slot, or -1 if it is skipped."""
+    slot = slots_of(index[..., None], (size,), out_of_range).view(index.shape)
+    if out_of_range != "skip" and (bad := slot < 0).any():
+        raise IndexError(
+            f"{fn}: {name} must lie within the {size} slots (out_of_range={out_of_range!r}), "
+            f"got {index[bad][0].item()}"
+        )
+    return slot
+
+
 def _widen(x: Tensor, reduce: str) -> Tensor:
     """`x` in a dtype that torch reduces without loss."""
     if x.dtype == torch.uint64:  # flipping the top bit turns unsigned order into signed
@@ -163,6 +174,39 @@ def _means(empty: Tensor, slot: Tensor, values: Tensor, dim: int, dtype: torch.d
     return _divide(sums, count.clamp(min=1), dtype).where(count > 0, empty)
 
 
+def select(x: Tensor, index: Tensor) -> Tensor:
+    return _signed(x).index_select(0, index).view(x.dtype)
+
+
+def reduce_chunks(
+    shape: Sequence[int], dtype: torch.dtype, slot: Tensor,
+    chunks: Iterable[tuple[Tensor, Tensor]], reduce: str,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """A scatter along axis 0 of rows that come as (slots, rows), a few at a time.
+
+    `slot` is all their slots. The second result is how many rows each slot has, except for a sum.
+    """
+    total = _widen(torch.zeros(shape, dtype=dtype), reduce)
+    counts = slot[:0] if reduce == "add" else slot.bincount(minlength=shape[0])
+    if reduce in ("max", "min"):
+        low, high = (-math.inf, math.inf) if dtype.is_floating_point else _range_of(total.dtype)
+        total[counts > 0] = low if reduce == "max" else high
+    for part, rows in chunks:
+        rows = _widen(rows, reduce).to(total.dtype)
+        if reduce in ("add", "mean"):
+            total.index_add_(0, part, rows)
+        else:
+            _accumulate_(total, part, rows, 0, reduce)
+    if reduce == "mean":
+        divisor = axis.aligned(counts.clamp(min=1), total.ndim, 0)
+        total = total.div_(divisor) if dtype.is_floating_point else _divide(total, divisor, dtype)
+    return _narrow(total, reduce, dtype), counts
+
+
+def _range_of(dtype: torch.dtype) -> tuple[int, int]:
+    return torch.iinfo(dtype).min, torch.iinfo(dtype).max
+
+
 class _Slots:
     """An index along `dim`. Dropped entries go to one more slot, which is cut off afterwards."""
 
@@ -171,13 +215,8 @@ class _Slots:
     ) -> None:
         self._shape, self._dim, self._size, self.drops = shape, dim, size, False
         if not all_within(index, size):
-            slot = slots_of(index[..., None], (size,), out_of_range).view(index.shape)
+            slot = resolve(fn, "index", index, size, out_of_range if shape[dim] else "skip")
             self.drops = bool((slot < 0).any())
-            if self.drops and out_of_range != "skip" and shape[dim]:
-                raise IndexError(
-                    f"{fn}: index must lie within the {size} slots (out_of_range="
-                    f"{out_of_range!r}), got {index[slot < 0][0].item()}"
-                )
             index = slot.where(slot >= 0, size)
         self._is_vector = index.ndim == 1 and index.shape[0] == shape[dim]
         self._slot = index.long() if self._is_vector else self._aligned(index.long())
@@ -189,9 +228,10 @@ class _Slots:
     def position(self) -> Tensor:
         return self._aligned(torch.arange(self._shape[self._dim], dtype=torch.int32))
 
-    @property
-    def dropped(self) -> Tensor:
-        return self._aligned(self._slot == self._size)
+    def fill_dropped(self, rows: Tensor, value: float) -> Tensor:
+        if not self.drops:
+            return rows
+        return rows.masked_fill(self._aligned(self._slot == self._size), value)
 
     def _pad(self, of_slots: Tensor) -> Tensor:
         spare = of_slots.new_zeros(axis.resized(of_slots.shape, self._dim, 1))
@@ -232,22 +272,23 @@ class _Slots:
 
 def scatter(
     src: Tensor, index: Tensor, dim: int, dim_size: int,
-    reduce: str, out_of_range: str, deterministic: bool,
+    reduce: str, out_of_range: str, deterministic: bool, *sorting: Tensor | None,
 ) -> Tensor:  # fmt: skip
     return _Slots("scatter", index, src.shape, dim, dim_size, out_of_range).reduce(src, reduce)
 
 
 def scatter_into(
     into: Tensor, src: Tensor, index: Tensor, dim: int,
-    reduce: str, out_of_range: str, deterministic: bool,
+    reduce: str, out_of_range: str, deterministic: bool, *sorting: Tensor | None,
 ) -> None:  # fmt: skip
     slots = _Slots("scatter", index, src.shape, dim, into.shape[dim], out_of_range)
     slots.reduce_into(into, src, reduce)
 
 
 def scatter_arg(
-    src: Tensor, index: Tensor, dim: int, dim_size: int, reduce: str, out_of_range: str
-) -> tuple[Tensor, Tensor]:
+    src: Tensor, index: Tensor, dim: int, dim_size: int, reduce: str, out_of_range: str,
+    *sorting: Tensor | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     slots = _Slots(f"scatter_{reduce}", index, src.shape, dim, dim_size, out_of_range)
     values, length = _widen(src, reduce), src.shape[dim]
     is_best = tied(values, slots.gather(slots.reduce(values, reduce)))
@@ -259,20 +300,27 @@ def scatter_arg(
 
 
 def scatter_exp(
-    src: Tensor, index: Tensor, dim: int, dim_size: int, function: str, deterministic: bool
-) -> Tensor:
-    slots = _Slots(f"scatter_{function}", index, src.shape, dim, dim_size, "error")
+    src: Tensor, index: Tensor, dim: int, dim_size: int, function: str, deterministic: bool,
+    out_of_range: str, *sorting: Tensor | None,
+) -> Tensor:  # fmt: skip
+    slots = _Slots(f"scatter_{function}", index, src.shape, dim, dim_size, out_of_range)
     x = _widen(src, "max")
     maximum = slots.reduce(x, "max")
     shifted = x - slots.gather(maximum)
     total = slots.reduce(weights := shifted.exp(), "add")
     if function == "softmax":
-        out = weights.div_(slots.gather(total))
+        out = slots.fill_dropped(weights.div_(slots.gather(total)), 0)
     elif function == "log_softmax":
-        out = shifted - slots.gather(total.log())
+        out = slots.fill_dropped(shifted - slots.gather(total.log()), -math.inf)
     else:
         out = maximum.where(maximum.isinf() | (total == 0), maximum + total.log())
     return out.to(src.dtype)
+
+
+def sort_index(index: Tensor, dim_size: int, out_of_range: str) -> tuple[Tensor, Tensor, Tensor]:
+    slot = resolve("sort_index", "index", index, dim_size, out_of_range)
+    ascending, order = slot.sort(stable=True)
+    return slot, order, torch.searchsorted(ascending, torch.arange(dim_size + 1))
 
 
 def segment_csr(src: Tensor, indptr: Tensor, reduce: str) -> Tensor:
@@ -284,6 +332,7 @@ def segment_csr(src: Tensor, indptr: Tensor, reduce: str) -> Tensor:
 def scatter_term(
     index: Tensor, a: Tensor | None, b: Tensor | None, p: Tensor | None,
     dim: int, dim_size: int, name: str, out_of_range: str, deterministic: bool,
+    *sorting: Tensor | None,
 ) -> Tensor:  # fmt: skip
     like, formula = index if a is None else a, FORMULAS[name]
     slots = _Slots("scatter", index, like.shape, dim, dim_size, out_of_range)
@@ -294,10 +343,9 @@ def scatter_term(
 
 def gather_term(
     index: Tensor, a: Tensor | None, b: Tensor | None, p: Tensor, q: Tensor | None,
-    dim: int, length: int, name: str, out_of_range: str,
+    dim: int, length: int, name: str, out_of_range: str, *for_backward: Any,
 ) -> Tensor:  # fmt: skip
     shape, size = axis.resized(p.shape, dim, length), p.shape[dim]
     slots = _Slots("scatter", index, shape, dim, size, out_of_range)
-    values = slots.evaluate(name, (a, b), (p, q))
-    values = values.masked_fill(slots.dropped, 0) if slots.drops else values
+    values = slots.fill_dropped(slots.evaluate(name, (a, b), (p, q)), 0)
     return values.to((p if a is None else a).dtype)

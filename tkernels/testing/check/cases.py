@@ -23,6 +23,7 @@ from tkernels.testing.check.inputs import (
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int32, torch.int64, torch.int8, torch.int16, torch.uint8)
 NUMBERS = (*FLOATS, *INTEGERS)
+INDICES = (torch.int64, torch.int32)
 
 _FORCES = ("none", "ties", "best", "bipartite")
 
@@ -136,6 +137,9 @@ def _scatter() -> Iterator[Case]:
     def into(fn: Callable[..., Any], src: Tensor, index: Tensor) -> Any:
         return fn(src, index, into=src.new_ones(19, 8))
 
+    def presorted(fn: Callable[..., Any], src: Tensor, index: Tensor) -> Any:
+        return fn(src, tkernels.sort_index(index, 19))
+
     case = partial(Case, dtypes=NUMBERS, differentiable=True)
     for operator, inputs, arguments, reductions in (
         ("scatter", rows, (0, 19), ("sum", "mean", "mul", "max", "min")),
@@ -153,6 +157,29 @@ def _scatter() -> Iterator[Case]:
         yield case(operator, "", rows, call=_with(0, 19))
     for operator in ("scatter_softmax", "scatter_log_softmax", "scatter_logsumexp"):
         yield case(operator, "", rows, call=_with(0, 19), dtypes=FLOATS, exact=False, largest=2000)
+    yield case(
+        "scatter_softmax", "sorted", rows, call=presorted, dtypes=FLOATS, exact=False, largest=2000
+    )
+
+
+def _graphs() -> Iterator[Case]:
+    def graph(n: int, dtype: torch.dtype) -> Inputs:
+        return signed(dtype, 11, 8), slots(n, 11), slots(n, 19)
+
+    def with_heads(n: int, dtype: torch.dtype) -> Inputs:
+        return signed(dtype, 11, 2, 8), slots(n, 11), slots(n, 19), signed(dtype, n, 2)
+
+    def weighted(reduce: str, sort: Callable[[Tensor, int], Any]) -> Callable[..., Any]:
+        return lambda fn, x, source, target, weight: fn(
+            x, sort(source, 11), sort(target, 19), 19, reduce, weight=weight
+        )
+
+    case = partial(Case, "gather_scatter", differentiable=True, largest=2**17)
+    yield case("", with_heads, FLOATS, weighted("sum", lambda index, n: index))
+    yield case("mean", graph, NUMBERS, _with(19, "mean"))
+    yield case("max", with_heads, FLOATS, weighted("max", lambda index, n: index))
+    yield case("sorted", with_heads, FLOATS, weighted("mean", tkernels.sort_index))
+    yield Case("sort_index", "", lambda n, dtype: (slots(n, 19).to(dtype),), INDICES, _with(19))
 
 
 def _elementwise() -> Iterator[Case]:
@@ -188,4 +215,4 @@ def _elementwise() -> Iterator[Case]:
     yield case("quantized_compare", "", flat, dtypes=(torch.uint8, torch.int8), call=compare)
 
 
-CASES = [*_boxes(), *_matching(), *_scatter(), *_elementwise()]
+CASES = [*_boxes(), *_matching(), *_scatter(), *_graphs(), *_elementwise()]

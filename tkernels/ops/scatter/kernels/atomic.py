@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from tkernels.ops.scatter.kernels import packing
+from tkernels.ops.scatter.kernels import edges, packing
 from tkernels.ops.scatter.kernels.accumulators import decode, encode, finalize, identity
 from tkernels.ops.scatter.kernels.collisions import accumulate
 from tkernels.ops.scatter.kernels.slots import (
@@ -21,6 +21,7 @@ from tkernels.ops.scatter.kernels.slots import (
     Slots,
     Tiling,
     checked_slot_of,
+    report_dropped,
     slot_of,
     slot_tile,
     tile,
@@ -59,16 +60,24 @@ def accumulate_kernel(
     totals: Strided, operands: Operands, slots: Slots, tiling: Tiling,
     TERM: tl.constexpr, REDUCE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
+    DTYPE: tl.constexpr = totals.ptr.dtype.element_ty
     first_row, col = tile(tiling, ROWS, COLS)
     row, in_cols = first_row + tl.arange(0, ROWS)[:, None], col < tiling.n_cols
     mask = (row < slots.n_rows) & in_cols
-    if len(operands.per_slot) > 0:
-        slot = checked_slot_of(slots, row)
-        value = evaluate(TERM, operands, slots, row, slot, col, mask)
-    else:  # load the values first: the compiler will not move a load above the index assertion
-        value = evaluate(TERM, operands, slots, row, None, col, mask)
-        slot = checked_slot_of(slots, row)
-    value = encode(value, REDUCE, totals.ptr.dtype.element_ty)
+    if len(operands.edges) > 0:
+        source, slot = slot_of(operands.edges.sources, row, True), slot_of(slots, row, True)
+        value = edges.evaluate(TERM, operands, row, source, slot, tiling, COLS)
+        value = tl.where(source != DROPPED, encode(value, REDUCE, DTYPE), identity(REDUCE, DTYPE))
+        report_dropped(operands.edges.sources, row, source)
+        report_dropped(slots, row, slot)
+    else:
+        if len(operands.per_slot) > 0:
+            slot = checked_slot_of(slots, row)
+            value = evaluate(TERM, operands, slots, row, slot, col, mask)
+        else:
+            value = evaluate(TERM, operands, slots, row, None, col, mask)
+            slot = checked_slot_of(slots, row)
+        value = encode(value, REDUCE, DTYPE)
     accumulate(totals, slots, first_row, slot, col, in_cols, value, REDUCE)
 
 
@@ -127,13 +136,14 @@ def logsumexp_kernel(
 @triton.jit
 def gather_kernel(
     out: Strided, operands: Operands, slots: Slots, tiling: Tiling,
-    TERM: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    TERM: tl.constexpr, IF_DROPPED: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The reverse of accumulating: each row gets its term, or 0 if it was dropped."""
+    """The reverse of accumulating: each row gets its term."""
     first_row, col = tile(tiling, ROWS, COLS)
     row = first_row + tl.arange(0, ROWS)[:, None]
     slot, mask = slot_of(slots, row, True), (row < slots.n_rows) & (col < tiling.n_cols)
-    value = tl.where(slot != DROPPED, evaluate(TERM, operands, slots, row, slot, col, mask), 0)
+    value = evaluate(TERM, operands, slots, row, slot, col, mask)
+    value = tl.where(slot != DROPPED, value, IF_DROPPED)
     tl.store(address(out, 0, row, col), convert(value, out.ptr.dtype.element_ty), mask)
 
 

@@ -1,6 +1,7 @@
 """Segmented reduction in a fixed order: a *segment* of consecutive rows is reduced by one lane.
 
     segment_csr                      chunk -> segment
+    a SortedIndex                    chunk -> chunk of chunks -> segment
     products, deterministic sums     slot -> stable sort -> offsets -> chunk -> segment
     a few updates to a huge target   slot -> stable sort -> copy_last
 
@@ -9,33 +10,23 @@ There is no atomic multiply, and compare-and-swap takes quadratic time on a hot 
 A lane takes one row at a time, as a serial loop would. So that a long segment is not left to a
 single lane, the rows are cut into chunks of CHUNK, and each chunk that lies wholly inside a segment
 is reduced beforehand. The segment's lane takes those partial results first, then the rows on either
-side of them. The order depends on the offsets alone.
+side of them. A graph's hub can have thousands of chunks, so for a SortedIndex those are cut into
+*spans* of CHUNK in the same way. The order depends on the offsets alone.
 """
-
-from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from tkernels.ops.scatter.kernels.accumulators import combine, encode, finalize, identity
+from tkernels.ops.scatter.kernels import walk
+from tkernels.ops.scatter.kernels.accumulators import encode, finalize, identity
 from tkernels.ops.scatter.kernels.slots import DROPPED, Slots, Tiling, checked_slot_of, tile
-from tkernels.ops.scatter.kernels.terms import Operands, evaluate, itself
+from tkernels.ops.scatter.kernels.terms import Operands
+from tkernels.ops.scatter.kernels.walk import Partials, Range, Segments
 from tkernels.runtime.kernels import address, program_index
 from tkernels.runtime.layout import Strided
 
 CHUNK = tl.constexpr(256)
 """Part of the result's definition, so it is not tuned."""
-
-UNROLL = tl.constexpr(4)
-"""Rows that a lane has in flight. They are still combined one by one."""
-
-
-class Segments(NamedTuple):
-    offsets: Any  # a Strided: segment i runs from offsets[i] up to offsets[i + 1]
-    n_segments: Any
-    n_rows: Any
-    row_ptr: Any  # the row at each position, or None if they are equal
-    slot_ptr: Any  # the slot at each position, or None. Used if there are as many segments as rows
 
 
 @triton.jit
@@ -58,22 +49,8 @@ def _slot_of(segments: Segments, segment: tl.tensor, wanted: tl.tensor) -> tl.te
 
 
 @triton.jit
-def _reduce_range(
-    total: tl.tensor, operands: Operands, row_ptr: tl.tensor | None, slot: tl.tensor,
-    start: tl.tensor, count: tl.tensor, gap_start: tl.tensor, gap: tl.tensor,
-    col: tl.tensor, in_cols: tl.tensor, TERM: tl.constexpr, REDUCE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Take `count` positions from `start` on, stepping over `gap` of them at `gap_start`."""
-    for taken in range(0, tl.max(count), UNROLL):
-        for i in tl.static_range(UNROLL):
-            row, active = start + taken + i, taken + i < count
-            row += tl.where(row >= gap_start, gap, 0)
-            if row_ptr is not None:
-                row = tl.load(row_ptr + row, active, 0).to(row.dtype)
-            value = evaluate(TERM, operands, None, row, slot, col, active & in_cols)
-            value = encode(value, REDUCE, total.dtype)
-            total = tl.where(active, combine(total, value, REDUCE), total)
-    return total
+def _in_first_columns(tiling: Tiling) -> tl.tensor:
+    return tile(tiling, 1, 1)[1] == 0
 
 
 @triton.jit
@@ -100,23 +77,31 @@ def offsets_kernel(
 
 @triton.jit
 def chunk_kernel(
-    partials: Strided, operands: Operands, segments: Segments, tiling: Tiling,
+    partials: Partials, operands: Operands | None, segments: Segments, tiling: Tiling,
     TERM: tl.constexpr, REDUCE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Reduce each chunk that lies inside one segment. The others get the identity."""
-    DTYPE: tl.constexpr = partials.ptr.dtype.element_ty
+    """Reduce each chunk that lies inside one segment; without `operands`, each span."""
+    SIZE: tl.constexpr = CHUNK * CHUNK if operands is None else CHUNK
     first_chunk, col = tile(tiling, ROWS, COLS)
     chunk, in_cols = first_chunk + tl.arange(0, ROWS)[:, None], col < tiling.n_cols
-    start = chunk * CHUNK
-    segment = _count_below(segments.offsets, segments.n_segments, start + 1) - 1
+    segment = _count_below(segments.offsets, segments.n_segments, chunk * SIZE + 1) - 1
     end = tl.load(address(segments.offsets, 0, segment + 1, 0))
-    inside = (chunk < tiling.n_rows) & (segment >= 0) & (end >= start + CHUNK)
-    total = _reduce_range(
-        tl.broadcast_to(identity(REDUCE, DTYPE), [ROWS, COLS]), operands, segments.row_ptr,
-        _slot_of(segments, segment, inside), start, tl.where(inside, CHUNK, 0), start, 0,
-        col, in_cols, TERM, REDUCE,
-    )  # fmt: skip
-    tl.store(address(partials, 0, chunk, col), total, (chunk < tiling.n_rows) & in_cols)
+    real = chunk < tiling.n_rows
+    inside = real & (segment >= 0) & (end >= (chunk + 1) * SIZE)
+    walked = Range(chunk * CHUNK, tl.where(inside, CHUNK, 0), chunk, tl.zeros_like(chunk))
+    total = tl.broadcast_to(identity(REDUCE, partials.totals.ptr.dtype.element_ty), [ROWS, COLS])
+    count = tl.zeros([ROWS, 1], tl.int32)
+    if operands is None:
+        total, count = walk.partial_results(total, count, walked, partials, tiling, REDUCE)
+        chunk += segments.n_rows // CHUNK
+    else:
+        slot = _slot_of(segments, segment, inside)
+        total, count = walk.rows(
+            total, count, walked, operands, segments, slot, tiling, TERM, REDUCE
+        )
+    tl.store(address(partials.totals, 0, chunk, col), total, real & in_cols)
+    if partials.counts is not None:
+        tl.store(partials.counts + chunk, count, real & _in_first_columns(tiling))
 
 
 @triton.jit
@@ -124,43 +109,72 @@ def _bounds(segments: Segments, segment: tl.tensor, real: tl.tensor) -> tl.tuple
     """Where each segment starts and ends. A malformed one is reported, and taken as empty."""
     start = tl.load(address(segments.offsets, 0, segment, 0), real, 0)
     end = tl.load(address(segments.offsets, 0, segment + 1, 0), real, 0)
-    if segments.row_ptr is None:  # the offsets are the caller's
+    if segments.is_given:
         valid = (start >= 0) & (start <= end) & (end <= segments.n_rows)
-        tl.device_assert(valid, "segment_csr: indptr must ascend within the rows of src")
+        if segments.order is None:
+            tl.device_assert(valid, "segment_csr: indptr must ascend within the rows of src")
+        else:
+            tl.device_assert(valid, "scatter: a SortedIndex must come from sort_index")
         start, end = tl.where(valid, start, 0), tl.where(valid, end, 0)
     return start.to(segment.dtype), end.to(segment.dtype)
 
 
 @triton.jit
+def _whole_chunks(start: tl.tensor, end: tl.tensor) -> tl.tuple:
+    """The first chunk that lies wholly in this range, and how many do."""
+    first = (start + CHUNK - 1) // CHUNK
+    return first, tl.maximum(end // CHUNK - first, 0)
+
+
+@triton.jit
+def _around(start: tl.tensor, length: tl.tensor, first: tl.tensor, chunks: tl.tensor) -> Range:
+    """A range without its whole chunks."""
+    return Range(start, length - chunks * CHUNK, first * CHUNK, chunks * CHUNK)
+
+
+@triton.jit
 def segment_kernel(
-    out: Strided, partials: Operands, operands: Operands, segments: Segments, tiling: Tiling,
-    TERM: tl.constexpr, REDUCE: tl.constexpr, IN_PLACE: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr,
+    out: Strided, counts: Strided | None, partials: Partials, operands: Operands,
+    segments: Segments, tiling: Tiling, TERM: tl.constexpr, REDUCE: tl.constexpr,
+    OUT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each row of the tile walks one segment, and writes its slot once."""
-    DTYPE: tl.constexpr = partials.per_row[0].ptr.dtype.element_ty
+    """Each row of the tile walks one segment, and writes its slot once.
+
+    `OUT` is "result"; "target", whose values take part; or "totals", which are left as accumulated.
+    """
+    DTYPE: tl.constexpr = partials.totals.ptr.dtype.element_ty
     first, col = tile(tiling, ROWS, COLS)
     segment, in_cols = first + tl.arange(0, ROWS)[:, None], col < tiling.n_cols
     real = segment < segments.n_segments
     start, end = _bounds(segments, segment, real)
     slot = _slot_of(segments, segment, real)
-    ptr, mask = address(out, 0, slot, col), (end > start if IN_PLACE else real) & in_cols
-    if IN_PLACE and REDUCE != "mean":
+    ptr, mask = address(out, 0, slot, col), (end > start if OUT == "target" else real) & in_cols
+    if OUT == "target" and REDUCE != "mean":
         total = encode(tl.load(ptr, mask, 0), REDUCE, DTYPE)
     else:
         total = tl.broadcast_to(identity(REDUCE, DTYPE), [ROWS, COLS])
+    count = tl.zeros([ROWS, 1], tl.int32)
 
-    first_chunk = (start + CHUNK - 1) // CHUNK
-    chunks = tl.maximum(end // CHUNK - first_chunk, 0)
-    total = _reduce_range(
-        total, partials, None, slot, first_chunk, chunks, first_chunk, 0,
-        col, in_cols, itself, REDUCE,
-    )  # fmt: skip
-    total = _reduce_range(
-        total, operands, segments.row_ptr, slot, start, end - start - chunks * CHUNK,
-        first_chunk * CHUNK, chunks * CHUNK, col, in_cols, TERM, REDUCE,
-    )  # fmt: skip
-    tl.store(ptr, finalize(total, end - start, REDUCE, out.ptr.dtype.element_ty), mask)
+    first_chunk, chunks = _whole_chunks(start, end)
+    first_span, spans = first_chunk, tl.zeros_like(chunks)
+    if partials.has_spans:
+        first_span, spans = _whole_chunks(first_chunk, first_chunk + chunks)
+        walked = Range(segments.n_rows // CHUNK + first_span, spans, spans, tl.zeros_like(spans))
+        total, count = walk.partial_results(total, count, walked, partials, tiling, REDUCE)
+    walked = _around(first_chunk, chunks, first_span, spans)
+    total, count = walk.partial_results(total, count, walked, partials, tiling, REDUCE)
+    walked = _around(start, end - start, first_chunk, chunks)
+    total, count = walk.rows(total, count, walked, operands, segments, slot, tiling, TERM, REDUCE)
+
+    if len(operands.edges) == 0:
+        count = end - start
+    elif operands.edges.sources.asserts:
+        tl.device_assert(count == end - start, "scatter: index out of range")
+    if counts is not None:
+        tl.store(address(counts, 0, slot, 0), count, real & _in_first_columns(tiling))
+    if OUT != "totals":
+        total = finalize(total, count, REDUCE, out.ptr.dtype.element_ty)
+    tl.store(ptr, total, mask)
 
 
 @triton.jit

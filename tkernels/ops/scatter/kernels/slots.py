@@ -45,16 +45,17 @@ def tile(tiling: Tiling, ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def position_of(slots: Slots, row: tl.tensor) -> tl.tensor:
-    """How far along the scattered axis each row lies."""
-    if len(slots.along) > 0:
-        line, _ = divide(row, slots.along.inner)
-        _, row = divide(line, slots.along.length)
+def position_of(slots: Slots | None, row: tl.tensor) -> tl.tensor:
+    """How far along the scattered axis each row lies. Without `slots`, the rows are that axis."""
+    if slots is not None:
+        if len(slots.along) > 0:
+            line, _ = divide(row, slots.along.inner)
+            _, row = divide(line, slots.along.length)
     return row
 
 
 @triton.jit
-def _is_within(index: tl.tensor, bound: tl.tensor) -> tl.tensor:
+def is_within(index: tl.tensor, bound: tl.tensor) -> tl.tensor:
     """0 <= index < bound in one comparison: without its sign, a negative index is too large."""
     WIDE: tl.constexpr = (index + bound).dtype
     UNSIGNED: tl.constexpr = tl.uint64 if WIDE == tl.int64 else tl.uint32
@@ -73,7 +74,7 @@ def slot_of(slots: Slots, row: tl.tensor, wanted: tl.tensor) -> tl.tensor:
         index = tl.load(address(slots.indices, 0, row, axis), present, 0)
         if slots.wraps:
             index = tl.where(index < 0, index + slots.bounds[axis], index)
-        valid &= _is_within(index, slots.bounds[axis])  # before an int64 index is narrowed
+        valid &= is_within(index, slots.bounds[axis])  # before an int64 index is narrowed
         slot = slot * slots.bounds[axis] + index.to(slot.dtype)
     if len(slots.along) > 0:
         slot = slot * slots.along.inner.value + inner
@@ -81,11 +82,17 @@ def slot_of(slots: Slots, row: tl.tensor, wanted: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def report_dropped(slots: Slots, row: tl.tensor, slot: tl.tensor) -> None:
+    """The compiler moves no load above an assertion, so load what is needed first."""
+    if slots.asserts and len(slots.bounds) > 0:
+        tl.device_assert((slot != DROPPED) | (row >= slots.n_rows), "scatter: index out of range")
+
+
+@triton.jit
 def checked_slot_of(slots: Slots, row: tl.tensor) -> tl.tensor:
     """`slot_of`, for the launches that report bad indices."""
     slot = slot_of(slots, row, True)
-    if slots.asserts and len(slots.bounds) > 0:
-        tl.device_assert((slot != DROPPED) | (row >= slots.n_rows), "scatter: index out of range")
+    report_dropped(slots, row, slot)
     return slot
 
 

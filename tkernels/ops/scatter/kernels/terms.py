@@ -24,12 +24,17 @@ class Operands(NamedTuple):
     positioned: Any  # whether the first is the row's position along the scattered axis
     per_row: Any
     per_slot: Any
+    edges: Any  # an `edges.Edges`, or empty if the rows are not a graph's edges
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.float32) if x.dtype.is_fp16() or x.dtype.is_bf16() else x
 
 
 @triton.jit
 def _load(ptr: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    x = tl.load(ptr, mask, 0)
-    return x.to(tl.float32) if x.dtype.is_fp16() or x.dtype.is_bf16() else x
+    return widen(tl.load(ptr, mask, 0))
 
 
 @triton.jit
@@ -60,6 +65,11 @@ def negated(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def one(position: tl.tensor) -> tl.tensor:
     return tl.full(position.shape, 1, tl.int32)
+
+
+@triton.jit
+def mean_share(grad: tl.tensor, count: tl.tensor) -> tl.tensor:
+    return exact_divide(grad, tl.maximum(count, 1).to(grad.dtype))
 
 
 @triton.jit
@@ -163,8 +173,8 @@ def logsumexp_gradient(x: tl.tensor, maximum: tl.tensor, grad: tl.tensor) -> tl.
 OF_GRADIENTS = {"place": row_position, "weight": shifted_exp} | {
     term.__name__: term
     for term in (
-        itself, negated, one, tied, share_if_tied, all_to_arg, is_zero, factor, cofactor, times,
-        softmax_gradient, log_softmax_gradient, logsumexp_gradient,
+        itself, negated, one, mean_share, tied, share_if_tied, all_to_arg, is_zero, factor,
+        cofactor, times, softmax_gradient, log_softmax_gradient, logsumexp_gradient,
     )
 }  # fmt: skip
 """By the names that `formulas.FORMULAS` and exported programs give them."""

@@ -1,0 +1,1 @@
+"""Message passing: a scatter whose rows are gathered, and never stored."""

@@ -1,0 +1,1 @@
+"""Device code. The reductions themselves are the scatter family's."""
