@@ -7,7 +7,10 @@ would change every model. An object with another class keeps its state, and copi
 import functools
 import inspect
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any, ClassVar
+
+import torch
 
 _Base: Any = object  # a mixin uses attributes that its object's own class brings
 
@@ -49,17 +52,35 @@ def own_class(fn: str, part: object) -> type:
 def check_interface(library: str, mixin: type[Mixin], original: type) -> None:
     """Refuse a release whose methods are not those that `mixin` was written for."""
     for name in mixin.replaces:
-        what = f"accelerate: in this release of {library}, {original.__name__}.{name}"
+        what = f"{original.__name__}.{name}"
         if not hasattr(original, name):
-            raise TypeError(f"{what} is missing")
+            raise TypeError(f"accelerate: in this release of {library}, {what} is missing")
         if hasattr(mixin, name):
-            theirs, ours = (_parameters(getattr(cls, name)) for cls in (original, mixin))
-            if theirs != ours:
-                raise TypeError(f"{what} must take ({ours}), got ({theirs})")
+            check_parameters(library, what, getattr(original, name), getattr(mixin, name))
 
 
-def _parameters(method: Any) -> str:
-    return ", ".join([*inspect.signature(method).parameters][1:])
+def check_parameters(library: str, what: str, stock: Any, ours: Any) -> None:
+    found, wanted = (
+        ", ".join(name for name in inspect.signature(function).parameters if name != "self")
+        for function in (stock, ours)
+    )
+    if found != wanted:
+        raise TypeError(
+            f"accelerate: in this release of {library}, {what} must take ({wanted}), got ({found})"
+        )
+
+
+def with_globals(function: FunctionType, replaced: dict[str, Any]) -> FunctionType:
+    """A copy that sees its module as that is now, but for some names."""
+    names = {**function.__globals__, **replaced}
+    copy = FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def is_traced() -> bool:
+    """A trace sees the stock code. It would freeze sizes in ours, and ONNX lacks our operators."""
+    return torch.jit.is_tracing() or torch.compiler.is_exporting()
 
 
 def switch(part: object, mixins: Sequence[type]) -> None:

@@ -134,10 +134,7 @@ def _with_our_criterion(stock: types.FunctionType) -> Callable[..., Any]:
         raise TypeError(
             f"accelerate: in this release of transformers, {stock.__name__} must use {name}"
         )
-    names = {**stock.__globals__, name: _mixed(stock.__globals__[name])}
-    copy = types.FunctionType(stock.__code__, names, None, stock.__defaults__, stock.__closure__)
-    copy.__kwdefaults__ = stock.__kwdefaults__
-    return copy
+    return _switching.with_globals(stock, {name: _mixed(stock.__globals__[name])})
 
 
 def _detectors(fn: str, model: nn.Module) -> list[Any]:

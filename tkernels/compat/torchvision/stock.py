@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from tkernels.compat._switching import Mixin
+from tkernels.compat._switching import Mixin, is_traced
 
 
 class Replacement(Mixin):
@@ -48,11 +48,6 @@ def customised(part: Any, mixin: type[Replacement]) -> str | None:
 def eagerly(function: Callable[..., Any]) -> Callable[..., Any]:
     """Kept from `torch.compile`, which would compile it again for each step's numbers of boxes."""
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
-
-
-def is_traced() -> bool:
-    """A trace would freeze the sizes that our methods work out on the host."""
-    return torch.jit.is_tracing() or torch.compiler.is_exporting()
 
 
 def or_stock(method: Callable[..., Any]) -> Callable[..., Any]:

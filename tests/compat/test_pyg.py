@@ -1,0 +1,397 @@
+"""An accelerated layer beside PyG's own."""
+
+import copy
+import gc
+import logging
+import pickle
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tests.support import assert_equal
+from tkernels.compat.pyg import accelerate, indices, restore
+
+pyg = pytest.importorskip("torch_geometric")
+nn = pyg.nn
+
+NODES, EDGES = 13, 61
+FUSED = {
+    "gcn": lambda **k: nn.GCNConv(4, 8, **k),
+    "sage": lambda **k: nn.SAGEConv(4, 8, **k),
+    "gin": lambda **k: nn.GINConv(torch.nn.Linear(4, 8), **k),
+    "graph": lambda **k: nn.GraphConv(4, 8, **k),
+    "gat": lambda **k: nn.GATConv(4, 4, heads=2, **k),
+}
+fused_layers = pytest.mark.parametrize("name", FUSED)
+interpreted = pytest.mark.interpreted
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, op, types, args, kwargs=None):
+        self.names.append(op._opname if op.namespace == "tkernels" else str(op))
+        return op(*args, **kwargs or {})
+
+
+def features(*shape, device="cpu"):
+    return torch.randn(shape or (NODES, 4)).to(device).requires_grad_()
+
+
+def edges(sources=NODES, targets=NODES, device="cpu"):
+    return torch.stack([torch.randint(n - 1, (EDGES,)) for n in (sources, targets)]).to(device)
+
+
+def results(layer, *args, **kwargs):
+    torch.manual_seed(0)
+    out = tree_leaves(layer(*args, **kwargs))[0]
+    leaves = [*tree_leaves((args, kwargs)), *layer.parameters()]
+    leaves = [x for x in leaves if torch.is_tensor(x) and x.requires_grad]
+    return out, torch.autograd.grad(out.sin().sum(), leaves, materialize_grads=True)
+
+
+def compare(layer, *args, **kwargs):
+    """The operators that ran once it was accelerated."""
+    expected = results(copy.deepcopy(layer), *args, **kwargs)
+    with Operators() as operators:
+        actual = results(accelerate(layer), *args, **kwargs)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+    assert actual[0].is_contiguous() == expected[0].is_contiguous()
+    return operators.names
+
+
+@interpreted
+@fused_layers
+@pytest.mark.parametrize("aggr", ["add", "mean", "max", "min"])
+@pytest.mark.parametrize("flow", ["source_to_target", "target_to_source"])
+def test_fused_layers(backend, name, aggr, flow):
+    layer, on = FUSED[name](aggr=aggr, flow=flow).to(backend.device), {"device": backend.device}
+    assert "gather_scatter" in compare(layer, features(**on), edges(**on))
+
+
+@pytest.mark.parametrize("name", ["gcn", "graph"])
+@pytest.mark.parametrize("batch", [(), (3,), (2, 3)], ids=str)
+def test_edge_weights_and_static_graphs(name, batch):
+    weight = torch.rand(EDGES, requires_grad=True)
+    assert "edge_dot" in compare(FUSED[name](), features(*batch, NODES, 4), edges(), weight)
+
+
+@pytest.mark.parametrize(
+    ("weight", "is_fused"),
+    [(torch.rand(EDGES, 1), True), (torch.arange(EDGES) % 3, True), (torch.rand(1), False)],
+)
+def test_other_forms_of_weight(weight, is_fused):
+    assert ("gather_scatter" in compare(FUSED["graph"](), features(), edges(), weight)) == is_fused
+
+
+@pytest.mark.parametrize("name", ["sage", "gin", "graph", "gat"])
+def test_bipartite_graphs(name):
+    x, pairs = features(), edges(NODES, 5)
+    assert "gather_scatter" in compare(FUSED[name](), (x, features(5, 4)), pairs)
+    assert "gather_scatter" in compare(FUSED[name](), (x, None), pairs, size=(NODES, 5))
+    compare(FUSED[name](flow="target_to_source"), (x, features()), edges())
+    with pytest.raises(ValueError, match="expected size 7"):
+        accelerate(FUSED[name]())((x, x), pairs, size=(7, NODES))
+
+
+def test_attention_with_dropout_and_edge_features():
+    layer, args = FUSED["gat"](edge_dim=3, dropout=0.3), (features(), edges(), features(EDGES, 3))
+    names = compare(layer, *args, return_attention_weights=True)
+    assert {"scatter_exp", "gather_scatter", "edge_dot"} <= {*names}
+
+
+@fused_layers
+def test_no_edges(name):
+    assert "gather_scatter" in compare(FUSED[name](), features(), edges()[:, :0])
+
+
+@fused_layers
+def test_autocast(name):
+    layer, args = FUSED[name](), (features(), edges())
+    with torch.autocast("cpu"):
+        expected = layer(*args)
+        torch.testing.assert_close(accelerate(layer)(*args), expected, rtol=0.03, atol=0.05)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("name", ["gcn", "sage"])
+def test_a_sparse_adjacency_stays_with_torch(name):
+    adjacency = pyg.utils.to_torch_csr_tensor(edges(), size=NODES)
+    assert "gather_scatter" not in compare(FUSED[name](), features(), adjacency)
+
+
+@interpreted
+@fused_layers
+@pytest.mark.parametrize("order", [None, "row", "col"])
+def test_edge_index_objects(backend, name, order):
+    index = pyg.EdgeIndex(edges(device=backend.device), sparse_size=(NODES, NODES))
+    index = index if order is None else index.sort_by(order)[0]
+    layer = FUSED[name](**{"add_self_loops": False} if name in ("gcn", "gat") else {})
+    layer, x = layer.to(backend.device), features(device=backend.device)
+    expected = results(layer, x, index.as_tensor())
+    torch.testing.assert_close(results(accelerate(layer), x, index), expected, rtol=1e-4, atol=1e-4)
+
+
+OTHERS = {
+    "gatv2": (lambda: nn.GATv2Conv(4, 4, heads=2), "scatter_exp"),
+    "transformer": (lambda: nn.TransformerConv(4, 4, heads=2), "scatter_exp"),
+    "edge": (lambda: nn.EdgeConv(torch.nn.Linear(8, 4)), "scatter"),
+    "gen": (lambda: nn.GENConv(4, 4, learn_t=True, norm=None), "scatter_exp"),
+    "several": (lambda: nn.SAGEConv(4, 4, aggr=["mean", "max", "std"]), "scatter"),
+    "product": (lambda: nn.SAGEConv(4, 4, aggr="mul"), "scatter"),
+    "cheb": (lambda: nn.ChebConv(4, 4, 3), "scatter"),
+}
+
+
+@interpreted
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_layers_get_scatter_and_softmax(backend, name):
+    (make, operator), on = OTHERS[name], {"device": backend.device}
+    names = compare(make().to(backend.device), features(**on), edges(**on))
+    assert {operator, "scatter"} <= {*names}
+    assert "gather_scatter" not in names
+
+
+@interpreted
+@pytest.mark.parametrize("how", ["index", "tensor size", "ptr", "both", "Index"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        nn.MeanAggregation,
+        nn.MaxAggregation,
+        nn.SoftmaxAggregation,
+        lambda: nn.AttentionalAggregation(torch.nn.Linear(4, 1)),
+    ],
+    ids=["mean", "max", "softmax", "attention"],
+)
+def test_aggregations(backend, make, how):
+    index, ptr = (torch.tensor(x).to(backend.device) for x in ([0, 0, 0, 2, 2], [0, 3, 3, 5]))
+    kwargs = {
+        "index": {"index": index},
+        "tensor size": {"index": index, "dim_size": torch.tensor(4)},
+        "ptr": {"ptr": ptr},
+        "both": {"index": index, "ptr": ptr},
+        "Index": {"index": pyg.Index(index, dim_size=3, is_sorted=True), "dim_size": 3},
+    }[how]
+    names = compare(make().to(backend.device), features(5, 4, device=backend.device), **kwargs)
+    assert ("segment_csr" if how == "ptr" else "scatter") in names
+
+
+def test_a_mean_of_integers_stays_a_float():
+    mean = accelerate(nn.MeanAggregation())(torch.tensor([[1], [2]]), torch.tensor([0, 0]))
+    assert mean.tolist() == [[1.5]]
+
+
+class OwnMessage(nn.SAGEConv):
+    def message(self, x_j):
+        return x_j.tanh()
+
+
+class OwnUpdate(nn.SAGEConv):
+    def update(self, inputs):
+        return inputs.tanh()
+
+
+class OwnAggregate(nn.SAGEConv):
+    def aggregate(self, inputs, index, dim_size):
+        return scatter(inputs.tanh(), index, 0, dim_size)
+
+
+class OwnPropagate(nn.SAGEConv):
+    def propagate(self, edge_index, size=None, **kwargs):
+        return 2 * nn.MessagePassing.propagate(self, edge_index, size, **kwargs)
+
+
+class OwnForward(nn.SAGEConv):
+    def forward(self, x, edge_index):
+        return super().forward(x.tanh(), edge_index)
+
+
+class MeanAggregation(nn.MeanAggregation):
+    def forward(self, x, index, ptr, dim_size, dim):
+        return super().forward(x.tanh(), index, ptr, dim_size, dim)
+
+
+scatter = pyg.utils.scatter
+
+
+@pytest.mark.parametrize("cls", [OwnMessage, OwnUpdate, OwnAggregate, OwnPropagate, OwnForward])
+def test_a_subclass_is_fused_only_if_its_messages_are_stock(cls):
+    names = compare(cls(4, 4), features(), edges())
+    assert ("gather_scatter" in names, "scatter" in names) == (
+        cls is OwnForward,
+        cls is not OwnForward,
+    )
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x.register_message_forward_hook(lambda _, inputs, out: out.tanh()),
+        lambda x: x.register_propagate_forward_hook(lambda _, inputs, out: out.tanh()),
+        lambda x: x.register_aggregate_forward_hook(lambda _, inputs, out: out.tanh()),
+        lambda x: x.aggr_module.register_forward_hook(lambda _, inputs, out: out.tanh()),
+        lambda x: setattr(x, "message", lambda x_j: x_j.tanh()),
+        lambda x: setattr(x, "aggr_module", MeanAggregation()),
+    ],
+)
+def test_what_is_attached_later_still_counts(change):
+    stock, args = FUSED["sage"](), (features(), edges())
+    ours = accelerate(copy.deepcopy(stock))
+    change(stock), change(ours)
+    torch.testing.assert_close(results(ours, *args), results(stock, *args))
+
+
+def test_an_explainer_sees_the_messages_and_fusing_resumes():
+    from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
+
+    stock, (x, pairs), mask = FUSED["sage"](), (features(), edges()), torch.randn(EDGES)
+    ours = accelerate(copy.deepcopy(stock))
+    for layer in (stock, ours):
+        set_masks(layer, mask, pairs)
+    torch.testing.assert_close(ours(x, pairs), stock(x, pairs))
+    for layer in (stock, ours):
+        clear_masks(layer)
+    with Operators() as operators:
+        ours(x, pairs)
+    assert "gather_scatter" in operators.names
+    assert_equal(restore(ours)(x, pairs), stock(x, pairs))
+    assert "gather_scatter" in compare(stock, x, pairs)
+
+
+def test_heterogeneous_models():
+    relations = [("a", "to", "b"), ("b", "from", "a")]
+    x = {"a": features(), "b": features(5, 4)}
+    pairs = dict(zip(relations, (edges(NODES, 5), edges(5, NODES)), strict=True))
+    model = nn.GraphSAGE(4, 8, 2)
+    assert "gather_scatter" in compare(nn.to_hetero(model, (["a", "b"], relations)), x, pairs)
+    with Operators() as operators:
+        nn.to_hetero(accelerate(model), (["a", "b"], relations))(x, pairs)
+    assert operators.names.count("gather_scatter") == 4
+
+
+def test_it_is_undone_copied_and_pickled_and_changes_nothing_else():
+    model, args = nn.GAT(4, 8, 2, heads=2), (features(), edges())
+    state, text, before = copy.deepcopy(model.state_dict()), repr(model), model(*args)
+    other = copy.deepcopy(model)
+    assert accelerate(accelerate(model)) is model
+    assert_equal(model.state_dict(), state)
+    assert repr(model) == text
+    for each in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model, other):
+        with Operators() as operators:
+            torch.testing.assert_close(each(*args), before)
+        counts = [operators.names.count(name) for name in ("gather_scatter", "scatter_exp")]
+        assert counts == [0 if each is other else 2] * 2
+    assert [type(x) for x in restore(model).modules()] == [type(x) for x in other.modules()]
+    assert_equal(model(*args), before)
+
+
+def test_it_logs_what_it_switched(caplog):
+    layers = {"a": FUSED["gcn"](), "b": OTHERS["several"][0](), "pool": nn.MaxAggregation()}
+    with caplog.at_level(logging.INFO, "tkernels"):
+        accelerate(torch.nn.ModuleDict(layers))
+    assert caplog.messages == [
+        "a (GCNConv): fused",
+        "b (SAGEConv): scatter and softmax",
+        "pool (MaxAggregation): scatter and softmax",
+    ]
+
+
+def test_refusals_change_nothing(monkeypatch):
+    with pytest.raises(TypeError, match="must have a MessagePassing layer or an Aggregation"):
+        accelerate(torch.nn.Linear(1, 1))
+    model = torch.nn.ModuleList([FUSED["sage"](), FUSED["gcn"]()])
+    monkeypatch.setattr(nn.GCNConv.message, "__code__", nn.GATConv.message.__code__)
+    with pytest.raises(TypeError, match=r"GCNConv.message must take \(x_j, edge_weight\), got"):
+        accelerate(model)
+    assert type(model[0]) is nn.SAGEConv
+
+
+def test_a_bad_edge_is_an_index_error():
+    with pytest.raises(IndexError, match="source must lie within"):
+        accelerate(FUSED["sage"]())(features(), torch.tensor([[NODES], [0]]))
+
+
+@pytest.mark.parametrize("name", ["sage", "gat", "gatv2"])
+def test_compiled_it_is_one_graph_that_fuses_or_leaves_the_scatter_to_inductor(name):
+    layer = (FUSED.get(name) or OTHERS[name][0])()
+    layer.add_self_loops = False  # removing the old ones depends on values
+    graphs, stock = [], copy.deepcopy(layer)
+
+    def keep(graph, inputs):
+        graphs.append(graph.code)
+        return graph
+
+    accelerate(layer).compile(backend=keep, fullgraph=True, dynamic=True)
+    for n in (EDGES, EDGES - 9):
+        args = features(), edges()[:, :n].clone()
+        torch.testing.assert_close(results(layer, *args), results(stock, *args))
+    (code,) = graphs
+    assert code.count("ops.tkernels.") == code.count("tkernels.gather_scatter") == (name in FUSED)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_traces_and_exports_see_pyg():
+    layer, args = accelerate(FUSED["sage"]()), (features(), edges())
+    for code in (
+        torch.export.export(layer, args).graph,
+        torch.jit.trace(layer, args).inlined_graph,
+    ):
+        assert "scatter_add" in str(code)
+        assert "gather_scatter" not in str(code)
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def sorts(kernels):
+    return sum(launch.name == "slot_kernel" for launch in kernels.launches)
+
+
+@interpreted
+def test_deterministic_mode_sorts_each_end_once(kernels, deterministic):
+    stock, on = nn.GraphSAGE(4, 4, 3).to(kernels.device), {"device": kernels.device}
+    model, x, pairs = accelerate(copy.deepcopy(stock)), features(**on), edges(**on)
+    for expected_sorts in (2, 2, 4):
+        if expected_sorts == 4:
+            pairs[:, :9] = 3
+        torch.testing.assert_close(results(model, x, pairs), results(stock, x, pairs))
+        assert sorts(kernels) == expected_sorts
+    kept = len(indices._kept)
+    del pairs
+    gc.collect()
+    assert len(indices._kept) < kept
+
+
+@interpreted
+@pytest.mark.parametrize("static", ["cached", "sorted"])
+def test_a_static_graph_is_sorted_once_and_needs_no_atomics(kernels, static):
+    layer = FUSED["gcn"](cached=True) if static == "cached" else FUSED["sage"]()
+    layer, pairs = accelerate(layer.to(kernels.device)), edges(device=kernels.device)
+    pairs = (
+        pairs
+        if static == "cached"
+        else pyg.EdgeIndex(pairs, sparse_size=(NODES, NODES)).sort_by("col")[0]
+    )
+    for _ in range(2):
+        results(layer, features(device=kernels.device), pairs)
+    assert sorts(kernels) == 2
+    assert "accumulate_kernel" not in {launch.name for launch in kernels.launches}
+
+
+@interpreted
+def test_training_may_follow_inference_mode(kernels, deterministic):
+    layer, on = accelerate(FUSED["sage"]().to(kernels.device)), {"device": kernels.device}
+    x, pairs = features(**on), edges(**on)
+    with torch.inference_mode():
+        expected = layer(x, pairs)
+        assert_equal(layer(x, pairs.clone()), expected)
+    assert_equal(results(layer, x, pairs)[0], expected)

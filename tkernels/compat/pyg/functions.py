@@ -1,0 +1,63 @@
+"""PyG's `scatter`, `softmax` and `segment`, with their signatures.
+
+Each returns NotImplemented for a call that PyG should serve or refuse.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tkernels
+from tkernels.compat.pyg import indices
+from tkernels.runtime import dtypes
+
+_REDUCTIONS = ("sum", "add", "mean", "mul", "max", "min", "amax", "amin")
+
+
+def is_dense_float(x: Any) -> bool:
+    """On a device that tkernels has. PyG's mean of integers is a float, and ours is not."""
+    is_dense = isinstance(x, Tensor) and x.layout == torch.strided
+    return is_dense and x.dtype in dtypes.FLOATS and x.device.type in ("cuda", "cpu", "meta")
+
+
+def _is_index(index: Any) -> bool:
+    return isinstance(index, Tensor) and index.ndim == 1 and index.dtype in dtypes.INDICES
+
+
+def _with_size(index: Tensor, dim_size: Any) -> tuple[Any, int | None]:
+    if dim_size is None:
+        return indices.plain(index), None
+    return indices.prepared(index, int(dim_size)), int(dim_size)
+
+
+def _lies_along(index: Any, src: Any, dim: int) -> bool:
+    has_axis = is_dense_float(src) and -src.ndim <= dim < src.ndim
+    return has_axis and _is_index(index) and index.shape[0] == src.shape[dim]
+
+
+def scatter(src: Any, index: Any, dim: int = 0, dim_size: Any = None, reduce: str = "sum") -> Any:
+    if not (_lies_along(index, src, dim) and reduce in _REDUCTIONS):
+        return NotImplemented
+    index, dim_size = _with_size(index, dim_size)
+    return tkernels.scatter(src, index, dim, dim_size, reduce)
+
+
+def softmax(
+    src: Any, index: Any = None, ptr: Any = None, num_nodes: Any = None, dim: int = 0
+) -> Any:
+    if _is_index(ptr) and is_dense_float(src):
+        index, num_nodes = indices.of_offsets(ptr, index, src.size(dim)), None
+    elif ptr is None and _lies_along(index, src, dim):
+        index, num_nodes = _with_size(index, num_nodes)
+    else:
+        return NotImplemented
+    if src.is_cuda and src.dtype in dtypes.HALVES and torch.is_autocast_enabled("cuda"):
+        src = src.float()  # as autocast does to PyG's exp
+    return tkernels.scatter_softmax(src, index, dim, num_nodes)
+
+
+def segment(src: Any, ptr: Any, reduce: str = "sum") -> Any:
+    if not (is_dense_float(src) and _is_index(ptr) and reduce in _REDUCTIONS):
+        return NotImplemented
+    return tkernels.segment_csr(src, indices.plain(ptr), reduce)
