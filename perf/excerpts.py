@@ -50,7 +50,7 @@ def of_features(*inputs: Any) -> Excerpt | None:
     """For a scatter of `[rows, features]`: every row and index, and some of the features."""
 
     def cut(x: Tensor) -> Tensor:
-        return x[:, ::step] if x.is_floating_point() else x
+        return x[:, ::step] if x.is_floating_point() and x.ndim > 1 else x
 
     step = _step(max(x.numel() for x in tensors.within(inputs)))
     return Excerpt(tree_map_only(Tensor, cut, inputs), cut) if step > 1 else None

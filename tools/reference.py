@@ -16,6 +16,7 @@ _SECTIONS = {
     "Losses": ("ops.losses",),
     "Matching and assignment": ("ops.matching",),
     "Scatter and segments": ("ops.scatter",),
+    "Message passing": ("ops.graphs",),
     "Elementwise": ("ops.elementwise",),
     "Tuning and testing": ("tuning", "testing"),
 }

@@ -31,7 +31,7 @@ def add_rounds(parser: argparse.ArgumentParser, default: int) -> None:
 
 def add_filters(parser: argparse.ArgumentParser) -> None:
     for flags, text in (
-        (("-f", "--family"), "boxes, matching, detection, scatter, elementwise or host"),
+        (("-f", "--family"), "boxes, matching, detection, scatter, graphs, elementwise or host"),
         (("-w", "--workload"), "an operator, name or key, with wildcards: box_iou, 'add/*row'"),
         (("-d", "--dtype"), "such as float32"),
     ):

@@ -224,11 +224,6 @@ def _citations() -> Tensor:
     return torch.randperm(PAPERS)[torch.cat([cited, torch.randint(PAPERS, (5429,))])]
 
 
-def _power_law(rows: int, slots: int) -> Tensor:
-    """The k-th fullest slot receives in proportion to 1 / k."""
-    return torch.randperm(slots)[(slots ** torch.rand(rows)).long() - 1]
-
-
 _GRAPH_LIMITS: dict[str, dict[str, float]] = {
     "scatter/citations": {"issued": 476e3},
     "scatter/power-law": {"issued": 1.32e6},
@@ -247,8 +242,8 @@ def _graphs() -> Iterator[Workload]:
     graphs: dict[str, tuple[Callable[[], Tensor], int]] = {
         "citations": (_citations, PAPERS),
         "citations-shuffled": (lambda: scenes.shuffled(_citations()), PAPERS),
-        "power-law": (functools.partial(_power_law, 20_000, 2000), 2000),
-        "power-law-sorted": (lambda: _power_law(20_000, 2000).sort().values, 2000),
+        "power-law": (functools.partial(scenes.power_law, 20_000, 2000), 2000),
+        "power-law-sorted": (lambda: scenes.power_law(20_000, 2000).sort().values, 2000),
         "degree-64": (functools.partial(_uniform, 64 * 1000, 1000), 1000),
     }
     for case, (index, slots) in graphs.items():

@@ -52,3 +52,8 @@ RETINANET = Detector(  # 201,600
 )
 RPN = Detector(1344, 800, lambda: _pyramid((4, 8, 16, 32, 64), [8]), (0.7, 0.3, "ties"))  # 268,569
 ROI_HEADS = Detector(1344, 800, lambda: RPN.pixels(random_boxes(2000)), (0.5, 0.5, "none"))
+
+
+def power_law(rows: int, slots: int) -> Tensor:
+    """Indices of which the k-th fullest slot receives in proportion to 1 / k."""
+    return torch.randperm(slots)[(slots ** torch.rand(rows)).long() - 1]

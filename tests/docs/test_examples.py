@@ -12,6 +12,7 @@ FOLDER = Path(__file__).parents[2] / "examples"
 SAME_LOSS = r"accelerate: ([\d.]+)\nrestore: \1\n"
 EXAMPLES = {
     "detr": (["transformers", "timm"], SAME_LOSS),
+    "graph_network": (["torch_geometric"], r"PyG: loss (0\.\d+)\ntkernels: loss \1\n"),
     "torchvision_detector": ([], r"'classification': [\d.]+}\ndetections: \[\d{2,3}, \d{2,3}\]"),
     "tracker": ([], r"\d{4} detections in \d+ frames make \d{2,3} tracks"),
     "yolo": (["ultralytics"], SAME_LOSS),
@@ -30,7 +31,8 @@ def test_it_runs(name, generated, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
     for module in needs:
         pytest.importorskip(module)
-    monkeypatch.setattr(sys, "argv", [name, str(generated / "mot_eth_bahnhof_det.txt")])
+    file = "cora.cites" if name == "graph_network" else "mot_eth_bahnhof_det.txt"
+    monkeypatch.setattr(sys, "argv", [name, str(generated / file)])
     try:
         runpy.run_path(str(FOLDER / f"{name}.py"), run_name="__main__")
     except OSError as error:

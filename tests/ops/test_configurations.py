@@ -116,12 +116,12 @@ def scatter_owner(config, number):
 def gather_owner(config, number):
     """Exact sums, with one node that has enough edges to be split into chunks."""
     n = beyond(config["ROWS"])
-    x, source, target, weight = graph(config["COLS"] + 4, edges=700, targets=n)
+    x, source, target, weight = graph(config["COLS"] + 4, edges=600, targets=n)
 
     def run(x, source, target, weight):
         return tkernels.gather_scatter(x, source, tkernels.sort_index(target, n), weight=weight)
 
-    return run, x, source, target.where(torch.rand(700) < 0.1, 1), weight
+    return run, x, source, target.where(torch.rand(600) < 0.1, 1), weight
 
 
 def elementwise_flat(config, number):

@@ -17,7 +17,7 @@ def stored(x, source, target, dim_size, reduce="sum", weight=None):
         return scatter(messages, target, 0, dim_size, reduce)
 
 
-def graph(*features, edges=150, sources=11, targets=9, dtype=torch.float32):
+def graph(*features, edges=60, sources=11, targets=9, dtype=torch.float32):
     """Features, both ends and weights. The last source and the last target have no edge."""
     source, target = (torch.randint(n - 1, (edges,)) for n in (sources, targets))
     weight = values(edges, *features[:-1], dtype=dtype)

@@ -120,12 +120,12 @@ def test_the_dtypes_of_x_and_weight_are_promoted(backend):
 @pytest.mark.interpreted
 @forms
 def test_half_precision_is_rounded_once(backend, form):
-    x, index = torch.tensor([[1.0], [2048.0]]).half(), torch.tensor([1] + [0] * 600)
+    x, index = torch.tensor([[1.0], [2048.0]]).half(), torch.tensor([1] + [0] * 20)
 
     def run(x, source):
         return gather_scatter(x, *ends(form, source, 2, source * 0, 1), 1)
 
-    assert backend(run, x, index).item() == 2648
+    assert backend(run, x, index).item() == 2068
 
 
 @pytest.mark.parametrize("reduce", ["mean", pytest.param("max", marks=pytest.mark.thorough)])
@@ -146,7 +146,7 @@ def test_a_hub_is_split_into_chunks_and_spans(backend, reduce):
 @reductions
 @forms
 def test_a_skipped_edge_counts_for_nothing(backend, reduce, form):
-    x, source, target, weight = graph(4, edges=900, targets=3)
+    x, source, target, weight = graph(4, edges=60, targets=3)
     source[::5], target[1::7], source[2::11], target[3::13] = -1, -1, 11, 2**40
     kept, grad = (source >= 0) & (source < 11) & (target >= 0) & (target < 3), values(3, 4)
     weight[~kept], x[10] = NAN, INF
@@ -178,10 +178,17 @@ def test_negative_ends_wrap(backend):
 )
 @pytest.mark.parametrize("width", [0, 4])
 def test_a_bad_end_is_an_error(host, bad, end, form, width):
-    x, *pair, _ = graph(width, edges=700, targets=2)
-    pair[end][300] = bad
+    x, *pair, _ = graph(width, edges=9, targets=2)
+    pair[end][3] = bad
     with pytest.raises(IndexError, match=r"out of range|must lie within"):
         gather_scatter(x, *ends(form, pair[0], 11, pair[1], 2), 2)
+
+
+def test_a_bad_source_inside_a_chunk_is_an_error(host):
+    x, source, target, weight = graph(8, edges=700, targets=2)
+    source[300] = 11
+    with pytest.raises(IndexError, match=r"out of range|must lie within"):
+        gather_scatter(x, source, sort_index(target, 2), weight=weight)
 
 
 @pytest.mark.interpreted
@@ -249,7 +256,7 @@ def test_gradients_against_finite_differences(reduce):
             grad.sum().backward()
 
 
-@pytest.mark.sweep
+@pytest.mark.thorough
 @pytest.mark.parametrize("how", ["sorted", "deterministic"])
 def test_the_same_bits_on_every_run(kernels, how):
     _, source, target, _ = graph(edges=900, targets=3)

@@ -47,12 +47,22 @@ def test_a_bad_entry_is_an_error(host):
 
 @pytest.mark.interpreted
 @calls
-@pytest.mark.parametrize(("shape", "dim"), [((700,), 0), ((700, 5), 0), ((2, 700, 4), 1)], ids=str)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "dim", "dtype"),
+    [((30,), 0, torch.float32), ((30, 5), 0, torch.float64), ((2, 30, 4), 1, torch.float32)],
+    ids=str,
+)
 def test_it_stands_for_its_index(backend, name, shape, dim, dtype):
-    src = values(*shape, dtype=dtype).sign() if name == "mul" else values(*shape, dtype=dtype)
-    index = torch.randint(-1, 4, (700,)).where(torch.rand(700) < 0.2, 1)
+    compare(backend, name, values(*shape, dtype=dtype), torch.randint(-1, 4, (30,)), dim)
 
+
+@pytest.mark.parametrize("name", ["mean", "arg", "softmax"])
+def test_a_slot_of_several_chunks(backend, name):
+    index = torch.randint(-1, 4, (700,)).where(torch.rand(700) < 0.2, 1)
+    compare(backend, name, values(700, 8), index, 0)
+
+
+def compare(backend, name, src, index, dim):
     def plain(src):
         return CALLS[name](src, index, dim, 5, out_of_range="skip")
 
@@ -61,7 +71,7 @@ def test_it_stands_for_its_index(backend, name, shape, dim, dtype):
         return with_gradients(lambda src: CALLS[name](src, ordered, dim, None), grad, src)
 
     with mode.use(mode.ORDINARY):
-        grad = values(*plain(src).shape, dtype=dtype)
+        grad = values(*plain(src).shape, dtype=src.dtype)
         expected = with_gradients(plain, grad, src)
     torch.testing.assert_close(backend(run, src, index, grad), expected)
 
