@@ -10,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import tkernels
 from tests.support import assert_equal
 from tkernels.compat.pyg import accelerate, indices, restore
 
@@ -88,6 +89,47 @@ def test_other_forms_of_weight(weight, is_fused):
     assert ("gather_scatter" in compare(FUSED["graph"](), features(), edges(), weight)) == is_fused
 
 
+NARROWING = {
+    "sage": lambda: nn.SAGEConv(4, 2),
+    "sage, normalised": lambda: nn.SAGEConv(4, 2, "sum", normalize=True, bias=False),
+    "sage, no root": lambda: nn.SAGEConv(4, 2, root_weight=False),
+    "graph": lambda: nn.GraphConv(4, 2),
+}
+
+
+def widths(monkeypatch):
+    found, run = [], tkernels.gather_scatter
+
+    def noting(x, *args, **kwargs):
+        found.append(x.shape[-1])
+        return run(x, *args, **kwargs)
+
+    monkeypatch.setattr(tkernels, "gather_scatter", noting)
+    return found
+
+
+@pytest.mark.parametrize("name", NARROWING)
+@pytest.mark.parametrize("batch", [(), (3,)], ids=str)
+def test_a_map_that_narrows_goes_before_the_sum(name, batch, monkeypatch):
+    found, weight = widths(monkeypatch), [features(EDGES)] * (name == "graph")
+    compare(NARROWING[name](), features(*batch, NODES, 4), edges(), *weight)
+    assert found == [2]
+
+
+@pytest.mark.parametrize("reason", ["max", "project", "lazy", "hook", "pair"])
+def test_unless_that_could_change_anything(reason, monkeypatch):
+    options = {"max": {"aggr": "max"}, "project": {"project": True}}.get(reason, {})
+    layer, found, x = (
+        nn.SAGEConv(-1 if reason == "lazy" else 4, 2, **options),
+        widths(monkeypatch),
+        features(),
+    )
+    if reason == "hook":
+        layer.lin_l.register_forward_hook(lambda _, inputs, out: out.tanh())
+    compare(layer, (x, features()) if reason == "pair" else x, edges())
+    assert found == [4]
+
+
 @pytest.mark.parametrize("name", ["sage", "gin", "graph", "gat"])
 def test_bipartite_graphs(name):
     x, pairs = features(), edges(NODES, 5)
@@ -109,9 +151,9 @@ def test_no_edges(name):
     assert "gather_scatter" in compare(FUSED[name](), features(), edges()[:, :0])
 
 
-@fused_layers
-def test_autocast(name):
-    layer, args = FUSED[name](), (features(), edges())
+@pytest.mark.parametrize("make", [*FUSED.values(), *NARROWING.values()])
+def test_autocast(make):
+    layer, args = make(), (features(), edges())
     with torch.autocast("cpu"):
         expected = layer(*args)
         torch.testing.assert_close(accelerate(layer)(*args), expected, rtol=0.03, atol=0.05)
@@ -316,9 +358,9 @@ def test_a_bad_edge_is_an_index_error():
         accelerate(FUSED["sage"]())(features(), torch.tensor([[NODES], [0]]))
 
 
-@pytest.mark.parametrize("name", ["sage", "gat", "gatv2"])
+@pytest.mark.parametrize("name", ["sage", "graph", "gat", "gatv2"])
 def test_compiled_it_is_one_graph_that_fuses_or_leaves_the_scatter_to_inductor(name):
-    layer = (FUSED.get(name) or OTHERS[name][0])()
+    layer = (NARROWING.get(name) or FUSED.get(name) or OTHERS[name][0])()
     layer.add_self_loops = False  # removing the old ones depends on values
     graphs, stock = [], copy.deepcopy(layer)
 

@@ -63,6 +63,9 @@ def test_training_gives_pygs_losses(backend, data, name, whole):
     assert losses(ours, x, labels, everything) < losses(untrained, x, labels, everything)
 
 
+_ACCUMULATIONS = torch.ops.aten.add.Tensor, torch.ops.aten.index_add.default
+
+
 class Peak(TorchDispatchMode):
     """The most bytes alive at once, of what operators return and of our launches' scratch."""
 
@@ -81,7 +84,7 @@ class Peak(TorchDispatchMode):
             if not op.is_view and (key := storage._cdata) not in self._alive:
                 self._alive[key] = storage.nbytes()
                 weakref.finalize(storage, self._alive.pop, key)
-        if op is torch.ops.aten.add.Tensor and torch._C._current_autograd_node() is not None:
+        if op in _ACCUMULATIONS and torch._C._current_autograd_node() is not None:
             return out  # autograd adds gradients in place, unless a mode is watching
         if plans := self._launches.plans[known:]:
             gc.collect()  # a recorded call leaves its tensors in a cycle

@@ -30,7 +30,7 @@ _HOOKS = [
 ]
 
 
-def _home(method: Any) -> str:
+def home(method: Any) -> str:
     """Where its code was defined, which `functools.wraps` does not copy."""
     return getattr(method, "__globals__", {}).get("__name__", "")
 
@@ -38,7 +38,7 @@ def _home(method: Any) -> str:
 def can_fuse(cls: Any) -> bool:
     """Whether all that `Fused` passes by is PyG's own."""
     name = cls.message.__qualname__
-    is_stock = all(_home(getattr(cls, x)).startswith("torch_geometric.nn.") for x in _PASSED_BY[:3])
+    is_stock = all(home(getattr(cls, x)).startswith("torch_geometric.nn.") for x in _PASSED_BY[:3])
     if not is_stock or name not in _WEIGHTS:
         return False
     wanted, found = ["self", "x_j", *_WEIGHTS[name]], [*inspect.signature(cls.message).parameters]
@@ -48,12 +48,12 @@ def can_fuse(cls: Any) -> bool:
             f"got ({', '.join(found[1:])})"
         )
     # PyG generates a `propagate` for each class, in a module of its own.
-    return _home(cls.propagate).endswith(("_propagate", ".conv.message_passing")) and all(
+    return home(cls.propagate).endswith(("_propagate", ".conv.message_passing")) and all(
         getattr(cls, x).__qualname__ == f"MessagePassing.{x}" for x in ("aggregate", "update")
     )
 
 
-def _needs_messages(layer: Any) -> bool:
+def needs_messages(layer: Any) -> bool:
     """Whether anything has been attached to it that may read or change them."""
     reducer = layer.aggr_module
     return bool(
@@ -65,7 +65,7 @@ def _needs_messages(layer: Any) -> bool:
     )
 
 
-def _is_edge_list(edges: Any) -> bool:
+def is_edge_list(edges: Any) -> bool:
     is_dense = isinstance(edges, Tensor) and edges.layout == torch.strided
     return is_dense and edges.dtype in dtypes.INDICES
 
@@ -87,7 +87,8 @@ class Fused(Layer):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        cls.weight_names = _WEIGHTS[cls.message.__qualname__]
+        if hasattr(cls, "message"):  # or it is another mixin
+            cls.weight_names = _WEIGHTS[cls.message.__qualname__]
 
     def propagate(self, edge_index: Any, *args: Any, **kwargs: Any) -> Any:
         out = None if args or is_traced() else self._fused(edge_index, **kwargs)
@@ -98,7 +99,7 @@ class Fused(Layer):
     def _fused(self, edges: Any, /, x: Any = None, size: Any = None, **weights: Any) -> Any:
         """None if this call must be PyG's."""
         reduce = getattr(self.aggr_module, "basic_reduction", None)
-        if reduce is None or _needs_messages(self) or not _is_edge_list(edges):
+        if reduce is None or needs_messages(self) or not is_edge_list(edges):
             return None
         start, end = (0, 1) if self.flow == "source_to_target" else (1, 0)
         is_pair = isinstance(x, tuple | list) and len(x) == 2

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from tkernels.compat import _switching
-from tkernels.compat.pyg import fusing, scattering
+from tkernels.compat.pyg import fusing, projecting, scattering
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _log = logging.getLogger("tkernels.compat.pyg")
@@ -31,7 +31,7 @@ def _mixin(cls: type) -> type[_switching.Mixin]:
 
     if not issubclass(cls, MessagePassing):
         return scattering.Scattering
-    mixin = fusing.Fused if fusing.can_fuse(cls) else scattering.Layer
+    mixin = projecting.mixin_for(cls) if fusing.can_fuse(cls) else scattering.Layer
     _switching.check_interface("PyG", mixin, MessagePassing)
     return mixin
 
@@ -56,7 +56,7 @@ def accelerate(model: _Model) -> _Model:
     for name, (part, _) in parts.items():
         _switch(part, [mixins[name]])
     for name, (part, cls) in parts.items():
-        if mixins[name] is fusing.Fused and getattr(part.aggr_module, "basic_reduction", None):
+        if isinstance(part, fusing.Fused) and getattr(part.aggr_module, "basic_reduction", None):
             _log.info("%s (%s): fused", name or "model", cls.__name__)
         elif "aggr_module" not in name.split("."):  # or it goes with its layer
             _log.info("%s (%s): scatter and softmax", name or "model", cls.__name__)

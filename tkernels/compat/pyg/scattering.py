@@ -1,7 +1,7 @@
 """Any layer or aggregation, with our scatter and softmax in its own methods.
 
-PyG imports those functions by name, in hundreds of modules. So a method that uses one runs as a copy
-with other globals, and the modules stay as they are.
+PyG imports those functions by name, in hundreds of modules. So a method that uses one runs as a
+copy with other globals, and the modules stay as they are.
 """
 
 import dis
@@ -79,7 +79,7 @@ class Scattering(_switching.Mixin):
 
 
 class Layer(Scattering):
-    replaces = ("_set_jittable_templates",)
+    replaces: ClassVar[tuple[str, ...]] = ("_set_jittable_templates",)
 
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
         """This runs on unpickling and writes methods onto the class, where they would hide ours."""

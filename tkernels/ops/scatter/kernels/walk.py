@@ -93,7 +93,7 @@ def _edges(
         for i in tl.static_range(EDGE_UNROLL):
             sources += (slot_of(operands.edges.sources, *listed[i]),)  # type: ignore[assignment]
         for i in tl.static_range(EDGE_UNROLL):
-            edge, source = listed[i][0], sources[i]  # type: ignore[misc]
+            edge, source = listed[i][0], sources[i]  # type: ignore[misc, var-annotated]
             values += (edges.evaluate(TERM, operands, edge, source, slot, tiling, total.shape[1]),)  # type: ignore[assignment]
         for i in tl.static_range(EDGE_UNROLL):
             kept, value = sources[i] != DROPPED, encode(values[i], REDUCE, total.dtype)  # type: ignore[misc]
