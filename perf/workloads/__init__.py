@@ -5,9 +5,9 @@ from fnmatch import fnmatchcase
 
 from perf import PerfError
 from perf.workload import Workload
-from perf.workloads import boxes, detection, elementwise, graphs, host, matching, scatter
+from perf.workloads import boxes, detection, elementwise, graphs, host, matching, rotated, scatter
 
-_FAMILIES = (boxes, matching, detection, scatter, graphs, elementwise, host)
+_FAMILIES = (boxes, rotated, matching, detection, scatter, graphs, elementwise, host)
 _HINT = "`python -m perf run --list` shows them"
 
 

@@ -16,6 +16,7 @@ from perf.targets import Goal, Leaner, Speedup
 from perf.workload import BOTH, GPU, Contender, Inputs, Workload, and_compiled
 from perf.workloads import scenes
 from tkernels.compat import pyg
+from tkernels.runtime import mode
 
 _workload = functools.partial(Workload, family="graphs", sums=True, backward=1)
 
@@ -62,7 +63,8 @@ def summed(
     def inputs(nodes: int, edges: int) -> Inputs:
         ends: list[Any] = [_GRAPHS[graph](edges, nodes) for _ in range(2)]
         if is_sorted:
-            ends = [tkernels.sort_index(end, nodes) for end in ends]
+            with mode.use(mode.ORDINARY):  # or it would be counted with the call
+                ends = [tkernels.sort_index(end, nodes) for end in ends]
         x, grad = (_eighths(nodes, width).to(dtype) for _ in range(2))
         return x, *ends, torch.randint(1, 4, (edges,)).to(dtype), grad
 

@@ -258,7 +258,7 @@ class MeanAggregation(nn.MeanAggregation):
         return super().forward(x.tanh(), index, ptr, dim_size, dim)
 
 
-scatter = pyg.utils.scatter
+scatter, softmax = pyg.utils.scatter, pyg.utils.softmax
 
 
 @pytest.mark.parametrize("cls", [OwnMessage, OwnUpdate, OwnAggregate, OwnPropagate, OwnForward])
@@ -277,6 +277,8 @@ def test_a_subclass_is_fused_only_if_its_messages_are_stock(cls):
         lambda x: x.register_propagate_forward_hook(lambda _, inputs, out: out.tanh()),
         lambda x: x.register_aggregate_forward_hook(lambda _, inputs, out: out.tanh()),
         lambda x: x.aggr_module.register_forward_hook(lambda _, inputs, out: out.tanh()),
+        lambda x: x.aggr_module.register_full_backward_pre_hook(lambda _, grads: (2 * grads[0],)),
+        lambda x: setattr(x.aggr_module, "forward", lambda x, **kwargs: x[:NODES]),
         lambda x: setattr(x, "message", lambda x_j: x_j.tanh()),
         lambda x: setattr(x, "aggr_module", MeanAggregation()),
     ],
@@ -286,6 +288,42 @@ def test_what_is_attached_later_still_counts(change):
     ours = accelerate(copy.deepcopy(stock))
     change(stock), change(ours)
     torch.testing.assert_close(results(ours, *args), results(stock, *args))
+
+
+def test_a_patched_propagate_sees_the_rows_before_the_linear_map():
+    stock, args = NARROWING["sage"](), (features(), edges())
+    ours = accelerate(copy.deepcopy(stock))
+    for layer in (stock, ours):
+        layer.propagate = lambda *a, run=layer.propagate, **k: run(*a, **k).relu()
+    torch.testing.assert_close(ours(*args), stock(*args))
+
+
+def test_a_class_that_is_patched_later_is_not_fused(monkeypatch):
+    layer, args = accelerate(FUSED["sage"]()), (features(), edges())
+    monkeypatch.setattr(nn.SAGEConv, "message", OwnMessage.message)
+    torch.testing.assert_close(layer(*args), restore(copy.deepcopy(layer))(*args))
+
+
+@fused_layers
+def test_forward_mode_runs_pygs_code(name):
+    layer, x, pairs = FUSED[name](), features(), edges()
+    expected = torch.func.jvp(lambda x: layer(x, pairs), (x,), (x,))
+    assert_equal(torch.func.jvp(lambda x: accelerate(layer)(x, pairs), (x,), (x,)), expected)
+
+
+class Masking(nn.SoftmaxAggregation):
+    def forward(self, x, index=None, ptr=None, dim_size=None, dim=0):
+        masked = x.masked_fill(torch.arange(5)[:, None] < (2 if ptr is None else 4), -torch.inf)
+        weights = softmax(masked, index, ptr, dim_size).mul_(2)
+        return self.reduce(weights * x, index, ptr, dim_size) + self.reduce(
+            masked, index, ptr, dim_size, reduce="max"
+        )
+
+
+@pytest.mark.parametrize("given", [{"index": [0, 0, 0, 1, 1]}, {"ptr": [0, 3, 5]}], ids=str)
+def test_masked_entries_and_attention_that_is_changed_in_place(given):
+    kwargs = {name: torch.tensor(x) for name, x in given.items()}
+    assert "scatter_exp" in compare(Masking(), features(5, 4), **kwargs)
 
 
 def test_an_explainer_sees_the_messages_and_fusing_resumes():
@@ -437,3 +475,13 @@ def test_training_may_follow_inference_mode(kernels, deterministic):
         expected = layer(x, pairs)
         assert_equal(layer(x, pairs.clone()), expected)
     assert_equal(results(layer, x, pairs)[0], expected)
+
+
+@interpreted
+def test_a_change_to_the_tensor_inside_an_edge_index_is_noticed(kernels):
+    stock, x = FUSED["sage"]().to(kernels.device), features(device=kernels.device)
+    ours, inner = accelerate(copy.deepcopy(stock)), edges(device=kernels.device).sort().values
+    wrapped = pyg.EdgeIndex(inner, sparse_size=(NODES, NODES), sort_order="col")
+    for _ in range(2):
+        torch.testing.assert_close(ours(x, wrapped), stock(x, inner))
+        inner[1, :30] = 0

@@ -9,7 +9,7 @@ import tkernels
 from perf import PerfError, headless, workloads
 from perf.results import COMPILED
 from perf.timing import contest
-from perf.workloads import boxes, detection, graphs, host, scatter, scenes
+from perf.workloads import boxes, detection, graphs, host, rotated, scatter, scenes
 from tests.perf.samples import BriefBench
 from tkernels.inputs.boxes import random_boxes
 from tkernels.runtime.layout import MEMO_SIZE
@@ -54,6 +54,10 @@ SMALL = [
     detection.detr_matching((2, 5)),
     detection.task_aligned("small", 96, (2, 9)),
     detection.focal_loss(20, torch.float32),
+    rotated.matrix("small", 40, 3000),
+    rotated.assignment(40, 3000),
+    rotated.loss(50),
+    rotated.suppression(2000),
     graphs.summed("uniform", False, 4, torch.float32, 9, 200),
     graphs.summed("power-law", True, 4, torch.float32, 9, 200),
     dataclasses.replace(graphs.attention("power-law", 9, 200, 16), judged_by_cpu_path=False),

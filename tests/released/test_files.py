@@ -18,7 +18,7 @@ ENTRIES = [
 ]
 CHANGED = {
     *("iou_pairs", "iou_pairs_backward", "nms_compare", "nms_settle", "scatter_tile"),
-    *("assign", "augment", "bidding", "box_assign", "box_bidding", "scatter_owner"),
+    *("assign", "augment", "bidding", "box_assign", "box_bidding", "scatter_owner", "iou_rows"),
 }
 """Their kernels differ from the release's, so their timings are stale."""
 

@@ -47,6 +47,10 @@ def route(tensors: Iterable[Any]) -> int:
     return way
 
 
+def is_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation may be active."""
     return _functorch() or forward_ad._current_level >= 0

@@ -27,8 +27,8 @@ class Operator:
     """Callable with the arguments of `schema`, all positional.
 
     The schema lists tensors first. One that is written in place is the very first. Arguments added
-    after a release come last and have defaults, so that exported programs still load. Tensors
-    among those must be of a kind with the first ones, which alone decide how a call is dispatched.
+    after a release come last and have defaults, so that exported programs still load. Only the
+    leading tensors decide how a call is dispatched, so one that comes later must need no gradient.
 
     Args:
         check: Refuses bad arguments and describes the results. It reads no values.
@@ -162,8 +162,8 @@ class Operator:
     def _under_vmap(self, info: Any, axes: batching.Axes, *args: Any) -> tuple[Any, Any]:
         if self._is_in_place and axes[0] is None:
             raise ValueError(f"{self.name}: under vmap, map over the tensor that is written too")
-        call = self.op, info.batch_size, axes, *args
-        return (self._batch and self._batch(*call)) or batching.one_by_one(*call)
+        batched = self._batch and self._batch(self.op, info.batch_size, axes, *args)
+        return batched or batching.one_by_one(self.op, info.batch_size, axes, *args)
 
     def _fake(self, *args: Any) -> Any:
         # torch sends meta tensors here too, and `record()` wants those launched.

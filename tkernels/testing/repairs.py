@@ -23,6 +23,7 @@ _LIBDEVICE: dict[str, Callable[..., np.ndarray]] = {
     "copysign": np.copysign,
     "div_rn": np.divide,
     "exp": np.exp,
+    "expm1": np.expm1,
     "fast_dividef": np.divide,
     "fmod": np.fmod,
     "log": np.log,

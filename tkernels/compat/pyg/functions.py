@@ -10,14 +10,14 @@ from torch import Tensor
 
 import tkernels
 from tkernels.compat.pyg import indices
-from tkernels.runtime import dtypes
+from tkernels.runtime import dtypes, guard
 
 _REDUCTIONS = ("sum", "add", "mean", "mul", "max", "min", "amax", "amin")
 
 
 def is_dense_float(x: Any) -> bool:
-    """On a device that tkernels has. PyG's mean of integers is a float, and ours is not."""
-    is_dense = isinstance(x, Tensor) and x.layout == torch.strided
+    """What our operators treat as PyG's do. Its mean of integers is a float, and it has `jvp`."""
+    is_dense = isinstance(x, Tensor) and x.layout == torch.strided and not guard.is_forward_mode()
     return is_dense and x.dtype in dtypes.FLOATS and x.device.type in ("cuda", "cpu", "meta")
 
 
@@ -54,10 +54,15 @@ def softmax(
         return NotImplemented
     if src.is_cuda and src.dtype in dtypes.HALVES and torch.is_autocast_enabled("cuda"):
         src = src.float()  # as autocast does to PyG's exp
-    return tkernels.scatter_softmax(src, index, dim, num_nodes)
+    if ptr is not None:  # only then does PyG give 0, and not NaN, where all entries are masked
+        out = tkernels.scatter_softmax(src.clamp(min=torch.finfo(src.dtype).min), index, dim)
+        return out.masked_fill(src.isneginf(), 0)
+    out = tkernels.scatter_softmax(src, index, dim, num_nodes)
+    return out.clone() if out.requires_grad else out  # backward reads it, and a layer may write it
 
 
 def segment(src: Any, ptr: Any, reduce: str = "sum") -> Any:
     if not (is_dense_float(src) and _is_index(ptr) and reduce in _REDUCTIONS):
         return NotImplemented
-    return tkernels.segment_csr(src, indices.plain(ptr), reduce)
+    out = tkernels.segment_csr(src, indices.plain(ptr), reduce)
+    return out.masked_fill(out.isinf(), 0) if reduce.endswith(("max", "min")) else out

@@ -38,7 +38,7 @@ def home(method: Any) -> str:
 def can_fuse(cls: Any) -> bool:
     """Whether all that `Fused` passes by is PyG's own."""
     name = cls.message.__qualname__
-    is_stock = all(home(getattr(cls, x)).startswith("torch_geometric.nn.") for x in _PASSED_BY[:3])
+    is_stock = all(home(getattr(cls, x)).startswith("torch_geometric.nn.") for x in _PASSED_BY)
     if not is_stock or name not in _WEIGHTS:
         return False
     wanted, found = ["self", "x_j", *_WEIGHTS[name]], [*inspect.signature(cls.message).parameters]
@@ -53,15 +53,29 @@ def can_fuse(cls: Any) -> bool:
     )
 
 
+def is_only_its_forward(module: Any) -> bool:
+    """Whether calling a module does nothing more. One that is lazy or pruned has a hook."""
+    return "forward" not in module.__dict__ and not any(
+        getattr(module, hooks) or getattr(torch.nn.modules.module, f"_global{hooks}")
+        for hooks in (
+            "_forward_hooks",
+            "_forward_pre_hooks",
+            "_backward_hooks",
+            "_backward_pre_hooks",
+        )
+    )
+
+
 def needs_messages(layer: Any) -> bool:
-    """Whether anything has been attached to it that may read or change them."""
-    reducer = layer.aggr_module
+    """Whether a hook, a patch or an explainer may want to read or change the layer's messages."""
     return bool(
         layer.explain
-        or reducer._forward_hooks
-        or reducer._forward_pre_hooks
+        or not is_only_its_forward(layer.aggr_module)
         or any(getattr(layer, hooks) for hooks in _HOOKS)
-        or any(name in layer.__dict__ for name in _PASSED_BY)
+        or any(
+            name in layer.__dict__ or getattr(type(layer), name) is not stock
+            for name, stock in layer.passed_by.items()
+        )
     )
 
 
@@ -84,10 +98,12 @@ def _per_edge(name: str, weight: Any, n_edges: int, x: Tensor, axis: int) -> Ten
 class Fused(Layer):
     replaces = (*Layer.replaces, "_check_input", "_set_size")
     weight_names: ClassVar[list[str]]
+    passed_by: ClassVar[dict[str, Any]]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if hasattr(cls, "message"):  # or it is another mixin
+        if hasattr(cls, "message"):  # a subclass without one is only another mixin
+            cls.passed_by = {name: getattr(cls, name) for name in _PASSED_BY}
             cls.weight_names = _WEIGHTS[cls.message.__qualname__]
 
     def propagate(self, edge_index: Any, *args: Any, **kwargs: Any) -> Any:

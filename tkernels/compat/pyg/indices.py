@@ -15,36 +15,29 @@ _kept = WeakIdKeyDictionary()
 
 
 def plain(index: Any) -> Tensor:
-    """Without the wrapper of PyG's `Index`."""
+    """Without the wrapper of PyG's `Index` or `EdgeIndex`."""
     return index.as_tensor() if hasattr(index, "as_tensor") else index
 
 
-def _may_keep(index: Tensor) -> bool:
-    """Whether sorting helps, gives ordinary tensors, and torch would tell of a later change."""
+def _is_worth_sorting(index: Tensor) -> bool:
+    """Not where the result could not be used again, nor on the CPU path, which has no atomics."""
     if torch.compiler.is_compiling() or torch.is_inference_mode_enabled() or guard.is_transformed():
         return False
-    if index.is_cuda and torch.cuda.is_current_stream_capturing():
-        return False
     runs_kernels = index.is_cuda or mode.current().stand_in(index.device) is not None
-    return runs_kernels and not index.is_inference()
+    return runs_kernels and not (index.is_inference() or plain(index).is_inference())
 
 
 def prepared(index: Tensor, size: int, is_static: bool = False) -> Tensor | SortedIndex:
     """Sorted if the graph is meant to be used again, or if each use would sort it anyway."""
-    row = plain(index)
-    if not ((is_static or torch.are_deterministic_algorithms_enabled()) and _may_keep(index)):
+    row, is_wanted = plain(index), is_static or torch.are_deterministic_algorithms_enabled()
+    if not (is_wanted and _is_worth_sorting(index)):
         return row
-    stream = torch.cuda.current_stream(row.device) if row.is_cuda else None
-    key = (
-        index._version,
-        row.storage_offset(),
-        row.shape,
-        row.stride(),
-        size,
-        stream,
-        mode.current(),
-    )
+    if row.is_cuda and torch.cuda.is_current_stream_capturing():  # replays may have other edges
+        return tkernels.sort_index(row, size)
     owner = index if index._base is None else index._base
+    versions = owner._version, plain(owner)._version  # PyG's wrapper counts apart from its tensor
+    stream = torch.cuda.current_stream(row.device) if row.is_cuda else None
+    key = versions, row.storage_offset(), row.shape, row.stride(), size, stream, mode.current()
     rows = _kept.get(owner, {})
     if key not in rows:
         rows = _kept[owner] = dict([*[*rows.items()][-1:], (key, tkernels.sort_index(row, size))])

@@ -58,7 +58,7 @@ def accelerate(model: _Model) -> _Model:
     for name, (part, cls) in parts.items():
         if isinstance(part, fusing.Fused) and getattr(part.aggr_module, "basic_reduction", None):
             _log.info("%s (%s): fused", name or "model", cls.__name__)
-        elif "aggr_module" not in name.split("."):  # or it goes with its layer
+        elif "aggr_module" not in name.split("."):  # a layer's line stands for its aggregation
             _log.info("%s (%s): scatter and softmax", name or "model", cls.__name__)
     return model
 

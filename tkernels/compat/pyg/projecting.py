@@ -12,20 +12,21 @@ from torch.nn import functional
 
 from tkernels.compat._switching import is_traced
 from tkernels.compat.pyg.functions import is_dense_float
-from tkernels.compat.pyg.fusing import Fused, home, is_edge_list, needs_messages
+from tkernels.compat.pyg.fusing import (
+    Fused,
+    home,
+    is_edge_list,
+    is_only_its_forward,
+    needs_messages,
+)
 
 _COMMON = {"isinstance", "Tensor", "propagate"}
 _SAGE = {"project", "hasattr", "lin", "relu", "lin_l", "root_weight", "lin_r", "normalize", "F"}
 
 
 def _is_plain_linear(module: Any) -> bool:
-    """Whether calling it does nothing more. One that is lazy or pruned has a hook."""
-    hooks = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-    return (
-        type(module).__module__ == "torch_geometric.nn.dense.linear"
-        and "forward" not in module.__dict__
-        and not any(getattr(module, each) for each in hooks)
-    )
+    is_pygs = type(module).__module__ == "torch_geometric.nn.dense.linear"
+    return is_pygs and is_only_its_forward(module)
 
 
 def _projected(layer: Any, linear: Any, x: Any, edges: Any, size: Any, **weights: Any) -> Any:
@@ -34,7 +35,11 @@ def _projected(layer: Any, linear: Any, x: Any, edges: Any, size: Any, **weights
     is_square = size is None and is_dense_float(x) and is_edge_list(edges) and layer.node_dim == -2
     if not (is_sum and is_square and _is_plain_linear(linear)) or needs_messages(layer):
         return None
-    if is_traced() or linear.weight.shape[0] >= linear.weight.shape[1]:
+    if (
+        is_traced()
+        or "propagate" in layer.__dict__
+        or linear.weight.shape[0] >= linear.weight.shape[1]
+    ):
         return None
     x = functional.linear(x, linear.weight)
     out = layer.propagate(edges, x=(x, x), **weights, size=None)

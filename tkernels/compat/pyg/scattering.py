@@ -41,7 +41,7 @@ def stand_ins() -> dict[FunctionType, Callable[..., Any]]:
 
 
 def _replaced(method: Any) -> dict[str, Callable[..., Any]]:
-    """Its globals that have a stand-in. None if it sets a global, which a copy would lose."""
+    """Its globals that have a stand-in, unless it assigns to one: a copy would lose that."""
     if not isinstance(method, FunctionType):
         return {}
     used = {name: method.__globals__.get(name) for name in method.__code__.co_names}

@@ -36,7 +36,7 @@ _BOX_IOU = Operator(
 )
 _NMS = Operator(
     "nms(Tensor boxes, Tensor scores, Tensor? labels, Tensor? mask, Scalar iou_threshold,"
-    " SymInt? max_out, str fmt) -> (Tensor, Tensor)",
+    ' SymInt? max_out, str fmt, str mode="iou") -> (Tensor, Tensor)',
     check=checks.nms,
     reference=nms_reference.nms,
     launch=lambda: _launches().nms,
@@ -71,10 +71,13 @@ def box_iou(
 
     Args:
         fmt: "xyxy", "xywh" or "cxcywh", in either case, or the `format` of torchvision's
-            `BoundingBoxes`.
-        mode: "iou"; "iof", over the area of `boxes1`; "giou", "diou" or "ciou".
+            `BoundingBoxes`. Rotated boxes have more numbers than 4. In "cxcywhr" and "xywhr" the
+            fifth is in degrees, counter-clockwise on the image, and in "cxcywha" it is in radians,
+            clockwise. "xyxyxyxy" has the corners of a convex quadrilateral.
+        mode: "iou", or "iof", which is over the area of `boxes1`. For upright boxes also "giou",
+            "diou" or "ciou", and for those of five numbers "probiou".
         aligned: Pair box i with box i only, giving `[..., N]`.
-        offset: Added to every side. 1 is the convention that corners are pixels inside the box.
+        offset: Added to each side of an upright box. With 1, corners are pixels inside the box.
         eps: Added to the denominators of the DIoU and CIoU penalties.
         out_dtype: The default is float32, or float64 if either argument is.
 
@@ -103,6 +106,7 @@ def box_iou_loss(
     boxes this differs from `1 - box_iou(...)`.
 
     Args:
+        mode: As in `box_iou`. Rotated boxes have no "giou", so they need it given.
         reduction: "none", "sum" or "mean". The mean of no boxes is 0.
 
     >>> pred, target = torch.tensor([[0.0, 0, 1, 1]]), torch.tensor([[2.0, 0, 3, 1]])
@@ -126,6 +130,7 @@ def nms(
     mask: Tensor | None = None,
     max_out: int | None = None,
     fmt: Format = "xyxy",
+    mode: str = "iou",
 ) -> Kept:
     """Non-maximum suppression of `[..., N, 4]` boxes with `[..., N]` scores. Batch axes broadcast.
 
@@ -138,12 +143,13 @@ def nms(
         labels: Integers or floats, `[..., N]`. None puts all boxes in one class.
         mask: bool `[..., N]`, True for the boxes that take part.
         max_out: Stop at this many boxes an image. `indices` is `[..., max_out]`; None means N.
-        fmt: As in `box_iou`.
+        fmt: As in `box_iou`. Rotated boxes have 5 or 8 numbers.
+        mode: As in `box_iou(box, kept)`, so "iof" is over the area of the box that may be dropped.
 
     >>> boxes = torch.tensor([[0, 0, 10, 10], [1, 0, 11, 10], [20, 0, 30, 10]])
     >>> tkernels.nms(boxes, torch.tensor([0.8, 0.9, 0.3]), 0.5)
     Kept(indices=tensor([ 1,  2, -1]), counts=tensor(2))
     """
     iou_threshold = threshold("nms", "iou_threshold", iou_threshold)
-    options = iou_threshold, checks.max_out(max_out), box_format(fmt)
+    options = iou_threshold, checks.max_out(max_out), box_format(fmt), mode
     return Kept(*_NMS(boxes, scores, labels, mask, *options))

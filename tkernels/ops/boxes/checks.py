@@ -10,8 +10,15 @@ from torch import Tensor
 from tkernels.runtime import checks, dtypes
 from tkernels.runtime.checks import Result
 
-FORMATS = ("xyxy", "xywh", "cxcywh")
-MODES = ("iou", "iof", "giou", "diou", "ciou")
+NUMBERS = {"xyxy": 4, "xywh": 4, "cxcywh": 4, "cxcywhr": 5, "xywhr": 5, "cxcywha": 5, "xyxyxyxy": 8}
+"""How many a box has in each format. With more than four it is rotated."""
+
+FORMATS = tuple(NUMBERS)
+_MODES = {
+    4: ("iou", "iof", "giou", "diou", "ciou"),
+    5: ("iou", "iof", "probiou"),
+    8: ("iou", "iof"),
+}
 COORDINATES = (*dtypes.FLOATS, *dtypes.INTEGERS, *dtypes.WIDE_UNSIGNED)
 LABELS = (*dtypes.INTEGERS, *dtypes.FLOATS)  # detectors often keep them beside the coordinates
 
@@ -20,6 +27,9 @@ Format = str | enum.Enum
 
 _IOU_NAMES = "box_iou", "boxes1", "boxes2", "the leading axes of boxes1 and boxes2"
 _LOSS_NAMES = "box_iou_loss", "pred", "target", "the leading axes of pred and target"
+
+NMS_EPS = 1e-7
+"""The default of `box_iou`, for DIoU and CIoU."""
 
 MAX_NMS_BOXES = 2**20
 """In one image. The number of launches grows with N, and the work with its square."""
@@ -33,15 +43,30 @@ def box_format(fmt: Format) -> Any:
     return name.lower() if isinstance(name, str) and name.lower() in FORMATS else fmt
 
 
-def boxes(fn: str, name: str, value: Tensor, rank: int = 2) -> tuple[int, ...]:
-    """Returns the shape without its axis of coordinates."""
+def numbers_of(fn: str, fmt: str, mode: str = "iou", offset: float | None = None) -> int:
+    """Of a box, once the format is known to go with the other options."""
+    checks.option(fn, "fmt", fmt, FORMATS)
+    count = NUMBERS[fmt]
+    if type(mode) is not str or mode not in _MODES[count]:
+        checks.option(fn, "mode" if count == 4 else f"mode, for fmt={fmt!r},", mode, _MODES[count])
+    if count > 4 and offset is not None:
+        raise ValueError(f"{fn}: offset must be 0 for fmt={fmt!r}, got {offset}")
+    return count
+
+
+def boxes(
+    fn: str, name: str, value: Tensor, rank: int = 2, count: int = 4, has_fmt: bool = True
+) -> tuple[int, ...]:
+    """Returns the shape without its last axis, which must have `count` numbers."""
     checks.tensor(fn, name, value, COORDINATES)
     shape = tuple(value.shape)
-    if len(shape) < rank or shape[-1] != 4:
-        checks.min_rank(fn, name, value, rank, "[..., N, 4]" if rank == 2 else "[..., 4]")
+    if len(shape) < rank or shape[-1] != count:
+        checks.min_rank(fn, name, value, rank, f"[..., {'N, ' if rank == 2 else ''}{count}]")
+        fitting = [repr(fmt) for fmt, n in NUMBERS.items() if has_fmt and n == shape[-1]]
         raise ValueError(
-            f"{fn}: {name} must have 4 coordinates in its last axis, got shape "
-            f"{list(shape)}; if more columns follow them, pass {name}[..., :4]"
+            f"{fn}: {name} must have {count} coordinates in its last axis, got shape "
+            f"{list(shape)}; if more columns follow them, pass {name}[..., :{count}]"
+            + (f"; if they are all one box, pass fmt={' or '.join(fitting)}" if fitting else "")
         )
     return shape[:-1]
 
@@ -53,9 +78,8 @@ def box_iou(
     """`pairing` is "pairwise", "aligned", or "loss", which is aligned too."""
     fn, first, second, what = _LOSS_NAMES if pairing == "loss" else _IOU_NAMES
     rank = 2 if pairing == "pairwise" else 1
-    a, b = boxes(fn, first, boxes1, rank), boxes(fn, second, boxes2, rank)
-    checks.option(fn, "fmt", fmt, FORMATS)
-    checks.option(fn, "mode", mode, MODES)
+    count = numbers_of(fn, fmt, mode, offset)
+    a, b = boxes(fn, first, boxes1, rank, count), boxes(fn, second, boxes2, rank, count)
     if out_dtype is not None:
         checks.dtype(fn, "out_dtype", out_dtype, dtypes.FLOATS)
     device = checks.same_device(fn, (first, second), boxes1, boxes2)
@@ -91,11 +115,10 @@ def max_out(value: Any) -> int | torch.SymInt | None:
 
 def nms(
     corners: Tensor, scores: Tensor, labels: Tensor | None, mask: Tensor | None,
-    iou_threshold: float, max_out: int | None, fmt: str,
+    iou_threshold: float, max_out: int | None, fmt: str, mode: str,
 ) -> list[Result]:  # fmt: skip
     fn = "nms"
-    shape = boxes(fn, "boxes", corners)
-    checks.option(fn, "fmt", fmt, FORMATS)
+    shape = boxes(fn, "boxes", corners, 2, numbers_of(fn, fmt, mode))
     n = shape[-1]
     if isinstance(n, int) and n > MAX_NMS_BOXES:  # a symbolic size is checked when the call runs
         raise ValueError(f"{fn}: boxes must number at most {MAX_NMS_BOXES} an image, got {n}")

@@ -96,6 +96,20 @@ NMS_FEW, NMS_LEADING = 512, 8192
 """If `max_out` is at most NMS_FEW, only the best NMS_LEADING boxes are taken in chunks. That is a
 multiple of every CHUNK."""
 
+
+def rotated_cols(fmt: str, dtype: torch.dtype, most: int = 4) -> int:
+    """Rotated boxes for one warp, which learns without a barrier that no pair of its own is near.
+
+    None of their tiles is tuned. `most` is for each thread; in float64 one takes all its registers.
+    """
+    return 32 if fmt == "xyxyxyxy" or dtype == torch.float64 else 32 * most
+
+
+ROTATED_ROWS_EACH = 16
+ROTATED_PAIRS = {"BLOCK": 32, "num_warps": 1}
+ROTATED_FINISH = {"BLOCK": 256, "num_warps": 8}
+ROTATED_SUM_BACKWARD = {"OWN": 4, "PARTNERS": 8, "num_warps": 1}
+
 SUM_BACKWARD_PROGRAMS = 2048
 """A box's partners are split until there are about this many programs."""
 

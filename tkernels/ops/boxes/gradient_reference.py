@@ -3,22 +3,23 @@
 `d_x` is the gradient with respect to x.
 """
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from tkernels.ops.boxes import rotated_gradient_reference
+from tkernels.ops.boxes.ratios import inverse_of, ratio
 from tkernels.ops.boxes.reference import (
     ASPECT_WEIGHT,
     Boxes,
     Measure,
     area_of,
     centre_gap,
-    ratio,
     squared_norm,
     tiles,
 )
-
-NEGLIGIBLE = {torch.float32: 2.0**-103, torch.float64: 2.0**-970}
-"""No gradient passes through a smaller denominator, whose inverse would soon overflow."""
 
 
 def box_iou_backward(
@@ -30,16 +31,20 @@ def box_iou_backward(
     a, b = measure.as_corners(fmt, boxes1, boxes2)
     grad = grad.to(a.area.dtype)
 
-    def gradient(own: Boxes, other: Boxes, shape: torch.Size, is_first: bool) -> Tensor:
+    def gradient(own: Any, other: Any, shape: torch.Size, is_first: bool) -> Tensor:
+        def of_pairs(a: Any, b: Any, grad: Tensor) -> Sequence[Tensor]:
+            if shape[-1] > 4:
+                return [rotated_gradient_reference.of_pairs(fmt, a, b, grad, measure, is_first)]
+            return _of_pairs(a, b, grad, measure, is_first)
+
         if pairing == "pairwise":
-            matrix = grad if is_first else grad.mT
-            d_corners = _over_partners(own, other, matrix, measure, is_first)
+            d = _over_partners(own, other, grad if is_first else grad.mT, shape[-1], of_pairs)
         else:
-            d_corners = _of_pairs(own, other, grad, measure, is_first)
-        d_low, d_high = d_corners
-        if fmt != "xyxy":
-            d_low, d_high = d_low + d_high, d_high if fmt == "xywh" else 0.5 * (d_high - d_low)
-        return torch.cat([d_low, d_high]).movedim(0, -1).sum_to_size(shape)
+            d = torch.cat([*of_pairs(own, other, grad)])
+        if fmt in ("xywh", "cxcywh"):
+            d_low, d_high = d.chunk(2)
+            d = torch.cat([d_low + d_high, d_high if fmt == "xywh" else 0.5 * (d_high - d_low)])
+        return d.movedim(0, -1).sum_to_size(shape)
 
     return (
         gradient(a, b, boxes1.shape, True) if first else grad.new_empty(0),
@@ -48,18 +53,13 @@ def box_iou_backward(
 
 
 def _over_partners(
-    a: Boxes, b: Boxes, grad: Tensor, measure: Measure, a_is_first: bool
-) -> tuple[Tensor, ...]:
-    totals = grad.new_zeros(2, 2, *grad.shape[:-1]).unbind()
+    a: Boxes, b: Boxes, grad: Tensor, count: int, of_pairs: Callable[..., Sequence[Tensor]]
+) -> Tensor:
+    totals = grad.new_zeros(count, *grad.shape[:-1])
     for rows, cols in tiles(grad.shape):
-        pairs = a.part(rows, None), b.part(None, cols), grad[..., rows, cols]
-        for total, d_corner in zip(totals, _of_pairs(*pairs, measure, a_is_first), strict=True):
-            total[..., rows] += d_corner.sum(-1)
+        parts = of_pairs(a.part(rows, None), b.part(None, cols), grad[..., rows, cols])
+        totals[..., rows] += torch.cat([d.sum(-1) for d in parts])
     return totals
-
-
-def _inverse(x: Tensor) -> Tensor:
-    return x.reciprocal().masked_fill_(x.abs() <= NEGLIGIBLE[x.dtype], 0)
 
 
 def _if_positive(length: Tensor, d: Tensor) -> Tensor:
@@ -81,19 +81,19 @@ def _of_pairs(
     lengths, common_sides = measure.lengths(a.low, a.high), measure.common_sides(a, b)
     common = area_of(common_sides)
     whole = (a.area if a_is_first else b.area) if mode == "iof" else a.area + b.area - common
-    inverse = _inverse(measure.denominator(whole))
+    inverse = inverse_of(measure.denominator(whole))
     iou, d_common = common * inverse, grad * inverse
     d_area = -d_common * iou
 
     hull_sides = d_hull_sides = None
     if mode == "giou":
         hull = area_of(hull_sides := measure.hull_sides(a, b))
-        inverse = _inverse(measure.denominator(hull))
+        inverse = inverse_of(measure.denominator(hull))
         d_area += (d_excess := grad * inverse)
         d_hull_sides = d_excess * ((hull - whole) * inverse - 1) * hull_sides.flip(0)
     elif mode in ("diou", "ciou"):
         hull_sides, gap = measure.hull_sides(a, b), centre_gap(a, b)
-        inverse = _inverse(squared_norm(hull_sides) + measure.eps)
+        inverse = inverse_of(squared_norm(hull_sides) + measure.eps)
         d_gap = -grad * inverse
         d_hull_sides = 2 * hull_sides * (-d_gap * (squared_norm(gap) * inverse))
 
@@ -106,7 +106,7 @@ def _of_pairs(
         angle = measure.angle(a) - measure.angle(b)
         aspect = ASPECT_WEIGHT * (angle * angle)
         weight = ratio(aspect, 1 - iou + aspect + measure.eps)  # a constant, as in torchvision
-        d_angle = -2 * ASPECT_WEIGHT * grad * weight * angle * _inverse(squared_norm(lengths))
+        d_angle = -2 * ASPECT_WEIGHT * grad * weight * angle * inverse_of(squared_norm(lengths))
         d_lengths += d_angle * torch.stack([lengths[1], -lengths[0]])
 
     d_sides = _if_positive(common_sides, d_common * common_sides.flip(0))

@@ -6,15 +6,16 @@ import torch
 from torch import Tensor
 
 from tkernels.ops.boxes import configs
+from tkernels.ops.boxes.checks import NMS_EPS, NUMBERS
 from tkernels.ops.boxes.kernels import nms as nms_kernels
 from tkernels.ops.boxes.kernels import overlap, overlap_backward, sorted_boxes
 from tkernels.ops.boxes.kernels.measures import Measure
 from tkernels.ops.boxes.kernels.sorted_boxes import WORD, Output, SortedBoxes
 from tkernels.runtime import dtypes, layout
-from tkernels.runtime.arguments import multiple_of, number_of
+from tkernels.runtime.arguments import const, multiple_of, number_of
 from tkernels.runtime.call import Call, stable_sort
 from tkernels.runtime.layout import VECTOR_BYTES, Strided, cdiv, divisor
-from tkernels.tuning import configure
+from tkernels.tuning import Config, configure
 
 _NARROW = 64  # with fewer columns, over half of the smallest tile would be idle
 _MIN_STEPS = 16  # tiles in a split of a gradient's sum, which keeps the partial sums small
@@ -36,25 +37,34 @@ def _measure(
     dtype: torch.dtype, fmt: str, mode: str, offset: float | None, eps: float, is_loss: bool
 ) -> tuple[Measure, str]:
     number, has_offset = number_of(dtype), offset is not None
-    measure = Measure(mode, fmt, has_offset, number(offset or 0), number(eps), is_loss)
+    measure = Measure(
+        mode, fmt, has_offset, number(offset or 0), number(eps), is_loss, NUMBERS[fmt] > 4
+    )
     return measure, f"{dtype} {mode} {fmt} {has_offset} {is_loss}"
 
 
 def _paired_strides(
     boxes: Tensor, pairs: Sequence[int], pairing: str, is_first: bool
 ) -> Sequence[int]:
-    """The strides of `boxes` as `[*pairs, 4]`: in a matrix, it is repeated along one axis."""
+    """The strides of `boxes` as `[*pairs, numbers]`: in a matrix, it is repeated along one axis."""
     shape, strides = [*boxes.shape], [*boxes.stride()]
     if pairing == "pairwise":
         shape.insert(-1 if is_first else -2, 1)
         strides.insert(-1 if is_first else -2, 0)
-    return layout.broadcast_strides(shape, strides, [*pairs, 4])
+    return layout.broadcast_strides(shape, strides, [*pairs, shape[-1]])
 
 
 def _by_pair(call: Call, boxes: Tensor, pairs: Sequence[int], pairing: str, first: bool) -> Strided:
     """A row for each pair, and a column for each coordinate."""
     strides, rank = _paired_strides(boxes, pairs, pairing, first), len(pairs)
-    return call.view(boxes, layout.strided((*pairs, 4), strides, (), range(rank), [rank], 4))
+    count = boxes.shape[-1]
+    axes = layout.strided((*pairs, count), strides, (), range(rank), [rank], vector_of(count))
+    return call.view(boxes, axes)
+
+
+def vector_of(count: int) -> int:
+    """The numbers of a box that are loaded at once."""
+    return 4 if count == 4 else 1
 
 
 def box_iou(
@@ -68,7 +78,9 @@ def box_iou(
     measure = measure_of(call, working, fmt, mode, offset, eps, pairing == "loss")
 
     if pairing != "pairwise" or shape[-1] < _NARROW:
-        config = configure(call, configs.IOU_PAIRS, dtype, n_pairs)
+        config: Config = configs.ROTATED_PAIRS
+        if not measure.is_rotated:
+            config = configure(call, configs.IOU_PAIRS, dtype, n_pairs)
         first = _by_pair(call, boxes1, shape, pairing, True)
         second = _by_pair(call, boxes2, shape, pairing, False)
         call.launch(
@@ -78,7 +90,11 @@ def box_iou(
         return
 
     *batch, rows, cols = shape
-    config = configure(call, configs.IOU_ROWS, dtype, n_pairs // cols, cols)
+    if measure.is_rotated:
+        width = configs.rotated_cols(fmt, working)
+        config = {"COLS": width, "rows_each": configs.ROTATED_ROWS_EACH, "num_warps": 1}
+    else:
+        config = configure(call, configs.IOU_ROWS, dtype, n_pairs // cols, cols)
     vector, rows_each = VECTOR_BYTES // dtype.itemsize, config["rows_each"]
     skew = vector if cols % vector else 1  # see the kernel
     whole_groups, left_over = divmod(rows, skew * rows_each)
@@ -103,8 +119,10 @@ def box_iou_backward(
     if n_pairs == 0:
         call.torch_step(Tensor.zero_, [grad1])
         call.torch_step(Tensor.zero_, [grad2])
-    elif boxes1.numel() == boxes2.numel() == 4 * n_pairs:  # each box is in one pair
-        config = configure(call, configs.IOU_PAIRS_BACKWARD, grad.dtype, n_pairs)
+    elif boxes1.numel() == boxes2.numel() == NUMBERS[fmt] * n_pairs:  # each box is in one pair
+        config: Config = configs.ROTATED_PAIRS
+        if not measure.is_rotated:
+            config = configure(call, configs.IOU_PAIRS_BACKWARD, grad.dtype, n_pairs)
         call.key += first, second
         args = (
             grad1 if first else None,
@@ -132,15 +150,17 @@ def _sum_backward(
     measure: Measure, pairing: str, own_is_first: bool,
 ) -> None:  # fmt: skip
     """The gradient of `own`: for each of its boxes, a sum over the boxes that it is paired with."""
-    shape, rank, dtype = (*grad.shape, 4), grad.ndim, measure.eps.dtype
+    count = own.shape[-1]
+    shape, rank, dtype = (*grad.shape, count), grad.ndim, measure.eps.dtype
     sizes = [*own.shape[:-1]]
     if pairing == "pairwise":
         sizes.insert(len(sizes) if own_is_first else -1, 1)
     kept = [axis for axis, size in enumerate(sizes, rank - len(sizes)) if size > 1]
     summed = [axis for axis in range(rank) if axis not in kept]
-    n_own = own.numel() // 4
+    n_own = own.numel() // count
     n_partners = grad.numel() // n_own
     tile = configs.sum_backward_tile(dtype, n_own, n_partners, rank - 1 in summed)
+    tile = configs.ROTATED_SUM_BACKWARD if measure.is_rotated else tile
     own_tiles, steps = cdiv(n_own, tile["OWN"]), cdiv(n_partners, tile["PARTNERS"])
     steps_each = max(cdiv(steps * own_tiles, configs.SUM_BACKWARD_PROGRAMS), _MIN_STEPS)
     splits = cdiv(steps, steps_each)
@@ -155,7 +175,7 @@ def _sum_backward(
     )  # fmt: skip
     call.launch(
         overlap_backward.iou_sum_backward_kernel, splits * own_tiles, tile["num_warps"],
-        args, own_is_first, tile["OWN"], tile["PARTNERS"],
+        args, own_is_first, count, tile["OWN"], tile["PARTNERS"],
     )  # fmt: skip
     if splits > 1:
         call.torch_step(_add_splits, [out], [sums])
@@ -170,7 +190,8 @@ def _add_splits(out: Tensor, sums: Tensor) -> None:
 
 def nms(
     call: Call, indices: Tensor, counts: Tensor, boxes: Tensor, scores: Tensor,
-    labels: Tensor | None, mask: Tensor | None, iou_threshold: float, max_out: int | None, fmt: str,
+    labels: Tensor | None, mask: Tensor | None, iou_threshold: float, max_out: int | None,
+    fmt: str, mode: str,
 ) -> None:  # fmt: skip
     """A sort between two kernels, then two more for each chunk of boxes.
 
@@ -183,8 +204,12 @@ def nms(
         return
     out, dtype = Output(indices, counts, indices.shape[-1]), dtypes.working_float(boxes.dtype)
     in_chunks = min(n, configs.NMS_LEADING) if out.max_out <= configs.NMS_FEW else n
-    compare = configure(call, configs.NMS_COMPARE, dtype, images, in_chunks)
-    suppress = configure(call, configs.NMS_SUPPRESS, dtype, images, in_chunks)
+    if is_rotated := NUMBERS[fmt] > 4:
+        compare: Config = {"COLS": configs.rotated_cols(fmt, dtype, 2), "num_warps": 1}
+        suppress = configs.NMS_SUPPRESS.heuristic(call.gpu, dtype, images, min(in_chunks, 2048))
+    else:
+        compare = configure(call, configs.NMS_COMPARE, dtype, images, in_chunks)
+        suppress = configure(call, configs.NMS_SUPPRESS, dtype, images, in_chunks)
     longest, warps = suppress["CHUNK"], suppress["num_warps"]
 
     keys, block = call.empty((images, n), scores.dtype), configs.NMS_KEYS["BLOCK"]
@@ -193,7 +218,7 @@ def nms(
         sorted_boxes.sort_key_kernel, cdiv(images * n, block), configs.NMS_KEYS["num_warps"],
         (keys, *by_box, divisor(n), images * n), block,
     )  # fmt: skip
-    ordered = _sorted_boxes(call, keys, dtype, labels)
+    ordered = _sorted_boxes(call, keys, dtype, labels, NUMBERS[fmt] if is_rotated else 0)
     call.torch_step(stable_sort, [ordered.key_ptr, ordered.index_ptr], [keys])
     chunks = cdiv(max(n, out.max_out), longest)
     # These are gathered, so a stride compiled in would only multiply the compilations.
@@ -205,9 +230,10 @@ def nms(
         longest,
     )  # fmt: skip
 
-    call.key.append(must_touch := iou_threshold >= 0)
-    threshold = number_of(dtype)(iou_threshold)
-    rule = nms_kernels.Rule(measure_of(call, dtype, "xyxy"), threshold, must_touch)
+    # Of boxes apart, GIoU can be a rounding above 0.
+    call.key.append(must_touch := iou_threshold >= 0 and mode not in ("giou", "probiou"))
+    measure = measure_of(call, dtype, fmt if is_rotated else "xyxy", mode, None, NMS_EPS)
+    rule = nms_kernels.Rule(measure, number_of(dtype)(iou_threshold), must_touch)
     side = min(longest, ordered.length)
     words = call.empty((images, side // _WORD, side), torch.int32)
     bits = Strided(words, _words(side // _WORD * side), _words(side), _words(1))
@@ -229,7 +255,8 @@ def nms(
         call.launch(nms_kernels.suppress_kernel, images, warps, args, longest)
     if in_chunks < n:
         rest = compared(in_chunks, ordered.length - in_chunks, 0).start
-        block, warps = configs.NMS_FINISH["BLOCK"], configs.NMS_FINISH["num_warps"]
+        finish = configs.ROTATED_FINISH if is_rotated else configs.NMS_FINISH
+        block, warps = finish["BLOCK"], finish["num_warps"]
         call.launch(nms_kernels.finish_kernel, images, warps, (ordered, out, rest, rule), block)
 
 
@@ -239,20 +266,27 @@ def _words(stride: int) -> layout.Axes:
 
 
 def _sorted_boxes(
-    call: Call, keys: Tensor, dtype: torch.dtype, labels: Tensor | None
+    call: Call, keys: Tensor, dtype: torch.dtype, labels: Tensor | None, n_rotated: int
 ) -> SortedBoxes:
     images, n = keys.shape
     length = cdiv(n, _WORD) * _WORD
-    corners = call.empty((images, 4, length), dtype)
+
+    def by_number(count: int) -> Strided:
+        scratch = call.empty((images, count, length), dtype)
+        return Strided(scratch, _words(count * length), _words(1), _words(length))
+
+    call.key.append(n_rotated)
     ordered_labels = None if labels is None else call.empty((images, length), labels.dtype)
     return SortedBoxes(
-        corners=Strided(corners, _words(4 * length), _words(1), _words(length)),
+        corners=by_number(4),
+        rotated=by_number(n_rotated) if n_rotated else None,
         labels=None if labels is None else Strided(ordered_labels, _words(length), (), _words(1)),
         rank_ptr=call.empty((images, length), torch.int32),
         key_ptr=call.empty((images, n), keys.dtype),
         index_ptr=call.empty((images, n), torch.int64),
         n_boxes=n,
         length=_whole_words(length),
+        n_rotated=const(n_rotated),
     )
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from tkernels.ops.boxes.checks import NMS_EPS
 from tkernels.ops.boxes.reference import box_iou
 
 _TILE = 192  # boxes decided at a time
@@ -20,10 +21,10 @@ Overlapping = Callable[[Tensor, Tensor], Tensor]
 
 def nms(
     boxes: Tensor, scores: Tensor, labels: Tensor | None, mask: Tensor | None,
-    iou_threshold: float, max_out: int | None, fmt: str,
+    iou_threshold: float, max_out: int | None, fmt: str, mode: str,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     def overlapping(a: Tensor, b: Tensor) -> Tensor:
-        iou = box_iou(a, b, None, 0.0, fmt, "iou", "pairwise", None)
+        iou = box_iou(a, b, None, NMS_EPS, fmt, mode, "pairwise", None)
         return iou > torch.tensor(iou_threshold, dtype=torch.float64).to(iou.dtype)
 
     valid = ~scores.isnan() if mask is None else ~scores.isnan() & mask
@@ -32,7 +33,7 @@ def nms(
     images, limit = math.prod(batch), n if max_out is None else max_out
     scores, valid, labels = (x.expand(shape).reshape(images, n) for x in (scores, valid, labels))
 
-    boxes = boxes.expand(*shape, 4).reshape(images, n, 4)
+    boxes = boxes.expand(*shape, -1).reshape(images, n, boxes.shape[-1])
     order = scores.masked_fill(~valid, -math.inf).argsort(dim=1, descending=True, stable=True)
     valid = valid.gather(1, order)
     for leading in _growing(2 * limit + _TILE, n):  # a box is decided by better ones alone

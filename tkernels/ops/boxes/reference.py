@@ -3,11 +3,13 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from tkernels.ops.boxes import rotated_reference as rotated
+from tkernels.ops.boxes.ratios import ratio, share
 from tkernels.runtime import checks, dtypes
 
 ASPECT_WEIGHT = 4 / math.pi**2
@@ -54,11 +56,14 @@ class Measure(NamedTuple):
         width, height = self.lengths(boxes.low, boxes.high).unbind()
         return torch.atan2(torch.where(height < 0, -width, width), height.abs())
 
-    def as_corners(self, fmt: str, *pair: Tensor) -> Iterator[Boxes]:
-        """Both operands, with one rank and the dtype to compute in."""
+    def as_corners(self, fmt: str, *pair: Tensor) -> Iterator[Any]:
+        """Both operands, as `Boxes` or `Rotated`, with one rank and the dtype to compute in."""
         dtype, rank = dtypes.working_float(*(x.dtype for x in pair)), max(x.ndim for x in pair)
         for boxes in pair:
             coordinates = boxes[(None,) * (rank - boxes.ndim)].movedim(-1, 0).to(dtype).contiguous()
+            if len(coordinates) > 4:
+                yield rotated.as_rotated(coordinates, fmt)
+                continue
             low, high = coordinates.chunk(2)
             if fmt == "xywh":
                 high = low + high
@@ -109,32 +114,24 @@ def centre_gap(a: Boxes, b: Boxes) -> Tensor:
     return (a.low + a.high) * 0.5 - (b.low + b.high) * 0.5
 
 
-def _share(part: Tensor, whole: Tensor) -> Tensor:
-    """part / whole, or 0 where `part` is. A sum is the fastest way to look for a NaN."""
-    quotient = part / whole
-    return quotient.masked_fill_(part == 0, 0) if math.isnan(quotient.sum()) else quotient
-
-
-def ratio(a: Tensor, b: Tensor) -> Tensor:
-    """a / b, or 0 where b is 0."""
-    quotient = a / b
-    if math.isfinite(quotient.sum()):
-        return quotient
-    return quotient.masked_fill_((a == 0) | (b == 0), 0)
-
-
-def overlap(a: Boxes, b: Boxes, measure: Measure) -> Tensor:
+def overlap(a: Any, b: Any, measure: Measure) -> Tensor:
     """Between boxes whose fields broadcast against each other."""
-    mode, common = measure.mode, area_of(measure.common_sides(a, b))
+    value = rotated.probiou(a, b) if measure.mode == "probiou" else _of_areas(a, b, measure)
+    return 1 - value if measure.is_loss else value
+
+
+def _of_areas(a: Any, b: Any, measure: Measure) -> Tensor:
+    mode, is_upright = measure.mode, isinstance(a, Boxes)
+    common = area_of(measure.common_sides(a, b)) if is_upright else rotated.common_area(a, b)
     whole = a.area if mode == "iof" else (a.area + b.area).sub_(common)
-    value = iou = _share(common, measure.denominator(whole))
+    value = iou = share(common, measure.denominator(whole))
     if mode == "giou":
         hull = area_of(measure.hull_sides(a, b))
-        value = iou - _share(hull - whole, measure.denominator(hull))
+        value = iou - share(hull - whole, measure.denominator(hull))
     elif mode in ("diou", "ciou"):
         diagonal = squared_norm(measure.hull_sides(a, b)).add_(measure.eps)
         value = iou - ratio(squared_norm(centre_gap(a, b)), diagonal)
     if mode == "ciou":
         aspect = ASPECT_WEIGHT * (measure.angle(a) - measure.angle(b)).square_()
         value -= ratio(aspect, 1 - iou + aspect + measure.eps) * aspect
-    return 1 - value if measure.is_loss else value
+    return value

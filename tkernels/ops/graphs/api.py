@@ -28,7 +28,7 @@ def gather_scatter(
 
     Args:
         x: `[N, F]`, or `[N, H, F]` with heads. Without a weight it may be of any dtype.
-        source: Each edge's row of `x`. From `sort_index`, it spares backward its atomics.
+        source: Each edge's row of `x`. From `sort_index`, it spares backward its float atomics.
         target: Each edge's row of the result. From `sort_index`, it spares forward its atomics.
         dim_size: The result's rows. None takes it from a sorted `target`, or else from the largest
             one, which waits for the GPU.

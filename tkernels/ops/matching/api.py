@@ -220,7 +220,7 @@ def assign_boxes(
     Each of `gt` and `anchors` is `[n, 4]`, padded `[B, n, 4]` with an optional mask that is True
     for real boxes, or a list of `[n_i, 4]`. Results are `[A]` or `[B, A]`. With a list of anchors,
     A is the longest and the padding holds -2. An image with no boxes gives -1 throughout.
-    `fmt` and `offset` are as in `box_iou`.
+    `fmt` and `offset` are as in `box_iou`, so rotated boxes have 5 or 8 numbers.
 
     >>> anchors = torch.tensor([[0, 0, 4, 4], [4, 0, 8, 4]])
     >>> gt = [torch.tensor([[0, 0, 1, 1], [4, 0, 8, 3]]), torch.zeros(0, 4)]
@@ -230,8 +230,9 @@ def assign_boxes(
     """
     fn = "assign_boxes"
     limits, offset = checks.thresholds(fn, high, low, force_above), real(fn, "offset", offset)
-    gt, anchors, gt_mask, anchor_mask = lists.as_batch(gt, anchors, gt_mask, anchor_mask)
-    options = offset or None, *limits, force, box_format(fmt)
+    fmt = box_format(fmt)
+    gt, anchors, gt_mask, anchor_mask = lists.as_batch(gt, anchors, gt_mask, anchor_mask, fmt)
+    options = offset or None, *limits, force, fmt
     return Assignment(*_ASSIGN_BOXES(gt, anchors, gt_mask, anchor_mask, *options))
 
 

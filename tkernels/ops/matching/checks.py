@@ -123,9 +123,10 @@ def assign_boxes(
     offset: float | None, high: float, low: float, force_above: float, force: str, fmt: str,
 ) -> list[Result]:  # fmt: skip
     fn = "assign_boxes"
-    rows, cols = box_checks.boxes(fn, "gt", gt), box_checks.boxes(fn, "anchors", anchors)
+    count = box_checks.numbers_of(fn, fmt, "iou", offset)
+    rows = box_checks.boxes(fn, "gt", gt, 2, count)
+    cols = box_checks.boxes(fn, "anchors", anchors, 2, count)
     checks.option(fn, "force", force, FORCES)
-    checks.option(fn, "fmt", fmt, box_checks.FORMATS)
     checks.axis_limit(fn, "the number of boxes in gt", rows[-1])
     checks.axis_limit(fn, "the number of anchors", cols[-1])
     batch = checks.broadcast(fn, "the batch axes of gt and anchors", rows[:-1], cols[:-1])
@@ -154,8 +155,8 @@ def assign_task_aligned(
     gt_mask: Tensor | None, topk: int, alpha: float, beta: float, min_side: float,
 ) -> list[Result]:  # fmt: skip
     fn = "assign_task_aligned"
-    n_boxes = box_checks.boxes(fn, "gt", gt)[-1]
-    box_checks.boxes(fn, "pred_boxes", pred_boxes)
+    n_boxes = box_checks.boxes(fn, "gt", gt, has_fmt=False)[-1]
+    box_checks.boxes(fn, "pred_boxes", pred_boxes, has_fmt=False)
     checks.tensor(fn, "gt_labels", labels, box_checks.LABELS)
     checks.tensor(fn, "points", points, box_checks.COORDINATES)
     checks.tensor(fn, "pred_scores", pred_scores, dtypes.FLOATS)

@@ -113,6 +113,9 @@ TASK_ALIGNED = Space(
     _task_aligned,
     lambda config: config["BLOCK"] // (32 * config["num_warps"]) in (2, 4),
 )
+ROTATED_SCAN = {"ROWS": 8, "BLOCK": 32, "num_warps": 1}
+"""One box a thread: a bid holds the code of three overlaps."""
+
 RESOLVE = {"BLOCK": 32, "num_warps": 1}
 """One warp asks without a barrier whether a box concerns it, and a short tile meets few boxes."""
 

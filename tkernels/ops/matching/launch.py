@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tkernels.ops.boxes.launch import measure_of
+from tkernels.ops.boxes.configs import rotated_cols
+from tkernels.ops.boxes.launch import measure_of, vector_of
 from tkernels.ops.matching import configs
 from tkernels.ops.matching.checks import MAX_SIDE, MAX_TOPK
 from tkernels.ops.matching.hungarian_reference import SCALE
@@ -44,8 +45,8 @@ class _Batch(NamedTuple):
     scores: Scores
     problems: Problems
     dtype: torch.dtype
-    scan_space: Space
-    assign_space: Space
+    scan_space: Space | Config  # a configuration, where it is not tuned
+    assign_space: Space | Config
 
 
 def _problems(
@@ -119,13 +120,17 @@ def assign_boxes(
     *images, n_anchors = indices.shape
     dtype = best_scores.dtype
     measure = measure_of(call, dtype, fmt, "iou", offset)
+    vector = vector_of(gt.shape[-1])
     pairs = box_scores.BoxPairs(
-        call.matrix(gt, images, 4), call.matrix(anchors, images, 4), measure
+        call.matrix(gt, images, vector), call.matrix(anchors, images, vector), measure
     )
+    spaces: tuple[Any, Any] = configs.BOX_SCAN, configs.BOX_ASSIGN
+    if measure.is_rotated:
+        spaces = configs.ROTATED_SCAN, {"COLS": rotated_cols(fmt, dtype, 2), "num_warps": 1}
     batch = _Batch(
         Scores(pairs, box_scores.anchor_columns, box_scores.iou_scores),
         _problems(call, images, gt.shape[-2], n_anchors, None, gt_mask, anchor_mask),
-        dtype, configs.BOX_SCAN, configs.BOX_ASSIGN,
+        dtype, *spaces,
     )  # fmt: skip
     _assign(call, indices, best_scores, batch, high, low, force_above, force)
 
@@ -139,7 +144,7 @@ def _assign(
         return
     number = number_of(working := dtypes.working_float(dtype))
     n_rows, forcing = _total_rows(problems), _UNFORCED
-    config = configure(call, space, dtype, n_rows // problems.count, problems.n_cols)
+    config = _configure(call, space, dtype, n_rows // problems.count, problems.n_cols)
     warps, tile = config["num_warps"], (config.get("ROWS"), config["COLS"])
     tiles = cdiv(problems.n_cols, config["COLS"])
 
@@ -172,9 +177,13 @@ def _assign(
         call.launch(argmax.force_best_kernel, n_rows, 1, targets)
 
 
+def _configure(call: Call, space: Space | Config, dtype: torch.dtype, *sizes: int) -> Config:
+    return configure(call, space, dtype, *sizes) if isinstance(space, Space) else space
+
+
 def _scan_config(call: Call, batch: _Batch) -> Config:
     problems = batch.problems
-    return configure(call, batch.scan_space, batch.dtype, _total_rows(problems), problems.n_cols)
+    return _configure(call, batch.scan_space, batch.dtype, _total_rows(problems), problems.n_cols)
 
 
 def _scan(

@@ -94,8 +94,8 @@ def assign_boxes(
         *sizes, count = boxes.area.shape
         at: Any = (..., *[i % size for i, size in zip(image, sizes, strict=True)], slice(None))
         if len(numbers) == count:
-            return Boxes(*(x[at] for x in boxes))
-        return Boxes(*(x[at].index_select(-1, torch.from_numpy(numbers)) for x in boxes))
+            return type(boxes)(*(x[at] for x in boxes))
+        return type(boxes)(*(x[at].index_select(-1, torch.from_numpy(numbers)) for x in boxes))
 
     def scores_of(problem: Problem) -> Scores:
         a = real(all_gt, problem.by_row, problem.rows)

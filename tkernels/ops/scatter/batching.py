@@ -10,7 +10,10 @@ from tkernels.runtime.host import beside
 
 
 def along(index: int, dim: int) -> Rule:
-    """Given the positions of these two arguments. The other tensors before `dim` have one rank."""
+    """The rule for an operator whose `index` and `dim` are at these places among its arguments.
+
+    All that come before `dim` must be tensors or None, and but for the index have the same rank.
+    """
 
     def rule(op: Any, size: int, axes: Axes, *args: Any) -> Batched:
         if any(each is not None for each in axes[dim:]):  # several sorted indices

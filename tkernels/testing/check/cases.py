@@ -15,6 +15,8 @@ from tkernels.testing.check.inputs import (
     factors,
     mask,
     offsets,
+    quadrilaterals,
+    rotated,
     signed,
     slots,
     values,
@@ -94,6 +96,26 @@ def _boxes() -> Iterator[Case]:
     yield Case("focal_loss", "", classified, FLOATS, _with(), differentiable=True, exact=False)
     yield Case("nms", "", lambda *a: detections(*a)[:2], FLOATS, _with(0.5), largest=3000)
     yield Case("nms", "labels", detections, FLOATS, by_label, largest=3000)
+
+
+def _rotated() -> Iterator[Case]:
+    def matrix(n: int, dtype: torch.dtype) -> Inputs:
+        return rotated(dtype, 2, 5), rotated(dtype, 2 * n + 63)
+
+    def pairs(n: int, dtype: torch.dtype, fill: Callable[..., Tensor] = rotated) -> Inputs:
+        return fill(dtype, n), fill(dtype, n)
+
+    def detections(n: int, dtype: torch.dtype) -> Inputs:
+        return rotated(dtype, 2, n), values(torch.float32, 2, n)
+
+    case = partial(Case, dtypes=FLOATS, largest=2000)
+    of_corners, gaussian = _with("xyxyxyxy", mode="iof"), _with("cxcywha", mode="probiou")
+    loss = partial(case, "box_iou_loss", differentiable=True)
+    yield case("box_iou", "rotated", matrix, call=_with("xywhr"), differentiable=True)
+    yield loss("quadrilaterals", partial(pairs, fill=quadrilaterals), call=of_corners)
+    yield loss("probiou", pairs, call=gaussian, exact=False)
+    yield case("assign_boxes", "rotated", matrix, call=_with(0.3, force="best", fmt="cxcywha"))
+    yield case("nms", "rotated", detections, call=_with(0.3, fmt="cxcywhr"))
 
 
 def _matching() -> Iterator[Case]:
@@ -215,4 +237,4 @@ def _elementwise() -> Iterator[Case]:
     yield case("quantized_compare", "", flat, dtypes=(torch.uint8, torch.int8), call=compare)
 
 
-CASES = [*_boxes(), *_matching(), *_scatter(), *_graphs(), *_elementwise()]
+CASES = [*_boxes(), *_rotated(), *_matching(), *_scatter(), *_graphs(), *_elementwise()]

@@ -7,7 +7,6 @@ exactly 0 passes none on.
 import triton
 import triton.language as tl
 
-from tkernels.ops.boxes.gradient_reference import NEGLIGIBLE
 from tkernels.ops.boxes.kernels.measures import (
     ASPECT_WEIGHT,
     Box,
@@ -17,19 +16,9 @@ from tkernels.ops.boxes.kernels.measures import (
     denominator,
     hull_sides,
     length,
-    ratio,
-    share,
     turn,
 )
-
-NEGLIGIBLE_32, NEGLIGIBLE_64 = map(tl.constexpr, NEGLIGIBLE.values())
-
-
-@triton.jit
-def _inverse(x: tl.tensor) -> tl.tensor:
-    """1 / x, or 0 if `x` is negligible."""
-    least = tl.full([], NEGLIGIBLE_64 if x.dtype == tl.float64 else NEGLIGIBLE_32, x.dtype)
-    return share(tl.where(tl.abs(x) <= least, 0, tl.zeros_like(x) + 1), x)
+from tkernels.ops.boxes.kernels.ratios import inverse_of, ratio
 
 
 @triton.jit
@@ -69,9 +58,9 @@ def overlap_gradient(
     common = common_width * common_height
     union = a.area + b.area - common
     if measure.mode == "iof":
-        inverse = _inverse(denominator(a.area if A_IS_FIRST else b.area, measure))
+        inverse = inverse_of(denominator(a.area if A_IS_FIRST else b.area, measure))
     else:
-        inverse = _inverse(denominator(union, measure))
+        inverse = inverse_of(denominator(union, measure))
     iou = common * inverse
     d_common = grad * inverse
     d_area = -d_common * iou
@@ -80,14 +69,14 @@ def overlap_gradient(
     if measure.mode == "giou":
         hull_width, hull_height = hull_sides(a, b, measure)
         hull = hull_width * hull_height
-        inverse = _inverse(denominator(hull, measure))
+        inverse = inverse_of(denominator(hull, measure))
         d_area += grad * inverse
         d_hull = grad * inverse * ((hull - union) * inverse - 1)
         d_hull_width, d_hull_height = d_hull * hull_height, d_hull * hull_width
     elif measure.mode == "diou" or measure.mode == "ciou":
         hull_width, hull_height = hull_sides(a, b, measure)
         dx, dy = centre_gap(a, b)
-        inverse = _inverse(hull_width * hull_width + hull_height * hull_height + measure.eps)
+        inverse = inverse_of(hull_width * hull_width + hull_height * hull_height + measure.eps)
         d_gap = -grad * inverse
         d_diagonal = -d_gap * ((dx * dx + dy * dy) * inverse)
         d_hull_width, d_hull_height = 2 * hull_width * d_diagonal, 2 * hull_height * d_diagonal
@@ -116,7 +105,7 @@ def overlap_gradient(
         aspect = ASPECT_WEIGHT * (angle * angle)
         weight = ratio(aspect, 1 - iou + aspect + measure.eps)  # a constant, as in torchvision
         d_angle = (
-            -2 * ASPECT_WEIGHT * grad * weight * angle * _inverse(width * width + height * height)
+            -2 * ASPECT_WEIGHT * grad * weight * angle * inverse_of(width * width + height * height)
         )
         d_x1, d_x2 = d_x1 - d_angle * height, d_x2 + d_angle * height
         d_y1, d_y2 = d_y1 + d_angle * width, d_y2 - d_angle * width

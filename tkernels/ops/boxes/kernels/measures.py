@@ -1,7 +1,7 @@
 """The overlap measures as device functions. Every kernel uses these, so all agree to the bit.
 
-The operations are torchvision's, in its order. A NaN coordinate travels through every minimum and
-maximum into the result.
+For upright boxes the operations are torchvision's, in its order. A NaN coordinate travels through
+every minimum and maximum into the result.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +11,10 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from tkernels.ops.boxes import reference
-from tkernels.runtime.kernels import address, convert, exact_divide, maximum, minimum, step
+from tkernels.ops.boxes.kernels import quadrilaterals, rectangles
+from tkernels.ops.boxes.kernels.gaussians import probiou
+from tkernels.ops.boxes.kernels.ratios import ratio, share
+from tkernels.runtime.kernels import address, convert, maximum, minimum, step
 from tkernels.runtime.layout import Strided
 
 ASPECT_WEIGHT = tl.constexpr(reference.ASPECT_WEIGHT)
@@ -26,9 +29,12 @@ class Measure(NamedTuple):
     offset: Any
     eps: Any
     is_loss: Any  # 1 - the measure, with `eps` in every denominator
+    is_rotated: Any
 
 
 class Box(NamedTuple):
+    """Where the measure is rotated, a `Rotated` stands in its place."""
+
     x1: Any
     y1: Any
     x2: Any
@@ -47,31 +53,51 @@ def side(low: tl.tensor, high: tl.tensor, measure: Measure) -> tl.tensor:
 
 
 @triton.jit
+def load_numbers(
+    boxes: Strided, batch: tl.tensor, index: tl.tensor, mask: tl.tensor,
+    DTYPE: tl.constexpr, COUNT: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The rows of `boxes` are the boxes, and its columns their numbers."""
+    ptr, numbers = address(boxes, batch, index, 0), ()
+    other: tl.constexpr = None if mask is None else 0
+    for i in tl.static_range(COUNT):
+        numbers += (convert(tl.load(step(ptr, boxes.cols, i), mask, other), DTYPE),)  # type: ignore[assignment]
+    return numbers
+
+
+@triton.jit
 def load_boxes(
     boxes: Strided, batch: tl.tensor, index: tl.tensor, mask: tl.tensor, measure: Measure
 ) -> Box:
-    """Boxes as corners. The rows of `boxes` are the boxes, and its columns their coordinates."""
-    ptr = address(boxes, batch, index, 0)
-    other: tl.constexpr = None if mask is None else 0
-    x1 = convert(tl.load(ptr, mask, other), measure.eps.dtype)
-    y1 = convert(tl.load(step(ptr, boxes.cols, 1), mask, other), measure.eps.dtype)
-    x2 = convert(tl.load(step(ptr, boxes.cols, 2), mask, other), measure.eps.dtype)
-    y2 = convert(tl.load(step(ptr, boxes.cols, 3), mask, other), measure.eps.dtype)
-    return _as_corners(x1, y1, x2, y2, measure)
+    DTYPE: tl.constexpr = measure.eps.dtype
+    if not measure.is_rotated:
+        x1, y1, x2, y2 = load_numbers(boxes, batch, index, mask, DTYPE, 4)
+        box = _as_corners(x1, y1, x2, y2, measure)
+    elif measure.fmt == "xyxyxyxy":
+        box = quadrilaterals.from_numbers(load_numbers(boxes, batch, index, mask, DTYPE, 8))
+    else:
+        box = rectangles.from_numbers(
+            load_numbers(boxes, batch, index, mask, DTYPE, 5), measure.fmt
+        )
+    return box
 
 
 @triton.jit
 def load_whole_boxes(
     boxes: Strided, batch: tl.tensor, index: tl.tensor, mask: tl.tensor, measure: Measure
 ) -> Box:
-    """`load_boxes` for a block: a box is one vector, if it is laid out as one."""
-    ptr = address(boxes, batch, index[:, None], tl.arange(0, 4)[None, :])
-    values = tl.load(ptr) if mask is None else tl.load(ptr, mask[:, None], 0)
-    values = convert(values, measure.eps.dtype)
-    xs, ys = tl.split(tl.reshape(values, [index.shape[0], 2, 2]))
-    x1, x2 = tl.split(xs)
-    y1, y2 = tl.split(ys)
-    return _as_corners(x1, y1, x2, y2, measure)
+    """`load_boxes` for a block: an upright box is one vector, if it is laid out as one."""
+    if measure.is_rotated:
+        box = load_boxes(boxes, batch, index, mask, measure)
+    else:
+        ptr = address(boxes, batch, index[:, None], tl.arange(0, 4)[None, :])
+        values = tl.load(ptr) if mask is None else tl.load(ptr, mask[:, None], 0)
+        values = convert(values, measure.eps.dtype)
+        xs, ys = tl.split(tl.reshape(values, [index.shape[0], 2, 2]))
+        x1, x2 = tl.split(xs)
+        y1, y2 = tl.split(ys)
+        box = _as_corners(x1, y1, x2, y2, measure)
+    return box
 
 
 @triton.jit
@@ -83,23 +109,6 @@ def _as_corners(
     elif measure.fmt == "cxcywh":
         x1, y1, x2, y2 = x1 - 0.5 * x2, y1 - 0.5 * y2, x1 + 0.5 * x2, y1 + 0.5 * y2
     return Box(x1, y1, x2, y2, side(x1, x2, measure) * side(y1, y2, measure))
-
-
-@triton.jit
-def share(part: tl.tensor, whole: tl.tensor) -> tl.tensor:
-    """part / whole, where `whole` is 0 only if `part` is, and 0 / 0 is 0.
-
-    Exact division calls a slow routine for unusual operands, and most boxes do not overlap at all,
-    so a zero is kept away from it.
-    """
-    nothing = part == 0
-    return tl.where(nothing, 0.0, exact_divide(tl.where(nothing, 1.0, part), whole))
-
-
-@triton.jit
-def ratio(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """a / b, or 0 where b is 0."""
-    return share(tl.where(b == 0, 0.0, a), b)
 
 
 @triton.jit
@@ -138,10 +147,35 @@ def denominator(area: tl.tensor, measure: Measure) -> tl.tensor:
 
 
 @triton.jit
-def overlap(a: Box, b: Box, measure: Measure) -> tl.tensor:
-    """The measure between boxes whose fields broadcast against each other."""
+def common_area(a: Any, b: Any, measure: Measure) -> tl.tensor:
+    """Rotated boxes are looked at only if the bounds of some pair in the tile meet."""
     width, height = common_sides(a, b, measure)
     common = width * height
+    if measure.is_rotated:
+        near, common = common != 0, tl.zeros_like(common)
+        if near if len(near.shape) == 0 else tl.max(near.to(tl.int32)) > 0:
+            if measure.fmt == "xyxyxyxy":
+                found = quadrilaterals.common_area(a.outline, b.outline)
+            else:
+                found = rectangles.common_area(a.outline, b.outline, measure.fmt)
+            common = tl.where(near, found, 0.0)
+        common = minimum(common, minimum(a.area, b.area))  # so that no ratio exceeds 1
+    return common
+
+
+@triton.jit
+def overlap(a: Box, b: Box, measure: Measure) -> tl.tensor:
+    """The measure between boxes whose fields broadcast against each other."""
+    if measure.mode == "probiou":
+        value = probiou(a, b, measure.fmt)
+    else:
+        value = _of_areas(a, b, measure)
+    return 1 - value if measure.is_loss else value
+
+
+@triton.jit
+def _of_areas(a: Box, b: Box, measure: Measure) -> tl.tensor:
+    common = common_area(a, b, measure)
     union = a.area + b.area - common
     iou = share(common, denominator(a.area if measure.mode == "iof" else union, measure))
     value = iou
@@ -156,4 +190,4 @@ def overlap(a: Box, b: Box, measure: Measure) -> tl.tensor:
         angle = turn(a, b, measure)
         aspect = ASPECT_WEIGHT * (angle * angle)
         value -= ratio(aspect, 1 - iou + aspect + measure.eps) * aspect
-    return 1 - value if measure.is_loss else value
+    return value

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tkernels.ops.boxes.kernels.measures import Box, load_boxes, overlap
+from tkernels.ops.boxes.kernels.measures import Box, load_boxes, load_numbers, overlap
 from tkernels.ops.boxes.kernels.sorted_boxes import (
     OUT,
     WORD,
@@ -38,14 +38,23 @@ class Chunk(NamedTuple):
 class Rule(NamedTuple):
     measure: Any
     threshold: Any
-    must_touch: Any  # compiled in: false for a negative threshold, which an IoU of 0 exceeds
+    must_touch: Any  # compiled in: whether only boxes that touch can exceed the threshold
 
 
 @triton.jit
-def _touch(a: Box, b: Box) -> tl.tensor:
+def _touch(corners: tl.tuple, box: Box) -> tl.tensor:
     """True for every pair whose IoU is above 0. It is how the IoU begins, so nothing is lost."""
-    across = maximum(a.x1, b.x1) < minimum(a.x2, b.x2)
-    return across & (maximum(a.y1, b.y1) < minimum(a.y2, b.y2))
+    x1, y1, x2, y2 = corners
+    across = maximum(x1, box.x1) < minimum(x2, box.x2)
+    return across & (maximum(y1, box.y1) < minimum(y2, box.y2))
+
+
+@triton.jit
+def _load(
+    ordered: SortedBoxes, image: tl.tensor, position: tl.tensor, mask: tl.tensor, rule: Rule
+) -> Box:
+    boxes = ordered.rotated if rule.measure.is_rotated else ordered.corners
+    return load_boxes(boxes, image, position, mask, rule.measure)
 
 
 @triton.jit
@@ -54,12 +63,13 @@ def _mark_dropped(
     marks: tl.tensor, mark: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
     """`marks`, with `mark` added for each box that the one at position `at` would drop."""
-    rival = load_boxes(ordered.corners, image, at, None, rule.measure)
-    near = _touch(rival, box) if rule.must_touch else tl.full(marks.shape, True, tl.int1)
+    corners = load_numbers(ordered.corners, image, at, None, box.area.dtype, 4)
+    near = _touch(corners, box) if rule.must_touch else tl.full(marks.shape, True, tl.int1)
     if ordered.labels is not None:
         near &= load_labels(ordered.labels, image, at, None) == label
     if tl.max(near.to(tl.int32)) > 0:
-        drops = near & (overlap(rival, box, rule.measure) > rule.threshold)
+        rival = _load(ordered, image, at, None, rule)
+        drops = near & (overlap(box, rival, rule.measure) > rule.threshold)
         marks = tl.where(drops, marks | mark, marks)
     return marks
 
@@ -79,7 +89,7 @@ def _conflicts(
         low, high = tl.min(tl.where(within, rivals, end)), tl.max(tl.where(within, rivals + 1, 0))
     word = tl.zeros(position.shape, tl.int32)
     if low < high:
-        box = load_boxes(ordered.corners, image, position, inside, rule.measure)
+        box = _load(ordered, image, position, inside, rule)
         bit = 1 << (low - first).to(tl.int32)
         for at in range(low, high):
             word = _mark_dropped(ordered, image, at, box, label, rule, word, bit)
@@ -142,9 +152,11 @@ def _move_up(
 ) -> None:
     """Puts the `kept` boxes behind the `count` kept before, as rivals for later chunks."""
     place = count + tl.cumsum(kept.to(tl.int32), 0) - 1
-    for i in tl.static_range(4 if ordered.labels is None else 5):
+    for i in tl.static_range(4 + ordered.n_rotated + (ordered.labels is not None)):
         if i < 4:
             ptr = address(ordered.corners, image, 0, i)
+        elif i < 4 + ordered.n_rotated:
+            ptr = address(ordered.rotated, image, 0, i - 4)
         else:
             ptr = address(ordered.labels, image, 0, 0)
         value = tl.load(ptr + position, kept)
@@ -218,7 +230,7 @@ def finish_kernel(
         inside = position < ordered.length
         dropped = (tl.load(ranks + position, inside, OUT) == OUT).to(tl.int32)
         if tl.min(dropped) == 0:
-            box = load_boxes(ordered.corners, image, position, inside, rule.measure)
+            box = _load(ordered, image, position, inside, rule)
             label = load_labels(ordered.labels, image, position, inside)
             tl.debug_barrier()  # one thread has listed the boxes kept from earlier blocks
             for k in range(settled, count):

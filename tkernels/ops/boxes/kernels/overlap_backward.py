@@ -4,17 +4,39 @@ import triton
 import triton.language as tl
 
 from tkernels.ops.boxes.kernels.derivatives import in_format, overlap_gradient
-from tkernels.ops.boxes.kernels.measures import Measure, load_boxes, load_whole_boxes
+from tkernels.ops.boxes.kernels.measures import Box, Measure, load_boxes, load_whole_boxes
+from tkernels.ops.boxes.kernels.rotated_derivatives import rotated_gradient
 from tkernels.runtime.kernels import address, convert, divide, program_index
 from tkernels.runtime.layout import Divisor, Strided
 
 
 @triton.jit
-def _store(
-    ptr: tl.tensor, box: tl.tensor, mask: tl.tensor, d_corners: tl.tuple, measure: Measure
-) -> None:
-    value = convert(in_format(d_corners, measure), ptr.dtype.element_ty)
-    tl.store(ptr + box[:, None] * 4 + tl.arange(0, 4), value, mask[:, None])
+def _gradient(
+    a: Box, b: Box, grad: tl.tensor, measure: Measure, A_IS_FIRST: tl.constexpr
+) -> tl.tuple:
+    if measure.is_rotated:
+        d = rotated_gradient(a, b, grad, measure, A_IS_FIRST)
+    else:
+        d = overlap_gradient(a, b, grad, measure, A_IS_FIRST)
+    return d
+
+
+@triton.jit
+def _store(ptr: tl.tensor, box: tl.tensor, mask: tl.tensor, d: tl.tuple, measure: Measure) -> None:
+    if measure.is_rotated:
+        for i in tl.static_range(len(d)):
+            tl.store(ptr + box * len(d) + i, convert(d[i], ptr.dtype.element_ty), mask)
+    else:
+        value = convert(in_format(d, measure), ptr.dtype.element_ty)
+        tl.store(ptr + box[:, None] * 4 + tl.arange(0, 4), value, mask[:, None])
+
+
+@triton.jit
+def _added(totals: tl.tuple, d: tl.tuple, mask: tl.tensor) -> tl.tuple:
+    added = ()
+    for i in tl.static_range(len(totals)):
+        added += (totals[i] + tl.where(mask, d[i].to(totals[i].dtype), 0.0),)  # type: ignore[assignment]
+    return added
 
 
 @triton.jit
@@ -29,27 +51,28 @@ def iou_pairs_backward_kernel(
     b = load_whole_boxes(boxes2, 0, pair, inside, measure)
     upstream = convert(tl.load(address(grad, 0, pair, 0), inside, 0), measure.eps.dtype)
     if grad1_ptr is not None:
-        _store(grad1_ptr, pair, inside, overlap_gradient(a, b, upstream, measure, True), measure)
+        _store(grad1_ptr, pair, inside, _gradient(a, b, upstream, measure, True), measure)
     if grad2_ptr is not None:
-        _store(grad2_ptr, pair, inside, overlap_gradient(b, a, upstream, measure, False), measure)
+        _store(grad2_ptr, pair, inside, _gradient(b, a, upstream, measure, False), measure)
 
 
 @triton.jit
 def iou_sum_backward_kernel(
     sums_ptr: tl.tensor, grad: Strided, own: Strided, others: Strided, measure: Measure,
     n_own: tl.tensor, n_partners: tl.tensor, partners_each: tl.tensor, own_tiles: Divisor,
-    OWN_IS_FIRST: tl.constexpr, OWN: tl.constexpr, PARTNERS: tl.constexpr,
+    OWN_IS_FIRST: tl.constexpr, NUMBERS: tl.constexpr, OWN: tl.constexpr, PARTNERS: tl.constexpr,
 ) -> None:  # fmt: skip
     """One argument's gradient: for each of its boxes, the sum over its partners in the other.
 
     `grad` and `others` have that box as their batch axis and the partner as their row. A box's
-    partners may be split among programs, each of which writes its own [n_own, 4] of sums.
+    partners may be split among programs, each of which writes its own [n_own, NUMBERS] of sums.
     """
     split, own_tile = divide(program_index(n_own), own_tiles)
     box = own_tile * OWN + tl.arange(0, OWN)
     a = load_boxes(own, 0, box[:, None], box[:, None] < n_own, measure)
-    d_x1 = tl.zeros([OWN, PARTNERS], measure.eps.dtype)
-    d_y1, d_x2, d_y2 = d_x1, d_x1, d_x1
+    totals, sums = (), ()
+    for _ in tl.static_range(NUMBERS):
+        totals += (tl.zeros([OWN, PARTNERS], measure.eps.dtype),)  # type: ignore[assignment]
     start = split * partners_each
     for first in range(start, tl.minimum(start + partners_each, n_partners), PARTNERS):
         partner = first + tl.arange(0, PARTNERS)[None, :]
@@ -59,8 +82,8 @@ def iou_sum_backward_kernel(
         else:
             b = load_boxes(others, box[:, None], partner, inside, measure)
         upstream = tl.load(address(grad, box[:, None], partner, 0), inside, 0)
-        d = overlap_gradient(a, b, convert(upstream, measure.eps.dtype), measure, OWN_IS_FIRST)
-        d_x1, d_y1 = d_x1 + tl.where(inside, d[0], 0.0), d_y1 + tl.where(inside, d[1], 0.0)
-        d_x2, d_y2 = d_x2 + tl.where(inside, d[2], 0.0), d_y2 + tl.where(inside, d[3], 0.0)
-    sums = (tl.sum(d_x1, 1), tl.sum(d_y1, 1), tl.sum(d_x2, 1), tl.sum(d_y2, 1))
+        d = _gradient(a, b, convert(upstream, measure.eps.dtype), measure, OWN_IS_FIRST)
+        totals = _added(totals, d, inside)
+    for i in tl.static_range(NUMBERS):
+        sums += (tl.sum(totals[i], 1),)  # type: ignore[assignment, misc]
     _store(sums_ptr, split * n_own + box, box < n_own, sums, measure)

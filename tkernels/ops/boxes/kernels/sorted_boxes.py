@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tkernels.ops.boxes.kernels.measures import Measure, load_boxes
+from tkernels.ops.boxes.kernels.measures import Measure, load_boxes, load_numbers
 from tkernels.runtime.kernels import address, convert, divide, program_index
 from tkernels.runtime.layout import Divisor, Strided
 
@@ -28,12 +28,14 @@ class SortedBoxes(NamedTuple):
     """Once a chunk is settled, its kept boxes move up behind those kept before."""
 
     corners: Any  # a Strided, [images, positions, 4], with each coordinate contiguous
+    rotated: Any  # likewise, the numbers of rotated boxes, whose `corners` are bounds; or None
     labels: Any  # a Strided, [images, 1, positions], or None
     rank_ptr: Any  # [images, length] by position: the rank, or OUT once dropped; later scratch
     key_ptr: Any  # [images, n_boxes] by rank: the sort keys, NaN for boxes that take no part
     index_ptr: Any  # [images, n_boxes] by rank: where each box came from
     n_boxes: Any
     length: Any  # n_boxes, rounded up to whole words
+    n_rotated: Any  # compiled in: the numbers of a box in `rotated`, or 0
 
 
 class Output(NamedTuple):
@@ -103,6 +105,10 @@ def reorder_kernel(
     box = load_boxes(boxes, image, index, real, measure)
     for coordinate in tl.static_range(4):
         tl.store(address(ordered.corners, image, position, coordinate), box[coordinate], inside)
+    if measure.is_rotated:
+        numbers = load_numbers(boxes, image, index, real, box.area.dtype, ordered.n_rotated)
+        for i in tl.static_range(len(numbers)):
+            tl.store(address(ordered.rotated, image, position, i), numbers[i], inside)
     if labels is not None:
         label = load_labels(labels, image, index, real)
         tl.store(address(ordered.labels, image, 0, position), label, inside)

@@ -1,0 +1,154 @@
+"""The derivative of a rotated overlap. `d_x` is the gradient with respect to x.
+
+An edge that moves outwards adds to the common area along the part of it that lies inside the other
+box. One that coincides with an edge of the other counts half. Boxes that only touch get nothing.
+"""
+
+import triton
+import triton.language as tl
+
+from tkernels.ops.boxes.kernels import quadrilaterals, rectangles
+from tkernels.ops.boxes.kernels.gaussians import gaussians
+from tkernels.ops.boxes.kernels.measures import Measure, common_area, denominator
+from tkernels.ops.boxes.kernels.quadrilaterals import signed_area
+from tkernels.ops.boxes.kernels.ratios import between, inverse_of, ratio, sign
+from tkernels.ops.boxes.kernels.rectangles import PI, Placement, Rectangle, Rotated
+
+
+@triton.jit
+def _inside(
+    x: tl.tensor, y: tl.tensor, edge_x: tl.tensor, edge_y: tl.tensor, other: tl.tuple
+) -> tl.tuple:
+    """The integrals of 1 and of 2t over the t in [0, 1] at which (x, y) + t * edge is in `other`.
+
+    Each edge of that polygon that crosses the line opens or closes such a stretch.
+    """
+    xs, ys = other
+    across, along = (), ()
+    for j in tl.static_range(4):
+        across += (edge_x * (ys[j] - y) - edge_y * (xs[j] - x),)  # type: ignore[assignment]
+        along += (edge_x * (xs[j] - x) + edge_y * (ys[j] - y),)  # type: ignore[assignment]
+    return _stretches(across, along, inverse_of(edge_x * edge_x + edge_y * edge_y))
+
+
+@triton.jit
+def _stretches(across: tl.tuple, along: tl.tuple, scale: tl.tensor) -> tl.tuple:
+    length, moment = tl.zeros_like(across[0]), tl.zeros_like(across[0])
+    for j in tl.static_range(4):
+        crossing = 0.5 * (sign(across[(j + 1) % 4]) - sign(across[j]))
+        fraction = ratio(across[j], across[j] - across[(j + 1) % 4])
+        t = between((along[j] + (along[(j + 1) % 4] - along[j]) * fraction) * scale, 0.0, 1.0)
+        length, moment = length + crossing * t, moment + crossing * t * t
+    return length, moment
+
+
+@triton.jit
+def _of_corners(own: tl.tuple, other: tl.tuple, d_common: tl.tensor, d_area: tl.tensor) -> tl.tuple:
+    """For x and y of each corner of `own` in turn. Both polygons may run in either direction."""
+    xs, ys = own
+    turn = sign(signed_area(xs, ys))
+    d_common, d_area = turn * d_common * sign(signed_area(other[0], other[1])), turn * d_area
+    pushes = ()
+    for i in tl.static_range(4):
+        edge_x, edge_y = xs[(i + 1) % 4] - xs[i], ys[(i + 1) % 4] - ys[i]
+        length, moment = _inside(xs[i], ys[i], edge_x, edge_y, other)
+        to_end = 0.5 * (d_common * moment + d_area)
+        pushes += ((edge_y, -edge_x, d_common * length + d_area - to_end, to_end),)  # type: ignore[assignment]
+    return _at_corners(pushes)
+
+
+@triton.jit
+def _at_corners(pushes: tl.tuple) -> tl.tuple:
+    """From each edge's outward normal, and the gradients of moving its two ends along that."""
+    d = ()
+    for i in tl.static_range(8):
+        leaving, arriving = pushes[i // 2], pushes[(i // 2 + 3) % 4]
+        d += (leaving[i % 2] * leaving[2] + arriving[i % 2] * arriving[3],)  # type: ignore[assignment]
+    return d
+
+
+@triton.jit
+def _of_areas(
+    a: Rotated, b: Rotated, grad: tl.tensor, measure: Measure, A_IS_FIRST: tl.constexpr
+) -> tl.tuple:
+    """For the common area, and for that of `a`."""
+    common = common_area(a, b, measure)
+    if measure.mode == "iof":
+        inverse = inverse_of(denominator(a.area if A_IS_FIRST else b.area, measure))
+    else:
+        inverse = inverse_of(denominator(a.area + b.area - common, measure))
+    d_common = tl.where(common == 0, 0.0, grad * inverse)
+    d_area = -d_common * (common * inverse)
+    if measure.mode != "iof":
+        d_common -= d_area
+    elif not A_IS_FIRST:
+        d_area = tl.zeros_like(d_area)
+    return d_common, d_area
+
+
+@triton.jit
+def _of_rectangle(
+    a: Rectangle, b: Rectangle, d_common: tl.tensor, d_area: tl.tensor, FMT: tl.constexpr
+) -> tl.tuple:
+    """For the centre of `a` along its own axes, its sides, and its angle in radians."""
+    zero = tl.zeros_like(a.x)
+    own = rectangles.corners(a, Placement(zero, zero, zero + 1, zero))
+    d = _of_corners(own, rectangles.corners(b, rectangles.placed(a, b, FMT)), d_common, d_area)
+    d_angle = a.half_w * (d[3] + d[5] - d[1] - d[7]) - a.half_h * (d[4] + d[6] - d[0] - d[2])
+    d_w, d_h = 0.5 * (d[2] + d[4] - d[0] - d[6]), 0.5 * (d[5] + d[7] - d[1] - d[3])
+    return d[0] + d[2] + d[4] + d[6], d[1] + d[3] + d[5] + d[7], d_w, d_h, d_angle
+
+
+@triton.jit
+def _of_gaussian(a: Rotated, b: Rotated, grad: tl.tensor, FMT: tl.constexpr) -> tl.tuple:
+    """As `_of_rectangle`, for ProbIoU. `d_squares` and `d_excess` include a square's factor 2."""
+    parts = gaussians(a, b, FMT)
+    x, y, cos, sin = parts.at
+    u, v = parts.in_b
+    size, shape, crossed = parts.unlike
+    w1, h1 = 2 * a.outline.half_w, 2 * a.outline.half_h
+    w2, h2 = 2 * b.outline.half_w, 2 * b.outline.half_h
+    d = grad * parts.affinity * inverse_of(parts.hellinger)
+    d *= inverse_of(parts.product + parts.excess)
+    d_squares, d_excess = -3 * d, (parts.distance - 0.5) * d
+    d_log_area = 0.5 * (parts.distance * parts.product + 0.5 * parts.excess) * d
+    level, upright = cos * cos * shape, sin * sin * crossed
+
+    d_x = -d_squares * (h1 * h1 * x + h2 * h2 * u * cos - w2 * w2 * v * sin)
+    d_y = -d_squares * (w1 * w1 * y + h2 * h2 * u * sin + w2 * w2 * v * cos)
+    d_w = d_squares * w1 * y * y + d_excess * (size * h1 + level * h2 + upright * w2)
+    d_h = d_squares * h1 * x * x + d_excess * (size * w1 - level * w2 - upright * h2)
+    d_angle = d_squares * x * y * (h1 * h1 - w1 * w1)
+    d_angle += d_excess * cos * sin * (shape * shape - crossed * crossed)
+    return d_x, d_y, d_w + d_log_area * inverse_of(w1), d_h + d_log_area * inverse_of(h1), d_angle
+
+
+@triton.jit
+def _in_format(d: tl.tuple, box: Rectangle, FMT: tl.constexpr) -> tl.tuple:
+    d_x, d_y, d_w, d_h, d_angle = d
+    if FMT == "xywhr":  # the centre moves with the sides and the angle
+        d_w, d_h = d_w + 0.5 * d_x, d_h + 0.5 * d_y
+        d_angle = d_angle + box.half_w * d_y - box.half_h * d_x
+    if FMT != "cxcywha":
+        d_angle *= -PI / 180
+    return box.cos * d_x - box.sin * d_y, box.sin * d_x + box.cos * d_y, d_w, d_h, d_angle
+
+
+@triton.jit
+def rotated_gradient(
+    a: Rotated, b: Rotated, grad: tl.tensor, measure: Measure, A_IS_FIRST: tl.constexpr
+) -> tl.tuple:
+    """For each of the numbers that `a` was given by. A quadrilateral's are in float64."""
+    if measure.is_loss:
+        grad = -grad
+    if measure.mode == "probiou":
+        d = _in_format(_of_gaussian(a, b, grad, measure.fmt), a.outline, measure.fmt)
+    else:
+        d_common, d_area = _of_areas(a, b, grad, measure, A_IS_FIRST)
+        if measure.fmt == "xyxyxyxy":
+            own, other = quadrilaterals.corners(a.outline), quadrilaterals.corners(b.outline)
+            d = _of_corners(own, other, d_common.to(tl.float64), d_area.to(tl.float64))
+        else:
+            d_own = _of_rectangle(a.outline, b.outline, d_common, d_area, measure.fmt)
+            d = _in_format(d_own, a.outline, measure.fmt)
+    return d
