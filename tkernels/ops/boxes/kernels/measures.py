@@ -14,6 +14,7 @@ from tkernels.ops.boxes import reference
 from tkernels.ops.boxes.kernels import quadrilaterals, rectangles
 from tkernels.ops.boxes.kernels.gaussians import probiou
 from tkernels.ops.boxes.kernels.ratios import ratio, share
+from tkernels.ops.boxes.kernels.rectangles import Rotated
 from tkernels.runtime.kernels import address, convert, maximum, minimum, step
 from tkernels.runtime.layout import Strided
 
@@ -147,18 +148,23 @@ def denominator(area: tl.tensor, measure: Measure) -> tl.tensor:
 
 
 @triton.jit
-def common_area(a: Any, b: Any, measure: Measure) -> tl.tensor:
+def _clipped(a: Rotated, b: Rotated, FMT: tl.constexpr) -> tl.tensor:
+    if FMT == "xyxyxyxy":
+        area = quadrilaterals.common_area(a.outline, b.outline)
+    else:
+        area = rectangles.common_area(a.outline, b.outline, FMT)
+    return area
+
+
+@triton.jit
+def common_area(a: Box, b: Box, measure: Measure) -> tl.tensor:
     """Rotated boxes are looked at only if the bounds of some pair in the tile meet."""
     width, height = common_sides(a, b, measure)
     common = width * height
     if measure.is_rotated:
         near, common = common != 0, tl.zeros_like(common)
         if near if len(near.shape) == 0 else tl.max(near.to(tl.int32)) > 0:
-            if measure.fmt == "xyxyxyxy":
-                found = quadrilaterals.common_area(a.outline, b.outline)
-            else:
-                found = rectangles.common_area(a.outline, b.outline, measure.fmt)
-            common = tl.where(near, found, 0.0)
+            common = tl.where(near, _clipped(a, b, measure.fmt), 0.0)
         common = minimum(common, minimum(a.area, b.area))  # so that no ratio exceeds 1
     return common
 
