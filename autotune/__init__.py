@@ -1,4 +1,6 @@
-"""Sweeps over shapes and GPUs, which write the tables that tkernels ships. See docs/tuning.md."""
+"""See docs/tuning.md. This is `autotune` in a checkout, and `tkernels.autotune` once installed."""
+
+SUMMARY = "Sweeps over shapes and GPUs, and care of the tuning cache."
 
 
 class UsageError(Exception):

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 import torch
 
 import tkernels
-from autotune import calls
-from autotune.cases import Case
 from tkernels.runtime.call import Gpu
 from tkernels.tuning import Config
 from tkernels.tuning.gpus import target_for
+from tkernels.tuning.space import UNTUNED
 from tkernels.tuning.trial import Trial
+
+from . import calls
+from .cases import Case
 
 _open: dict[Case, Trial] = {}  # at most one: each holds its inputs on the device
 
@@ -48,10 +50,9 @@ class Bench:
                 _open.clear()
                 torch.cuda.empty_cache()
                 call, target = calls.make(case, device), target_for(device)
-                configs = call.heuristics(target.gpu)
-                target = target._replace(configs=configs)
+                target, heuristic = target._replace(configs=UNTUNED), case.on(target.gpu).heuristic
                 with torch.no_grad():
-                    trial = Trial(call.planner, target, call.args, case.space, configs[case.space])
+                    trial = Trial(call.planner, target, call.args, case.space, heuristic)
                 _open[case] = trial
             with torch.no_grad():
                 yield _open[case]

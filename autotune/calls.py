@@ -1,41 +1,44 @@
 """From a case to the operator call behind it, caught on its way to the kernels."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 import tkernels
-from autotune.cases import Case
-from autotune.grid import GRIDS
-from autotune.inputs import Inputs
 from tkernels.runtime import mode
 from tkernels.runtime.call import Gpu
 from tkernels.runtime.plan import Plan
-from tkernels.tuning import Config, gpus
+from tkernels.tuning import Config, TuningWarning, gpus
+from tkernels.tuning.calls import StoredCall
+from tkernels.tuning.space import UNTUNED
+
+from .cases import Case
+from .grid import GRIDS
+from .inputs import Inputs
 
 
 @dataclass(frozen=True)
 class Call:
     case: Case
+    operator: str
     planner: mode.Planner
     args: tuple[Any, ...]
 
-    def heuristics(self, gpu: Gpu) -> dict[str, Config]:
-        """For each of the call's spaces. They are forced, so that no cache or table has a say."""
-        return {
-            choice.space.name: Case.of(choice).on(gpu).heuristic
-            for choice in self.planner(gpu).choices
-        }
+    @property
+    def stored(self) -> StoredCall:
+        return StoredCall.of(self.operator, self.args)
 
     def plans(self, gpu: Gpu, configs: list[Config]) -> list[Plan]:
-        others = self.heuristics(gpu)
-        return [self.planner(gpu, **{**others, self.case.space: config}) for config in configs]
+        """The other spaces take their heuristics, so that no cache or table has a say."""
+        return [self.planner(gpu, **UNTUNED, **{self.case.space: config}) for config in configs]
 
 
 def make(case: Case, device: torch.device) -> Call:
     """Run the case's recipe in the current mode."""
-    with mode.use(_Catching(case)) as catching:
+    with mode.use(_Catching(case)) as catching, warnings.catch_warnings():
+        warnings.simplefilter("ignore", TuningWarning)  # about a cache that has no say here
         GRIDS[case.space].recipe(Inputs(device, getattr(torch, case.dtype)), **case.sizes)
     if not catching.calls:
         raise ValueError(f"no call reaches {case.space} with these sizes")
@@ -56,5 +59,6 @@ class _Catching:
         self._case = case
 
     def notice(self, planner: mode.Planner, device: torch.device, args: tuple[Any, ...]) -> None:
-        if self._case in map(Case.of, planner(gpus.target_for(device).gpu).choices):
-            self.calls.append(Call(self._case, planner, args))
+        plan = planner(gpus.target_for(device).gpu, **UNTUNED)
+        if self._case in map(Case.of, plan.choices):
+            self.calls.append(Call(self._case, plan.name, planner, args))

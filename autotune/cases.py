@@ -1,20 +1,18 @@
 """A case is one problem for one search space. Cases come from the grid, or from a shapes file."""
 
-import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
-from autotune import UsageError
-from autotune.grid import GRIDS, Grid
 from tkernels.runtime import dtypes
 from tkernels.runtime.call import Gpu
-from tkernels.tuning import Choice, catalog, files
+from tkernels.tuning import Choice, catalog
 from tkernels.tuning.problem import Problem
 from tkernels.tuning.space import Sizes, spell
+
+from .grid import GRIDS, Grid
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,11 @@ class Case:
 
     def on(self, gpu: Gpu) -> Problem:
         return Problem(catalog.spaces()[self.space], gpu, getattr(torch, self.dtype), self.sizes)
+
+    def bucket(self) -> "Case":
+        """Equal for cases that one entry serves."""
+        coarse = catalog.spaces()[self.space].bucket
+        return Case(self.space, self.dtype, {name: coarse(n) for name, n in self.sizes.items()})
 
     def objection(self) -> str | None:
         """Why this version of tkernels has no such problem, or None."""
@@ -67,18 +70,3 @@ def _from_grids(points: Callable[[Grid, bool], Sequence[Sizes]], tiny: bool) -> 
         for space, grid in GRIDS.items()
     ]
     return [case for turn in itertools.zip_longest(*queues) for case in turn if case]
-
-
-def read(path: Path) -> list[Case]:
-    try:
-        cases = files.build(list[Case], files.parse(files.read_bytes(path)).get("cases"), "cases")
-    except files.FormatError as error:
-        raise UsageError(f"{path}: {error}") from None
-    for case in cases:
-        if objection := case.objection():
-            raise UsageError(f"{path}: {case}: {objection}")
-    return list(dict.fromkeys(cases))
-
-
-def write(path: Path, cases: Iterable[Case]) -> None:
-    files.replace(path, files.listing("cases", [dataclasses.asdict(case) for case in cases]))

@@ -1,4 +1,4 @@
-"""The arguments of `python -m autotune`."""
+"""The arguments of `tkernels autotune`."""
 
 import argparse
 import math
@@ -8,19 +8,21 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import autotune
-from autotune import UsageError, commands
-from autotune.bench import Bench
-from autotune.grid import GRIDS
 from tkernels.tuning import store
+
+from . import SUMMARY, UsageError, commands
+from .bench import Bench
+from .grid import GRIDS
 
 BUDGET = 420
 """Seconds. With start-up and one last candidate's timeout, a default sweep ends in 8 minutes."""
 
 
-def main(argv: Sequence[str] | None = None, bench: Bench | None = None) -> int:
+def main(
+    argv: Sequence[str] | None = None, bench: Bench | None = None, prog: str = "python -m autotune"
+) -> int:
     """`bench` replaces the device that is timed."""
-    args = _parser().parse_args(argv, argparse.Namespace(bench=bench))
+    args = _parser(prog).parse_args(argv, argparse.Namespace(bench=bench))
     try:
         return args.run(args)
     except UsageError as error:
@@ -28,15 +30,15 @@ def main(argv: Sequence[str] | None = None, bench: Bench | None = None) -> int:
     except OSError as error:
         if args.run is commands.record and not error.filename:  # the script's own
             raise
-        message = f"{error.filename or args.results}: {store.cause(error)}"
+        message = f"{error.filename or vars(args).get('results', '')}: {store.cause(error)}"
     except KeyboardInterrupt:
         message = "interrupted; what was finished is saved"
     print(f"autotune {args.command}: {message}", file=sys.stderr)
     return 1
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m autotune", description=autotune.__doc__)
+def _parser(prog: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=prog, description=SUMMARY)
     subparsers = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str) -> argparse.ArgumentParser:
@@ -45,15 +47,14 @@ def _parser() -> argparse.ArgumentParser:
         each.set_defaults(run=run)
         return each
 
-    record, prune, sweep, verify, report, export = map(
-        command, ("record", "prune", "sweep", "verify", "report", "export")
-    )
+    names = "record", "prune", "sweep", "verify", "report", "export", "retune", "merge", "warm"
+    record, prune, sweep, verify, report, export, retune, merge, warm = map(command, names)
     record.add_argument(
         "-o", "--output", type=Path, default=Path("shapes.json"), help="default: %(default)s"
     )
     record.add_argument("script", type=Path, help="a Python program that calls tkernels")
     record.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
-    for each in (prune, sweep, verify, report, export):
+    for each in (prune, sweep, verify, report, export, retune):
         each.add_argument(
             "--results",
             type=Path,
@@ -70,6 +71,16 @@ def _parser() -> argparse.ArgumentParser:
     where = export.add_mutually_exclusive_group().add_argument
     where("--tables", type=Path, default=store.TABLES, help="default: the package's own folder")
     where("--cache", action="store_true", help="put each case's winner in your own cache instead")
+    _add_limits(retune, BUDGET, timeout=30)
+    retune.add_argument("--interpret", action="store_true", help="the interpreter's entries")
+    retune.set_defaults(ray=None, require_gpu=True)
+    merge.add_argument("caches", nargs="+", type=Path, help="cache files, or folders of them")
+    merge.add_argument("--into", type=Path, metavar="FOLDER", help="default: your cache")
+    warm.add_argument("shapes", type=Path, help="a file from `record`")
+    warm.add_argument(
+        "--arch", type=_arch, help="such as 90 or gfx942; default: this machine's GPU"
+    )
+    _add_jobs(warm)
     return parser
 
 
@@ -78,10 +89,21 @@ def _add_work(parser: argparse.ArgumentParser, budget: int, timeout: int) -> Non
     add("--shapes", type=Path, help="a file from `record`, in place of the grid")
     add("--spaces", nargs="+", choices=GRIDS, metavar="SPACE", help="any of %(choices)s")
     add("--dtypes", nargs="+", metavar="DTYPE", help="only the cases with these, such as float32")
+    _add_limits(parser, budget, timeout)
+
+
+def _add_limits(parser: argparse.ArgumentParser, budget: int, timeout: int) -> None:
+    add = parser.add_argument
     add("--budget", type=_seconds, default=budget, help="seconds in all (default: %(default)s)")
     add("--timeout", type=_seconds, default=timeout, help="for a candidate (default: %(default)s)")
+    _add_jobs(parser)
+
+
+def _add_jobs(parser: argparse.ArgumentParser) -> None:
     jobs = min(max(len(os.sched_getaffinity(0)) - 2, 1), 32)
-    add("--jobs", type=_count, default=jobs, help="compiler processes (default: %(default)s)")
+    parser.add_argument(
+        "--jobs", type=_count, default=jobs, help="compilers (default: %(default)s)"
+    )
 
 
 def _add_device(parser: argparse.ArgumentParser) -> None:

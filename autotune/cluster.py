@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import os
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -16,15 +17,14 @@ from unittest import mock
 import ray
 from ray._private import node, ray_constants
 
-import autotune
-import tkernels
-from autotune import UsageError, sweep
-from autotune.bench import Bench
-from autotune.cases import Case
-from autotune.log import Record
-from autotune.order import Event, Finished, Order
-from autotune.worker import Worker
 from tkernels.tuning.search import one_line
+from tkernels.tuning.worker import Worker
+
+from . import UsageError, sweep
+from .bench import Bench
+from .cases import Case
+from .log import Record
+from .order import Event, Finished, Order
 
 _ATTEMPTS = 3
 _POLL_SECONDS = 2
@@ -50,12 +50,12 @@ def keeping_to_this_machine() -> Iterator[None]:
 
 @contextlib.contextmanager
 def connected(address: str) -> Iterator[None]:
-    """To the cluster at `address`, which is sent this checkout, or to a new "local" one."""
+    """To the cluster at `address`, which is sent this code, or to a new "local" one."""
     with contextlib.ExitStack() as stack:
         # As the working folder: under `py_modules`, a node that was started in a checkout of its
         # own would time that one's kernels.
         code = stack.enter_context(tempfile.TemporaryDirectory())
-        for package in (tkernels, autotune):
+        for package in {sys.modules[name] for name in ("tkernels", __name__.partition(".")[0])}:
             bytecode = shutil.ignore_patterns("__pycache__")
             shutil.copytree(package.__path__[0], Path(code, package.__name__), ignore=bytecode)
         options: dict[str, Any] = {"runtime_env": {"working_dir": code}, "logging_level": "warning"}

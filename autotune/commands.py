@@ -1,4 +1,4 @@
-"""What each command of `python -m autotune` does. Its docstring is its help."""
+"""What each command does. Its docstring is its help."""
 
 import contextlib
 import importlib.util
@@ -9,26 +9,31 @@ from pathlib import Path
 
 import torch
 
-from autotune import UsageError, cases, log, results, table
-from autotune import record as recorder
-from autotune import report as reports
-from autotune.bench import Bench, InterpreterBench
-from autotune.cases import Case
-from autotune.log import Record
-from autotune.order import Order
-from autotune.progress import follow
-from autotune.prune import prune as prune_cases
-from autotune.sweep import sweep as sweep_cases
-from tkernels.tuning import files, store
+from tkernels.tuning import store
 from tkernels.tuning.entry import Entry
-from tkernels.tuning.gpus import INTERPRETER
+from tkernels.tuning.gpus import INTERPRETER, stand_in
 from tkernels.tuning.lookup import served_by
+from tkernels.tuning.provenance import triton_version
+from tkernels.tuning.worker import Worker
+
+from . import UsageError, caches, cases, log, results, shapes, table
+from . import record as recorder
+from . import report as reports
+from .bench import Bench, InterpreterBench
+from .cases import Case
+from .log import Record
+from .order import Order
+from .progress import follow
+from .prune import prune as prune_cases
+from .sweep import identify
+from .sweep import sweep as sweep_cases
+from .warm import warm as compile_calls
 
 _PRUNED, _SWEPT, _VERIFIED = "prune.jsonl", "sweep.jsonl", "verify.jsonl"
 
 
 def record(args: Namespace) -> int:
-    """Run a script, and note the shapes that it uses for `sweep --shapes`. Needs no GPU."""
+    """Run a script, and note its calls for `sweep`, `warm` and `perf run`. Needs no GPU."""
     recorder.run_script(args.script, args.arguments, args.output)
     return 0
 
@@ -102,6 +107,40 @@ def export(args: Namespace) -> int:
     return 0
 
 
+def retune(args: Namespace) -> int:
+    """Sweep the problems whose entries in your cache are stale, and save the winners there."""
+    bench = _bench(args)
+    with contextlib.closing(Worker(args.timeout)) as worker:
+        gpu = identify(worker, bench)
+    if not (chosen := caches.stale(gpu)):
+        print(f"Your cache has no stale entry for {gpu.name}.")
+        return 0
+    with log.appending(args.results / _SWEPT) as (known, append):
+        status = _measure(args, bench, _order(args, chosen, known), append)
+    measured = results.finished(known).get((gpu.name, triton_version()), [])
+    if measured := [each for each in measured if each.subject.case in chosen]:
+        print(
+            f"{table.cache(gpu.name, measured)}: {len(measured)} of {len(chosen)} are tuned again"
+        )
+    return status
+
+
+def merge(args: Namespace) -> int:
+    """Take the entries of other caches into yours. Of two for one problem, the better stays."""
+    for path, offered, taken in caches.merge(args.caches, args.into or store.cache_folder()):
+        print(f"{path}: took {taken} of {offered} entries")
+    return 0
+
+
+def warm(args: Namespace) -> int:
+    """Compile what a recorded script needs, so that its first step does not."""
+    calls, is_present = shapes.calls_in(args.shapes), args.arch is None
+    if is_present and not torch.cuda.is_available():
+        raise UsageError("there is no GPU to compile for; name one, such as --arch 90 for an H100")
+    gpu = Bench().gpu() if is_present else stand_in(args.arch)
+    return compile_calls(calls, gpu, is_present, max(args.jobs, 1))
+
+
 def _bench(args: Namespace) -> Bench:
     """The GPUs of a cluster need not be on this machine."""
     if args.bench is not None:
@@ -117,8 +156,8 @@ def _bench(args: Namespace) -> Bench:
 def _select(args: Namespace, grid: list[Case]) -> list[Case]:
     chosen = [
         case
-        for case in (cases.read(args.shapes) if args.shapes else grid)
-        if case.space in (args.spaces or [case.space])
+        for case in (shapes.read(args.shapes).cases if args.shapes else grid)
+        if (not args.spaces or {case.space, case.space.partition(":")[0]} & {*args.spaces})
         and case.dtype in (args.dtypes or [case.dtype])
     ]
     if not chosen:
@@ -141,7 +180,7 @@ def _measure(args: Namespace, bench: Bench, order: Order, append: Callable[[Reco
             return follow(events, len(order.cases), append)
     if importlib.util.find_spec("ray") is None:
         raise UsageError("--ray needs Ray: pip install 'tkernels[ray]'")
-    from autotune import cluster
+    from . import cluster
 
     with cluster.connected(args.ray):
         nodes = cluster.models(bench, order)
@@ -151,7 +190,7 @@ def _measure(args: Namespace, bench: Bench, order: Order, append: Callable[[Reco
 
 def _finished(path: Path) -> dict[tuple[str, str], list[results.Result]]:
     if not path.exists():
-        raise UsageError(f"{path} does not exist: run `python -m autotune sweep` first")
+        raise UsageError(f"{path} does not exist: run `sweep` first")
     if finished := results.finished(log.read(path)):
         return finished
     raise UsageError(f"{path} has no finished results for today's kernels")
@@ -163,13 +202,7 @@ def _distilled(path: Path) -> list[Entry]:
 
 
 def _shipped() -> list[Entry]:
-    entries = []
-    for path in sorted(store.TABLES.glob("*.json")):
-        try:
-            entries += store.read(path)
-        except files.FormatError as error:
-            raise UsageError(f"{path}: {error}") from None
-    return entries
+    return [entry for path in sorted(store.TABLES.glob("*.json")) for entry in caches.read(path)]
 
 
 def _is_verified(result: results.Result, chosen: Sequence[Case], entries: Sequence[Entry]) -> bool:

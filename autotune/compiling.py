@@ -8,13 +8,14 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
-from autotune import calls
-from autotune.cases import Case
-from autotune.worker import Failure, Worker
 from tkernels.runtime import compiler
 from tkernels.runtime.call import Gpu
 from tkernels.testing import MachineCode
 from tkernels.tuning import Config
+from tkernels.tuning.worker import Failure, Worker
+
+from . import calls
+from .cases import Case
 
 IMPLAUSIBLE = "implausible: "
 """Begins the failure of a candidate that would have worked."""

@@ -7,10 +7,13 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from autotune import recipes
 from tkernels.ops.matching.configs import HUNGARIAN_BLOCKS
+from tkernels.ops.scatter.configs import GATHER_TILE, TILES
 from tkernels.tuning.space import Sizes
+
+from . import recipes
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,16 @@ GRIDS = {
         largest=2**19,
         complete=["side"],
     ),
-    "scatter_tile": Grid(recipes.scatter_tile, _EDGES, (16, 1), ("float32", "bfloat16")),
+    **{
+        space.name: Grid(
+            partial(recipes.scatter_tile, kind, crowded),
+            _EDGES,
+            (64 if crowded == "hot" else 16, 1),
+            ("float32", "bfloat16"),
+        )
+        for (kind, crowded), space in TILES.items()
+    },
+    GATHER_TILE.name: Grid(recipes.scatter_backward, _EDGES, (16, 1), ("float32", "bfloat16")),
     "scatter_owner": Grid(recipes.scatter_owner, _EDGES, (2, 1), ("float32", "bfloat16")),
     "gather_owner": Grid(recipes.gather_owner, _EDGES, (2, 1), ("float32", "bfloat16")),
     "elementwise_flat": Grid(recipes.flat, {"elements": _ELEMENTS}, (1_024,), _FLOATS),

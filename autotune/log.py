@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from autotune import UsageError
-from autotune.cases import Case
 from tkernels.runtime.call import Gpu
 from tkernels.runtime.plan import Plan
 from tkernels.tuning import Config, files, provenance
+from tkernels.tuning.calls import fingerprint
 from tkernels.tuning.problem import Problem
 from tkernels.tuning.search import Outcome
+
+from . import UsageError
+from .cases import Case
 
 PRUNE, SCREEN, RACE = "prune", "screen", "race"
 
@@ -30,12 +32,16 @@ class Subject:
     triton: str
     kernels: tuple[str, ...]
     kernel_hash: str
+    launch_hash: str = ""  # of the heuristic's plan; records from before it was kept have none
 
     @classmethod
     def of(cls, case: Case, plan: Plan) -> "Subject":
         kernels = provenance.kernels_of(plan)
         version, digest = provenance.triton_version(), provenance.digest(kernels)
-        return cls(case, *plan.gpu, version, kernels, digest)
+        return cls(case, *plan.gpu, version, kernels, digest, fingerprint(plan))
+
+    def without_launch(self) -> "Subject":
+        return dataclasses.replace(self, launch_hash="")
 
     def migrated(self) -> "Subject":
         kernels, digest = provenance.migrated(self.kernels, self.kernel_hash)

@@ -4,9 +4,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from autotune.cases import Case
-from autotune.log import Record
 from tkernels.tuning.entry import Entry
+
+from .cases import Case
+from .log import Record
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,11 @@
 import time
 from collections.abc import Callable, Iterable
 
-from autotune.log import Record
-from autotune.order import Event, Finished
-from autotune.report import faults
 from tkernels.tuning.trial import WrongResult
+
+from .log import Record
+from .order import Event, Finished
+from .report import faults
 
 
 def follow(events: Iterable[Event], total: int, append: Callable[[Record], None]) -> int:

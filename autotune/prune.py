@@ -4,20 +4,21 @@ import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator
 
-from autotune import calls
-from autotune.compiling import Compilers
-from autotune.log import PRUNE, Record, Subject
-from autotune.order import Event, Finished, Order
 from tkernels.runtime.call import Gpu
 from tkernels.tuning.gpus import stand_in
 from tkernels.tuning.search import Outcome, one_line
+
+from . import calls
+from .compiling import Compilers
+from .log import PRUNE, Record, Subject
+from .order import Event, Finished, Order
 
 
 class Pruned:
     """The verdicts in a log. They hold for every GPU model of an architecture."""
 
     def __init__(self, records: Iterable[Record]) -> None:
-        self._verdicts = {each.subject: each.outcomes for each in records if each.stage == PRUNE}
+        self._verdicts = {_on_stand_in(x.subject): x.outcomes for x in records if x.stage == PRUNE}
 
     def __contains__(self, subject: Subject) -> bool:
         return _on_stand_in(subject) in self._verdicts
@@ -68,4 +69,6 @@ def subjects(order: Order, gpu: Gpu) -> Iterator[tuple[calls.Call, Subject] | Fi
 
 def _on_stand_in(subject: Subject) -> Subject:
     gpu = stand_in(subject.arch)
-    return dataclasses.replace(subject, gpu=gpu.name, multiprocessors=gpu.multiprocessors)
+    return dataclasses.replace(
+        subject.without_launch(), gpu=gpu.name, multiprocessors=gpu.multiprocessors
+    )

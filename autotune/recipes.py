@@ -5,7 +5,8 @@ import math
 import torch
 
 import tkernels
-from autotune.inputs import Inputs
+
+from .inputs import Inputs
 
 
 def iou_rows(make: Inputs, rows: int, cols: int) -> object:
@@ -57,10 +58,23 @@ def augment(make: Inputs, problems: int, side: int) -> object:
     return tkernels.linear_assignment(make.values(problems, 3 * side // 4, side // 8))
 
 
-def scatter_tile(make: Inputs, rows: int, cols: int) -> object:
-    indices = make.indices(rows, _slots(rows)).unsqueeze(1)
-    data, updates = make.values(_slots(rows), cols), make.values(rows, cols)
-    return tkernels.scatter_nd_(data, indices, updates, "add", deterministic=False)
+def scatter_tile(kind: str, crowded: str, make: Inputs, rows: int, cols: int) -> object:
+    slots = {"sparse": 2 * rows, "hot": max(rows // 1000, 1)}.get(crowded, _slots(rows))
+    index, src = make.indices(rows, slots), make.values(rows, cols)
+    if kind == "max":
+        return tkernels.scatter_max(src, index, 0, slots)
+    if kind == "softmax":
+        return tkernels.scatter_softmax(src, index, 0, slots, deterministic=False)
+    if crowded:  # in place, a few rows into very many slots would be sorted instead
+        return tkernels.scatter(src, index, 0, slots, deterministic=False)
+    data = make.values(slots, cols)
+    return tkernels.scatter_nd_(data, index.unsqueeze(1), src, "add", deterministic=False)
+
+
+def scatter_backward(make: Inputs, rows: int, cols: int) -> object:
+    src = make.values(rows, cols).requires_grad_()
+    out = tkernels.scatter(src, make.indices(rows, _slots(rows)), 0, _slots(rows))
+    return torch.autograd.grad(out, src, make.values(*out.shape))
 
 
 def scatter_owner(make: Inputs, rows: int, cols: int) -> object:
@@ -71,7 +85,10 @@ def gather_owner(make: Inputs, rows: int, cols: int) -> object:
     """Forward over a sorted graph. The sort takes no configuration, so it is not timed."""
     nodes = _slots(rows)
     source, target = (make.indices(rows, nodes) for _ in range(2))
-    x, weight = make.values(nodes, cols), make.values(rows)
+    x, weight = (
+        make.values(nodes, cols),
+        make.values(rows) if make.dtype.is_floating_point else None,
+    )
     return tkernels.gather_scatter(x, source, tkernels.sort_index(target, nodes), weight=weight)
 
 

@@ -1,30 +1,46 @@
-"""Notes the cases that a user's program meets, so that a sweep can cover just those."""
+"""Notes the calls of a user's program, so that just those can be swept, timed or compiled."""
 
+import collections
 import contextlib
+import hashlib
+import os
 import runpy
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.module_tracker import ModuleTracker
 
-from autotune import UsageError, cases
-from autotune.cases import Case
 from tkernels.runtime import mode
-from tkernels.tuning import catalog, files, gpus
+from tkernels.runtime.layout import next_power_of_2
+from tkernels.runtime.plan import Plan
+from tkernels.tuning import files, gpus, provenance
+from tkernels.tuning.calls import StoredCall, fingerprint
+from tkernels.tuning.space import UNTUNED
+
+from . import UsageError, shapes
+from .cases import Case
+from .shapes import Noted, Shapes
 
 
 @contextlib.contextmanager
 def recording(path: Path) -> Iterator[None]:
     """Add to the shapes file at `path` as the calls come. Several processes may share it."""
     path = path.resolve()
-    _add(path, [])  # a long run is not the way to learn that this fails
-    with mode.use(_Recording(path), inherited=True):
+    recorder = _Recording(path)
+    recorder.save()  # a long run is not the way to learn that this fails
+    with mode.use(recorder, inherited=True):
         try:
             yield
         finally:
-            print(f"{len(_add(path, []))} cases are in {path}", file=sys.stderr)
+            saved = recorder.save()
+            print(
+                f"{len(saved.cases)} cases are in {path}, with {len(saved.calls)} kinds of call",
+                file=sys.stderr,
+            )
 
 
 def run_script(script: Path, arguments: Sequence[str], path: Path) -> None:
@@ -40,26 +56,50 @@ class _Recording:
     """An observer. Calls on CPU tensors are planned too, as for a GPU."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._buckets: set[Case] = set()
+        self._path, self._lock, self._tracker = path, threading.RLock(), ModuleTracker()
+        self._known: set[Case | str] = set()  # the buckets of cases, and kinds of calls
+        self._unsaved: dict[int, dict[str, Noted]] = collections.defaultdict(dict)  # by process
 
     def notice(self, planner: mode.Planner, device: torch.device, args: tuple[Any, ...]) -> None:
-        for case in map(Case.of, planner(gpus.target_for(device).gpu).choices):
-            if case.objection() is None and _bucket(case) not in self._buckets:
-                self._buckets.update(map(_bucket, _add(self._path, [case])))
+        plan = planner(gpus.target_for(device).gpu, **UNTUNED)
+        if not plan.launches or not provenance.is_all_ours(plan):
+            return
+        cases = [case for case in map(Case.of, plan.choices) if case.objection() is None]
+        call, in_backward = StoredCall.of(plan.name, args), self._tracker.is_bw
+        kind = _kind(plan, args, in_backward)
+        with self._lock:
+            self._unsaved[os.getpid()].setdefault(
+                kind, Noted(call, 0, in_backward, kind)
+            ).count += 1
+            if not self._known >= {kind, *map(Case.bucket, cases)}:
+                self.save(cases)
+
+    def save(self, cases: Sequence[Case] = ()) -> Shapes:
+        """A bucket keeps the first case that came, and a kind its first call."""
+        with self._lock, files.locked(self._path):
+            saved = shapes.read(self._path) if self._path.exists() else Shapes([])
+            buckets = set(map(Case.bucket, saved.cases))
+            saved.cases += [case for case in cases if case.bucket() not in buckets]
+            by_kind = {each.kind: each for each in saved.calls}
+            unsaved = self._unsaved.pop(os.getpid(), {})
+            for kind, noted in unsaved.items():
+                if kind in by_kind:
+                    by_kind[kind].count += noted.count
+                else:
+                    saved.calls.append(noted)
+            if unsaved or not self._path.exists():
+                shapes.write(self._path, saved)
+            self._known = {*map(Case.bucket, saved.cases), *(each.kind for each in saved.calls)}
+        return saved
 
 
-def _add(path: Path, new: Sequence[Case]) -> list[Case]:
-    """A bucket keeps the first case that came. Returns all that the file holds."""
-    with files.locked(path):
-        known = cases.read(path) if path.exists() else []
-        buckets = set(map(_bucket, known))
-        added = [case for case in new if _bucket(case) not in buckets]
-        if added or not path.exists():
-            cases.write(path, [*known, *added])
-    return [*known, *added]
+def _kind(plan: Plan, args: Sequence[Any], in_backward: bool) -> str:
+    """Sizes count by their powers of two. Floats, such as a falling learning rate, do not count."""
 
+    def coarse(x: Any) -> object:
+        if isinstance(x, torch.Tensor):
+            return x.dtype, x.requires_grad, *map(next_power_of_2, x.shape)
+        return next_power_of_2(abs(x)) if type(x) is int else float if type(x) is float else x
 
-def _bucket(case: Case) -> Case:
-    bucket = catalog.spaces()[case.space].bucket
-    return Case(case.space, case.dtype, {name: bucket(n) for name, n in case.sizes.items()})
+    parts = plan.name, in_backward, fingerprint(plan, with_sizes=False), *map(coarse, args)
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

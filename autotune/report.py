@@ -5,13 +5,14 @@ import statistics
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
-from autotune.cases import Case
-from autotune.compiling import IMPLAUSIBLE
-from autotune.results import Result
 from tkernels.tuning import Config
 from tkernels.tuning.gpus import INTERPRETER
 from tkernels.tuning.search import Outcome
 from tkernels.tuning.space import spell
+
+from .cases import Case
+from .compiling import IMPLAUSIBLE
+from .results import Result
 
 TARGETS: dict[str, tuple[float, Callable[[Result], Config]]] = {
     "heuristic": (1.10, lambda result: result.heuristic),

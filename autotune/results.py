@@ -3,9 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from autotune.log import RACE, SCREEN, Record, Subject
 from tkernels.tuning import Config, provenance
+from tkernels.tuning.calls import fingerprint
 from tkernels.tuning.search import Outcome
+
+from . import calls
+from .log import RACE, SCREEN, Record, Subject
 
 
 @dataclass
@@ -42,13 +45,22 @@ class Result:
 
     @property
     def is_current(self) -> bool:
-        """Whether it was raced with today's kernels and heuristic, under whichever Triton."""
+        """Whether it was raced with today's kernels, launches and heuristic, under any Triton."""
         subject = self.subject
         return (
             subject.case.objection() is None
             and subject.kernel_hash == provenance.digest(subject.kernels)
             and self.heuristic in self.finalists
+            and subject.launch_hash in ("", _launch_hash_now(subject))
         )
+
+
+def _launch_hash_now(subject: Subject) -> str | None:
+    try:
+        (plan,) = calls.sketch(subject.case).plans(subject.problem.gpu, [subject.problem.heuristic])
+    except ValueError:  # no call has these sizes any more
+        return None
+    return fingerprint(plan)
 
 
 def gather(records: Iterable[Record]) -> dict[Subject, Result]:

@@ -4,20 +4,21 @@ import contextlib
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
-from autotune import UsageError, results
-from autotune.bench import Bench
-from autotune.compiling import Compilers, Verdict
-from autotune.log import RACE, SCREEN, Record
-from autotune.order import Event, Finished, Order
-from autotune.prune import Pruned, subjects
-from autotune.results import Result
-from autotune.worker import Failure, Worker
 from tkernels.runtime.call import Gpu
 from tkernels.tuning import Config, search
 from tkernels.tuning.gpus import INTERPRETER
 from tkernels.tuning.lookup import served_by
 from tkernels.tuning.search import Outcome
 from tkernels.tuning.space import spell
+from tkernels.tuning.worker import Failure, Worker
+
+from . import UsageError, results
+from .bench import Bench
+from .compiling import Compilers, Verdict
+from .log import RACE, SCREEN, Record
+from .order import Event, Finished, Order
+from .prune import Pruned, subjects
+from .results import Result
 
 _LEADERS = 8
 """More than `tune()` races: a table needs configurations that are good on many cases at once."""
@@ -68,7 +69,8 @@ def sweep(order: Order, bench: Bench) -> Generator[Event, None, None]:
                 yield item
                 continue
             call, subject = item
-            job = _job(known.get(subject, Result(subject)), pruned.dropped(subject), order)
+            result = known.get(subject) or known.get(subject.without_launch()) or Result(subject)
+            job = _job(result, pruned.dropped(subject), order)
             if job.is_done:
                 yield Finished(subject.case, gpu.name, "done earlier")
                 continue

@@ -5,11 +5,12 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from autotune import UsageError
-from autotune.results import Result
 from tkernels.tuning import files, store
-from tkernels.tuning.entry import Entry
+from tkernels.tuning.entry import Entry, launch_hash
 from tkernels.tuning.problem import Move
+
+from . import UsageError, calls
+from .results import Result
 
 
 def distil(measured: Iterable[Result]) -> list[Entry]:
@@ -69,6 +70,7 @@ def _options(result: Result) -> list[Entry]:
     usual = result.raced[result.finalists.index(result.heuristic)]
     better = [each for each in result.raced if each.config in subject.problem.space]
     better = [each for each in better if each.beats(usual)]
+    call = calls.sketch(subject.case).stored
     return [
         Entry(
             gpu=subject.gpu,
@@ -81,6 +83,8 @@ def _options(result: Result) -> list[Entry]:
             triton=subject.triton,
             kernels=subject.kernels,
             kernel_hash=subject.kernel_hash,
+            call=call,
+            launch_hash=launch_hash(call, subject.case.space, outcome.config),
         )
         for outcome in [*sorted(better, key=lambda each: each.microseconds), usual]
     ]

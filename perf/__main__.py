@@ -1,5 +1,5 @@
 import sys
 
-from perf.commands import main
+from .commands import main
 
 sys.exit(main())

@@ -5,6 +5,7 @@ pass a rank test and part the two runs' quartiles. For the second, the rivals ar
 code did not change and they were timed in the same rounds, so it must also show against them.
 """
 
+import math
 import operator
 import statistics
 from collections.abc import Iterator
@@ -12,8 +13,8 @@ from typing import Literal, NamedTuple
 
 from scipy.stats import mannwhitneyu
 
-from perf import PerfError
-from perf.results import OURS, Clock, Measurement, Run
+from . import PerfError
+from .results import OURS, Clock, Measurement, Run
 
 FALSE_ALARMS = 0.05
 """The chance that sampling noise alone fails a comparison, over all its workloads."""
@@ -36,6 +37,23 @@ class Change(NamedTuple):
     @property
     def is_regression(self) -> bool:
         return self.outcome in ("slower", "broken")
+
+    @property
+    def is_undecided(self) -> bool:
+        return self.outcome in ("too noisy", "drift")
+
+
+def usual_threshold(run: Run) -> float:
+    return 0.05 if run.environment.gpu else 0.1
+
+
+def _error(*series: list[float]) -> float:
+    """Twice the standard error of a ratio of two medians, relative, from their quartiles."""
+    if min(map(len, series)) < 2:
+        return math.inf
+    quartiles = [statistics.quantiles(samples, method="inclusive") for samples in series]
+    spreads = [(high - low) / middle for low, middle, high in quartiles]
+    return 2 * 0.93 * math.hypot(*(x / len(s) ** 0.5 for x, s in zip(spreads, series, strict=True)))
 
 
 def _ratio(old: list[float], new: list[float]) -> float:
@@ -79,7 +97,8 @@ def _change(
     bar = 1 + threshold
     outcome: Outcome
     if 1 / bar <= ratio <= bar:
-        outcome = "same"
+        is_sharp = min(_error(old_times, new_times), _error(before, after)) <= threshold
+        outcome = "same" if is_sharp else "too noisy"
     elif (relative if ratio > 1 else 1 / relative) <= bar:
         outcome = "drift"
     elif not _is_clearly_above(*((after, before) if ratio > 1 else (before, after)), alpha):
@@ -100,15 +119,26 @@ def compare(old: Run, new: Run, threshold: float) -> Iterator[Change]:
     olds, news = ({each.key: each for each in run.measurements} for run in (old, new))
     if not (common := olds.keys() & news.keys()):
         raise PerfError("the runs have no workload in common")
-    alpha = FALSE_ALARMS / (len(common) * (len(_CLOCKS) if new.environment.gpu else 1))
+    alpha = alpha_for(len(common), new)
     for key in olds | news:
-        if key not in common or not olds[key].ours.samples():
-            yield Change(key, "not compared")
-        elif news[key].is_broken:
-            yield Change(key, "broken")
-        elif olds[key].shapes != news[key].shapes or not news[key].ours.samples():
-            yield Change(key, "not compared")
-        else:
-            for clock in _CLOCKS:
-                if olds[key].ours.samples(clock) and news[key].ours.samples(clock):
-                    yield _change(olds[key], news[key], clock, threshold, alpha)
+        yield from between(olds.get(key), news.get(key), key, threshold, alpha)
+
+
+def alpha_for(workloads: int, run: Run) -> float:
+    return FALSE_ALARMS / (workloads * (len(_CLOCKS) if run.environment.gpu else 1))
+
+
+def between(
+    old: Measurement | None, new: Measurement | None, key: str, threshold: float, alpha: float
+) -> Iterator[Change]:
+    """One for each clock that both have, device time first."""
+    if new and new.is_broken:
+        yield Change(key, "broken")
+    elif (
+        not (old and new and old.ours.samples() and new.ours.samples()) or old.shapes != new.shapes
+    ):
+        yield Change(key, "not compared")
+    else:
+        for clock in _CLOCKS:
+            if old.ours.samples(clock) and new.ours.samples(clock):
+                yield _change(old, new, clock, threshold, alpha)

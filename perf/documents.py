@@ -6,8 +6,9 @@ import json
 from pathlib import Path
 from typing import Any, TypeVar
 
-from perf import PerfError
 from tkernels.tuning import files
+
+from . import PerfError
 
 _T = TypeVar("_T")
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from perf import tensors
+from . import tensors
 
 VALUES = 2**23
 """About the most that an excerpt keeps of any one tensor."""

@@ -8,9 +8,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from perf import documents
+from . import PerfError, documents
 
 OURS, COMPILED = "tkernels", "torch.compile"
+HOST = "host"
+"""The family that times the Python side of a call."""
+
 PUBLISHED = Path(__file__).parent / "results"
 
 Clock = Literal["device", "wall", "host"]
@@ -69,6 +72,7 @@ class Measurement:
     bytes: int
     ceiling: Literal["copy", "fill"] | None
     timings: list[Timing]
+    calls: int = 0  # how often a recorded script made such a call
 
     def __post_init__(self) -> None:
         if not self.timings or self.timings[0].name != OURS:
@@ -99,7 +103,8 @@ class Measurement:
 
     @property
     def best_rival(self) -> Timing | None:
-        timed = [rival for rival in self.rivals if rival.samples()]
+        """A host cost has none: its yardsticks do other work."""
+        timed = [rival for rival in self.rivals if rival.samples() and self.family != HOST]
         return min(timed, key=lambda rival: self.speedup(rival) or 0, default=None)
 
     def fair_clock(self, rival: Timing, clock: Clock | None = None) -> Clock | None:
@@ -133,6 +138,11 @@ class Environment:
         return f"{datetime.fromisoformat(self.date):%Y%m%d-%H%M%S}"
 
     @property
+    def is_h100(self) -> bool:
+        """The card that the speed targets are set for."""
+        return "H100" in (self.gpu or "").split()
+
+    @property
     def hardware(self) -> str:
         threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
         return self.gpu or f"CPU path on {self.cpu}, {threads}"
@@ -150,6 +160,10 @@ class Run:
     left_out: list[str]
     measurements: list[Measurement]
 
+    def is_part_of(self, other: "Run") -> bool:
+        first = other.measurements[: len(self.measurements)]
+        return self.environment == other.environment and self.measurements == first
+
     def share(self, measurement: Measurement, timing: Timing) -> float | None:
         """Of the copy or fill rate of this run."""
         rate, ceiling = measurement.rate(timing), self.ceilings.get(measurement.ceiling or "")
@@ -161,12 +175,21 @@ Latest = dict[str, tuple[Run, Measurement]]
 
 def files_in(paths: Iterable[Path]) -> list[Path]:
     """Files, and the JSON files in folders."""
-    return sorted(x for path in paths for x in (path.glob("*.json") if path.is_dir() else [path]))
+    found = []
+    for path in paths:
+        if not (files := [*path.glob("*.json")] if path.is_dir() else [path]):
+            raise PerfError(f"{path} holds no results")
+        found += files
+    return sorted(found)
 
 
 def load_all(paths: Iterable[Path]) -> list[Run]:
-    """Oldest first."""
-    runs = [documents.load(file, Run) for file in files_in(paths)]
+    """Oldest first. A run that is given twice, perhaps from before it was resumed, counts once."""
+    runs: list[Run] = []
+    loaded = [documents.load(file, Run) for file in files_in(paths)]
+    for run in sorted(loaded, key=lambda run: -len(run.measurements)):
+        if not any(run.is_part_of(other) for other in runs):
+            runs.append(run)
     return sorted(runs, key=lambda run: run.environment.date)
 
 

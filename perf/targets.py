@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from perf.results import Clock, Measurement, Run
+from .results import Clock, Measurement, Run
 
 LEVEL = 0.98
 """The speed-up that counts as level with a rival."""
@@ -108,4 +108,7 @@ class Goal:
         run, measurement = found
         if measurement.is_broken:
             return Verdict("missed", measurement.ours.status)
-        return target.judge(run, measurement)
+        verdict = target.judge(run, measurement)
+        if self.needs_gpu and not run.environment.is_h100 and verdict.outcome != "not measured":
+            return Verdict("not measured", f"not an H100; this card gives {verdict.evidence}")
+        return verdict

@@ -9,10 +9,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from perf.excerpts import Excerpt
-from perf.results import COMPILED, OURS, key_of
-from perf.targets import Goal
 from tkernels.runtime import dtypes
+
+from .excerpts import Excerpt
+from .results import COMPILED, OURS, key_of
+from .targets import Goal
 
 Inputs = tuple[Any, ...]
 
@@ -78,6 +79,7 @@ class Workload:
         capturable: False if it cannot go into a CUDA graph, though it never waits for the GPU.
         quick: The devices on which `--quick` includes it.
         stubbed: It times the host path alone: CPU tensors, planned as for a GPU, never launched.
+        calls: How often a recorded script made such a call.
     """
 
     family: str
@@ -103,6 +105,7 @@ class Workload:
     capturable: bool = True
     quick: tuple[str, ...] = ()
     stubbed: bool = False
+    calls: int = 0
 
     def within(self, **limits: float) -> "Workload":
         """With these limits as well."""

@@ -1,19 +1,20 @@
-"""`python -m perf`. Each command is a module: its docstring, `add_arguments` and `run`."""
+"""`tkernels perf`. Each command is a module: its docstring, `add_arguments` and `run`."""
 
 import argparse
 import importlib
+import shlex
 import sys
 from collections.abc import Sequence
 
-import perf
+from .. import SUMMARY, PerfError
 
 _COMMANDS = ("run", "host", "static", "compare", "plot", "dashboard", "publish")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, prog: str = "python -m perf") -> int:
     """The exit status is 1 for a bad finding, and 2 for bad input."""
     argv = sys.argv[1:] if argv is None else argv
-    parser = argparse.ArgumentParser(prog="python -m perf", description=perf.__doc__)
+    parser = argparse.ArgumentParser(prog=prog, description=SUMMARY)
     subparsers = parser.add_subparsers(dest="command", required=True)
     try:
         # Only the command asked for is imported: `run` needs no library for plots.
@@ -22,14 +23,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             summary = (module.__doc__ or "").partition("\n")[0]
             command = subparsers.add_parser(name, help=summary, description=module.__doc__)
             module.add_arguments(command)
-            command.set_defaults(run=module.run, argv=argv)
+            command.set_defaults(run=module.run, command_line=f"{prog} {shlex.join(argv)}")
         args = parser.parse_args(argv)
         return args.run(args)
     except ModuleNotFoundError as error:
-        message = f"needs {error.name}: pip install --editable '.[perf]'"
+        message = f"needs {error.name}: pip install 'tkernels[perf]'"
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-    except perf.PerfError as error:
+    except PerfError as error:
         message = str(error)
     except KeyboardInterrupt:
         return 130

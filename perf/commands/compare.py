@@ -1,14 +1,17 @@
-"""Compare two runs on the same hardware. Exits 1 on a regression."""
+"""Compare two runs on the same hardware. Exits 1 on a regression.
+
+With --strict it exits 3 if there is none, but noise or drift could have hidden one.
+"""
 
 import argparse
 import collections
 from pathlib import Path
 
-from perf import documents
-from perf.commands import options
-from perf.comparison import compare
-from perf.report import terminal, units
-from perf.results import Run
+from .. import documents
+from ..comparison import compare, usual_threshold
+from ..report import terminal, units
+from ..results import Run
+from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,11 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PERCENT",
         help="the smallest change that matters; default: 5 on a GPU, 10 on a CPU",
     )
+    parser.add_argument("--strict", action="store_true", help="exit 3 if it is too noisy to say")
 
 
 def run(args: argparse.Namespace) -> int:
     old, new = documents.load(args.old, Run), documents.load(args.new, Run)
-    threshold = args.threshold or (5 if new.environment.gpu else 10)
+    threshold = args.threshold or 100 * usual_threshold(new)
     changes = list(compare(old, new, threshold / 100))
     rows = (
         {
@@ -43,8 +47,15 @@ def run(args: argparse.Namespace) -> int:
     counts = collections.Counter(change.outcome for change in changes)
     regressed = any(change.is_regression for change in changes)
     tally = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
-    finding = "Regression" if regressed else "No regression shown"
+    is_undecided = any(change.is_undecided for change in changes)
+    finding = (
+        "Regression"
+        if regressed
+        else "Too noisy to rule out a regression"
+        if is_undecided
+        else "No regression"
+    )
     print(f"{finding} beyond {threshold:g}%: {tally}.")
-    if counts["too noisy"] or counts["drift"]:
+    if is_undecided:
         print("Noise or drift can hide a change. Time those again: quieter, or with more --rounds.")
-    return 1 if regressed else 0
+    return 1 if regressed else 3 if is_undecided and args.strict else 0

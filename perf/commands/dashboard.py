@@ -1,12 +1,13 @@
-"""Write one HTML page that opens from disk: targets, timings, curves, history, static figures."""
+"""Write one HTML page that opens offline: where we stand, what is behind, what changed."""
 
 import argparse
 from pathlib import Path
 
-from perf import results, workloads
-from perf.commands import options
-from perf.report import pages
 from tkernels.tuning import files
+
+from .. import results, workloads
+from ..report import dashboard
+from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +20,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     options.require_apart("--out", args.out, results.files_in(args.results))
     runs = results.load_all(args.results)
-    files.replace(args.out, pages.dashboard(runs, workloads.declared()))
+    files.replace(args.out, dashboard.page(runs, workloads.declared()))
     print(args.out)
     return 0

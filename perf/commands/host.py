@@ -7,14 +7,15 @@ import argparse
 
 import torch
 
-from perf import workloads
-from perf.commands import options
-from perf.report import tables, terminal, units
-from perf.results import Measurement, Run
-from perf.timing import contest, environment
-from perf.timing.benches import Bench
-from perf.workloads import host
 from tkernels.runtime.mode import has_triton
+
+from .. import workloads
+from ..report import tables, terminal, units
+from ..results import Measurement, Run
+from ..timing import contest, environment
+from ..timing.benches import Bench
+from ..workloads import host
+from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
         }
         for each in found
     )
-    result = Run(environment.describe(bench, "python -m perf host"), {}, [], found)
+    result = Run(environment.describe(bench, args.command_line), {}, [], found)
     terminal.show(rows, f"Host cost of one call on {result.environment.cpu}")
     judged = tables.judge(chosen, {each.key: (result, each) for each in found})
     terminal.show(tables.target_rows(judged), "Targets")
@@ -58,7 +59,7 @@ def _ratio(measurement: Measurement, rival: int) -> str:
 
 
 def _growth(calls: list[str], shapes: int) -> list[dict[str, str]]:
-    from perf.timing.stub import Stub
+    from ..timing.stub import Stub
 
     with Stub().installed():
         found = {name: host.growth(host.CALLS[name], shapes) for name in calls}

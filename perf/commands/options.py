@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from perf import PerfError
-from perf.results import PUBLISHED
+from .. import IS_INSTALLED, PerfError
+from ..results import PUBLISHED
 
 
 def positive(text: str) -> float:
@@ -55,3 +55,8 @@ def require_apart(flag: str, output: Path | None, others: Iterable[Path | None])
             exist = output.exists() and other.exists()
             if output.samefile(other) if exist else output.resolve() == other.resolve():
                 raise PerfError(f"{flag} would overwrite {other}; name another file")
+
+
+def require_checkout(what: str) -> None:
+    if IS_INSTALLED:
+        raise PerfError(f"{what} rewrites files of the project, so it needs a checkout")

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from perf import PerfError, results
-from perf.commands import options
-from perf.report.curves import all_curves
+from .. import PerfError, results
+from ..report.curves import all_curves
+from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,6 @@ import argparse
 import contextlib
 import functools
 import math
-import shlex
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,16 +14,16 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from perf import PerfError, documents, results, tensors, workloads
-from perf.commands import options
-from perf.report import spreadsheet, tables, terminal, units
-from perf.timing import session
-from perf.timing.benches import Bench, GpuBench
-from perf.workload import Workload
-from perf.workloads import files
+from .. import PerfError, documents, results, tensors, workloads
+from ..report import spreadsheet, tables, terminal, units
+from ..timing import session
+from ..timing.benches import Bench, GpuBench
+from ..workload import Workload
+from ..workloads import files, recorded
+from . import options
 
 if TYPE_CHECKING:
-    from perf.timing.isolation import IsolatedSession
+    from ..timing.isolation import IsolatedSession
 
 _QUICK_MINUTES = 4
 
@@ -42,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-compile", action="store_true", help="leave out torch.compile")
     add("--boxes", type=Path, metavar="FILE", help="run on these boxes: COCO JSON or MOT text")
     add("--graph", type=Path, metavar="FILE", help="run on this graph: two node ids a line")
+    add("--shapes", type=Path, metavar="FILE", help="run the calls that `autotune record` noted")
     add("--out", type=Path, metavar="FILE", help="default: results/DEVICE-DATE.json")
     add("--resume", action="store_true", help="keep what --out holds, and time only the rest")
     add(
@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--csv", type=Path, metavar="FILE", help="write a table of medians too")
     add("--commit", help="what to record; default: git's, or that of `make stamp`")
-    add("--publish", action="store_true", help="then do `python -m perf publish` with the result")
+    add("--publish", action="store_true", help="then do `perf publish` with the result")
     add("--list", action="store_true", help="list the workloads, and time nothing")
 
 
@@ -66,7 +66,7 @@ def open_bench(device: str) -> Bench:
     if device == "cpu":
         return Bench()
     if not torch.cuda.is_available():
-        raise PerfError("torch sees no GPU; try --device cpu, or `python -m perf static`")
+        raise PerfError("torch sees no GPU; try --device cpu, or `perf static`")
     return GpuBench(torch.device("cuda", torch.cuda.current_device()))
 
 
@@ -74,6 +74,7 @@ def _chosen(args: argparse.Namespace) -> list[Workload]:
     """Those with a target come first, in case time runs out."""
     own = [*(files.on_boxes(args.boxes) if args.boxes else ())]
     own += files.on_graph(args.graph) if args.graph else ()
+    own += recorded.workloads(args.shapes) if args.shapes else ()
     pool = own or [w for w in workloads.declared() if not args.quick or args.device in w.quick]
     pool = [workload for workload in pool if workload.goal or not args.targets]
     chosen = workloads.select(pool, args.family, args.workload, args.dtype)
@@ -99,7 +100,7 @@ def _session(
     if not (on_gpu if args.isolate is None else args.isolate):
         yield _open_session(args)
         return
-    from perf.timing.isolation import IsolatedSession  # needs a Unix
+    from ..timing.isolation import IsolatedSession  # needs a Unix
 
     isolated = IsolatedSession(functools.partial(_open_session, args), chosen, args.timeout)
     with contextlib.closing(isolated):
@@ -131,6 +132,7 @@ def _report(run: results.Run, chosen: list[Workload]) -> None:
     terminal.show(rows, f"{hardware}: {rates}")
     judged = tables.judge(chosen, results.latest([run])[hardware])
     terminal.show(tables.target_rows(judged), "Targets")
+    terminal.show(tables.script_rows(run.measurements), "The script's calls, added up in wall time")
     if run.left_out:
         print(f"Time ran out before {len(run.left_out)} of {len(chosen)} workloads.")
 
@@ -143,12 +145,14 @@ def run(args: argparse.Namespace) -> int:
     if args.list:
         print(*keys, sep="\n")
         return 0
-    options.require_apart("--csv", args.csv, [args.boxes, args.graph, args.out])
+    options.require_apart("--csv", args.csv, [args.boxes, args.graph, args.shapes, args.out])
+    if args.publish:
+        options.require_checkout("--publish")
     if args.resume and not args.out:
         raise PerfError("--resume needs --out, the file to carry on with")
 
     with _session(args, chosen) as timing:
-        where = timing.describe(f"python -m perf {shlex.join(args.argv)}", args.commit)
+        where = timing.describe(args.command_line, args.commit)
         path = args.out or Path("results", f"{args.device}-{where.stamp}.json")
         result = _earlier(path)
         if result and args.resume:
@@ -163,13 +167,13 @@ def run(args: argparse.Namespace) -> int:
             pass
     broken = [each.key for each in result.measurements if each.is_broken]
     _report(result, chosen)
-    print(f"Wrote {path}")
+    print(f"Wrote {path}; `tkernels perf dashboard {path}` makes a page of it")
     if args.csv:
         spreadsheet.write(result, args.csv)
     if broken:
         print("tkernels failed or was wrong on", ", ".join(broken))
     elif args.publish:
-        from perf.commands.publish import publish
+        from .publish import publish
 
         publish([result])
     return 1 if broken else 0

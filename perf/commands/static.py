@@ -8,14 +8,15 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from perf import PerfError, workloads
-from perf.commands import options
-from perf.report import tables, terminal
-from perf.static import budgets, census
-from perf.static.analysis import Recording
-from perf.static.budgets import Budgets, Rivals
-from perf.static.figures import Figures
 from tkernels.tuning.provenance import triton_version
+
+from .. import PerfError, workloads
+from ..report import tables, terminal
+from ..static import budgets, census
+from ..static.analysis import Recording
+from ..static.budgets import Budgets, Rivals
+from ..static.figures import Figures
+from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +37,8 @@ def _beyond_budget(key: str, figures: Figures, recorded: Budgets) -> Iterator[st
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.update and args.budgets == budgets.FOLDER:
+        options.require_checkout("--update without --budgets")
     declared = [workload for workload in workloads.declared() if not workload.stubbed]
     chosen = workloads.select(declared, args.family, args.workload, args.dtype)
     triton, rivals = triton_version(), Rivals.load(args.budgets)

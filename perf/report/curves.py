@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from perf.results import COMPILED, OURS, Latest, Measurement, Run, latest
+from ..results import COMPILED, OURS, Latest, Measurement, Run, latest
 
 _STYLE = {
     "text.parse_math": False,  # labels come from files

@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from perf.report import units
-from perf.report.tables import Row
-from perf.static import budgets
-from perf.static.budgets import Budgets
-from perf.workload import Workload
+from ..static import budgets
+from ..static.budgets import Budgets
+from ..workload import Workload
+from . import units
+from .tables import Row
+
+_SHOWN = "Figure", "Verdict", "Worst", "Limit"
 
 
 class _Case(NamedTuple):
@@ -39,15 +41,19 @@ def _subject(workload: Workload, figure: str) -> str:
     return f"`{workload.operator}`" + (f", {workload.form}" if workload.form else "")
 
 
+def _cases(workload: Workload, known: Sequence[Budgets]) -> Iterator[_Case]:
+    for recorded in (each for each in known if workload.key in each.workloads):
+        values = recorded.workloads[workload.key].values()
+        for figure, limit in {**budgets.UNIVERSAL, **workload.limits}.items():
+            yield _Case(workload.key, recorded.triton, figure, values[figure], limit)
+
+
 def rows(workloads: Iterable[Workload], known: Sequence[Budgets]) -> Iterator[Row]:
     """For each operator and figure, the worst case over its workloads and the Triton releases."""
     groups: dict[tuple[str, str], list[_Case]] = {}
     for workload in workloads:
-        for recorded in (each for each in known if workload.key in each.workloads):
-            values = recorded.workloads[workload.key].values()
-            for figure, limit in {**budgets.UNIVERSAL, **workload.limits}.items():
-                case = _Case(workload.key, recorded.triton, figure, values[figure], limit)
-                groups.setdefault((_subject(workload, figure), figure), []).append(case)
+        for case in _cases(workload, known):
+            groups.setdefault((_subject(workload, case.figure), case.figure), []).append(case)
     for (subject, figure), cases in groups.items():
         worst = max(cases, key=lambda case: case.strain)
         missed = len({case.key for case in cases if case.misses})
@@ -60,3 +66,11 @@ def rows(workloads: Iterable[Workload], known: Sequence[Budgets]) -> Iterator[Ro
             "Limit": f"{'≥' if budgets.is_floor(figure) else '≤'} {show(worst.limit)}",
             "Where": f"{worst.key}, Triton {worst.triton}",
         }
+
+
+def of_one(workload: Workload, known: Sequence[Budgets]) -> Iterator[Row]:
+    """Its own limits, and any that all workloads have and it misses."""
+    for row in rows([workload], known):
+        if row["Figure"].replace(" ", "_") in workload.limits or row["Verdict"] != "met":
+            verdict = {"Verdict": row["Verdict"].split()[0]}
+            yield {"Workload": workload.key, **{name: row[name] for name in _SHOWN}} | verdict

@@ -1,41 +1,30 @@
-"""The dashboard and the performance page of the docs."""
+"""The performance page of the docs, and what the dashboard shares with it."""
 
-import base64
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 import jinja2
 
-from perf import results
-from perf.report import limits, tables, units
-from perf.report.curves import Curve, curves
-from perf.results import Latest, Run
-from perf.static import budgets
-from perf.static.budgets import Rivals
-from perf.workload import Workload
+from .. import results
+from ..results import HOST, Latest, Run
+from ..static import budgets
+from ..static.budgets import Rivals
+from ..workload import Workload
+from . import limits, tables, units
+from .curves import Curve, curves
 
-NO_GPU = "H100 (not measured)"
-
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("perf.report"),
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
     autoescape=jinja2.select_autoescape(["html"]),
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-_TEMPLATES.globals.update(tables=tables, units=units)
-_TEMPLATES.filters.update(
-    base64=lambda data: base64.b64encode(data).decode(),
-    cell=lambda text: re.sub(r"([|<\[])", r"\\\1", " ".join(text.split())),
-)
-
-
-class Point(NamedTuple):
-    commit: str
-    date: str
-    seconds: float
+TEMPLATES.globals.update(tables=tables, units=units)
+TEMPLATES.filters.update(cell=lambda text: re.sub(r"([|<\[])", r"\\\1", " ".join(text.split())))
 
 
 class View(NamedTuple):
@@ -47,7 +36,11 @@ class View(NamedTuple):
 
     @property
     def is_gpu(self) -> bool:
-        return all(run.environment.gpu for run in self.runs)
+        return self.runs[0].environment.gpu is not None
+
+    @property
+    def is_h100(self) -> bool:
+        return self.runs[0].environment.is_h100
 
     @property
     def current_runs(self) -> list[Run]:
@@ -58,84 +51,39 @@ class View(NamedTuple):
     def curves(self) -> Iterator[Curve]:
         return curves(self.hardware, self.measured)
 
-    def with_fallback(self, others: Latest) -> Latest:
-        return others | self.measured
-
-    def history(self, key: str) -> list[Point]:
-        """Oldest first, while the workload had the shapes that it has now."""
-        return [
-            Point(run.environment.commit, run.environment.date[:10], seconds)
-            for run in self.runs
-            for each in run.measurements
-            if each.key == key and each.shapes == self.measured[key][1].shapes
-            if (seconds := each.ours.median())
-        ]
-
 
 def views(runs: Sequence[Run]) -> list[View]:
-    """H100s first, then other GPUs. Where no GPU has a run, an empty view says so."""
+    """H100s first, then other GPUs."""
     found = [
         View(hardware, [run for run in runs if run.environment.hardware == hardware], measured)
         for hardware, measured in results.latest(runs).items()
     ]
-    if not any(view.is_gpu for view in found):
-        found.append(View(NO_GPU, [], {}))
-    return sorted(found, key=lambda view: (not view.is_gpu, "H100" not in view.hardware))
-
-
-def _host_costs(runs: Sequence[Run]) -> Latest:
-    """These need no GPU, so the last run of each stands for any hardware that lacks one."""
-    return {
-        each.key: (run, each) for run in runs for each in run.measurements if each.family == "host"
-    }
-
-
-def _static(workloads: Sequence[Workload]) -> dict[str, Any]:
-    """What both pages show of the committed budgets."""
-    known, rivals = budgets.load_all(), Rivals.load()
-    newest = known[0].workloads
-    return {
-        "tritons": [each.triton for each in known],
-        "limits": list(limits.rows(workloads, known)),
-        "static": [
-            (each, tables.static_row(each.key, newest[each.key], rivals))
-            for each in workloads
-            if each.key in newest
-        ],
-        "steps": [
-            tables.step_row(each.name, newest[each.key].counts, rivals.workloads[each.key]["stock"])
-            for each in workloads
-            if each.is_step and each.key in newest
-        ],
-        "work": [
-            (each, tables.work_row(each.key, work))
-            for each in workloads
-            if each.key in newest and (work := newest[each.key].work)
-        ],
-    }
-
-
-def dashboard(runs: Sequence[Run], workloads: Sequence[Workload]) -> str:
-    labels = {(workload.family, workload.dtype_name) for workload in workloads}
-    labels |= {(each.family, each.dtype) for run in runs for each in run.measurements}
-    return _TEMPLATES.get_template("dashboard.html").render(
-        views=views(runs),
-        workloads=workloads,
-        host_costs=_host_costs(runs),
-        **_static(workloads),
-        families=sorted({family for family, _ in labels}),
-        dtypes=sorted({dtype for _, dtype in labels}),
-    )
+    return sorted(found, key=lambda view: (not view.is_gpu, not view.is_h100))
 
 
 def performance(runs: Sequence[Run], workloads: Sequence[Workload]) -> str:
-    """Targets are judged on the first view."""
-    found = views(runs)
-    measured = found[0].with_fallback(_host_costs(runs))
-    samples = {workload.goal: workload.key for workload in reversed(workloads) if workload.goal}
-    return _TEMPLATES.get_template("performance.md").render(
+    """The targets of a GPU are judged on the first H100, and the host's on its latest run."""
+    found, known, rivals = views(runs), budgets.load_all(), Rivals.load()
+    h100 = next((view for view in found if view.is_h100), None)
+    on_gpu = [each for each in workloads if each.family != HOST]
+    of_host = [run for run in runs if any(each.family == HOST for each in run.measurements)][-1:]
+    host_costs = {each.key: (run, each) for run in of_host for each in run.measurements}
+    newest = known[0].workloads
+    return TEMPLATES.get_template("performance.md").render(
         views=found,
-        targets=list(tables.target_rows(tables.judge(workloads, measured))),
-        samples=set(samples.values()),
-        **_static(workloads),
+        h100=h100,
+        targets=[*tables.target_rows(tables.judge(on_gpu, h100.measured if h100 else {}))],
+        host=of_host[0].environment if of_host else None,
+        host_rows=[tables.host_row(x) for _, x in host_costs.values() if x.family == HOST],
+        host_verdicts=[
+            each.verdict.outcome
+            for each in tables.judge([x for x in workloads if x.family == HOST], host_costs)
+        ],
+        tritons=[each.triton for each in known],
+        limits=[*limits.rows(workloads, known)],
+        steps=[
+            tables.step_row(each.name, newest[each.key].counts, rivals.workloads[each.key]["stock"])
+            for each in workloads
+            if each.is_step and "stock" in rivals.workloads.get(each.key, {})
+        ],
     )

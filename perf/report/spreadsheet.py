@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_args
 
-from perf.results import Clock, Run
+from ..results import Clock, Run
 
 
 def _inert(cell: Any) -> Any:

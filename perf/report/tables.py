@@ -1,14 +1,17 @@
 """The tables that the terminal, the dashboard and the docs share, as rows of text."""
 
+import collections
+import itertools
+import statistics
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from perf.report import units
-from perf.results import Latest, Measurement, Run, Timing
-from perf.static.budgets import Rivals
-from perf.static.figures import Counts, Figures, RivalFigures, Work
-from perf.targets import Goal, Target, Verdict
-from perf.workload import Workload
+from ..results import HOST, Latest, Measurement, Run, Timing
+from ..static.budgets import Rivals
+from ..static.figures import Counts, Figures, RivalFigures, Work
+from ..targets import Goal, Target, Verdict
+from ..workload import Workload
+from . import units
 
 Row = dict[str, str]
 
@@ -42,10 +45,73 @@ def summary_row(run: Run, measurement: Measurement) -> Row:
         "Spread": units.percent(ours.spread()),
         "Rate": units.rate(measurement.rate(ours)),
         "Of ceiling": units.percent(run.share(measurement, ours)),
-        "Best rival": rival.name if rival else "none ran",
+        "Best rival": rival.name
+        if rival
+        else units.ABSENT
+        if measurement.family == HOST
+        else "none ran",
         "Its time": units.seconds(rival.median() if rival else None),
         "Speed-up": units.times(measurement.speedup(rival)) + on_wall,
     }
+
+
+def operator_rows(measured: Latest) -> Iterator[Row]:
+    groups = collections.defaultdict(list)
+    for _, each in measured.values():
+        if each.family != HOST:
+            operator = each.family if each.family == "elementwise" else each.name.partition("/")[0]
+            groups[operator].append(each)
+    for name, group in groups.items():
+        speedups = [x for each in group if (x := each.speedup(each.best_rival))]
+        broken = sum(each.is_broken for each in group)
+        yield {
+            "Operator": name,
+            "Workloads": f"{len(group)}" + (f", {broken} broken" if broken else ""),
+            "Least": units.times(min(speedups, default=None)),
+            "Geometric mean": units.times(
+                statistics.geometric_mean(speedups) if speedups else None
+            ),
+            "Most": units.times(max(speedups, default=None)),
+        }
+
+
+def host_row(measurement: Measurement) -> Row:
+    yardstick = measurement.rivals[0] if measurement.rivals else None
+    speedup, ours = measurement.speedup(yardstick), measurement.ours
+    return {
+        "Call": measurement.name,
+        "tkernels": units.seconds(ours.median()) if ours.status == "ok" else ours.status,
+        "Yardstick": yardstick.name if yardstick else units.ABSENT,
+        "Times its cost": units.times(speedup and 1 / speedup),
+    }
+
+
+def script_seconds(measurement: Measurement) -> tuple[float, float] | None:
+    """What a script spends on calls like this one, and would spend with the best rival."""
+    ours, theirs = measurement.ours.median("wall"), [x.median("wall") for x in measurement.rivals]
+    if not (measurement.calls and ours and any(theirs)):
+        return None
+    return measurement.calls * ours, measurement.calls * min(filter(None, theirs))
+
+
+def script_rows(measurements: Iterable[Measurement]) -> Iterator[Row]:
+    """By operator, and then all together. Calls that no rival ran are counted apart."""
+    groups = collections.defaultdict(list)
+    for each in (each for each in measurements if each.calls):
+        groups[each.name.partition("/")[0]].append(each)
+    for name, group in (
+        [*groups.items(), ("all", [*itertools.chain(*groups.values())])] if groups else ()
+    ):
+        totals = [seconds for each in group if (seconds := script_seconds(each))]
+        ours, theirs = map(sum, zip(*totals, strict=True)) if totals else (None, None)
+        yield {
+            "Operator": name,
+            "Calls": f"{sum(each.calls for each in group if script_seconds(each)):,}",
+            "tkernels": units.seconds(ours),
+            "Best rivals": units.seconds(theirs),
+            "Speed-up": units.times(ours and theirs and theirs / ours),
+            "Calls not compared": f"{sum(x.calls for x in group if not script_seconds(x)):,}",
+        }
 
 
 def static_row(key: str, figures: Figures, rivals: Rivals) -> Row:

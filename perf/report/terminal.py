@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from perf.report.tables import Row
+from .tables import Row
 
 _T = TypeVar("_T")
 

@@ -35,7 +35,9 @@ def percent(value: float | None) -> str:
 
 
 def times(value: float | None) -> str:
-    return ABSENT if value is None else f"{value:.2f}x"
+    if value is None:
+        return ABSENT
+    return f"{_three_digits(value)}x" if 0 < value < 0.1 else f"{value:.2f}x"
 
 
 def plain(value: object) -> str:

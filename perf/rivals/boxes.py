@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perf.results import COMPILED
-from perf.rivals import matching
-from perf.workload import Contender, Inputs
+from ..results import COMPILED
+from ..workload import Contender, Inputs
+from . import matching
 
 
 def torchvision(function: str, **options: Any) -> Contender:

@@ -20,14 +20,14 @@ def _ciou(a: Tensor, b: Tensor) -> Tensor:
 
 def task_aligned(
     gt: Tensor, labels: Tensor, points: Tensor, boxes: Tensor, scores: Tensor, real: Tensor,
-    selects: bool,
+    selects: bool, min_side: float = 16,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """With YOLO's settings, over `[B, G, A]`.
 
     Eager code is fastest if it `selects` the candidates, though that waits. Compiled code is not.
     """
     gt, boxes = gt.movedim(-1, 0), boxes.movedim(-1, 0)
-    centres, halves = (gt[:2] + gt[2:]) / 2, (gt[2:] - gt[:2]).clamp(min=16) / 2
+    centres, halves = (gt[:2] + gt[2:]) / 2, (gt[2:] - gt[:2]).clamp(min=min_side) / 2
     gaps = (points.T[:, None, None] - centres[..., None]).abs_()
     inside = (gaps < (halves * real)[..., None]).all(0)
     if selects:

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perf.workload import Contender, Inputs
 from tkernels import SortedIndex
+
+from ..workload import Contender, Inputs
 
 
 def edge_list(*ends: Tensor | SortedIndex) -> Tensor:

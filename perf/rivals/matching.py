@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from perf.workload import Contender, Inputs
+from ..workload import Contender, Inputs
 
 
 def matcher(high: float, low: float, force: str) -> Callable[[Tensor], Tensor]:

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from perf.workload import Contender
+from ..workload import Contender
 
 _ROWS = 2**24  # pairs whose circles are compared at a time
 
 
-def _corners(boxes: Tensor, origin: Tensor) -> Tensor:
+def corners(boxes: Tensor, origin: Tensor) -> Tensor:
     """`[n, 4, 2]`."""
     angle, half = -boxes[:, 4].deg2rad(), boxes[:, 2:4] / 2
     cos, sin = angle.cos(), angle.sin()
@@ -34,7 +34,7 @@ def _within(own: Tensor, other: Tensor) -> Tensor:
 
 def aligned(a: Tensor, b: Tensor) -> Tensor:
     """Each box's edges, clipped to the other. No two edges may lie on one line."""
-    first, second = _corners(a, a[:, :2]), _corners(b, a[:, :2])
+    first, second = corners(a, a[:, :2]), corners(b, a[:, :2])
     common = (_within(first, second) + _within(second, first)) / 2
     return common / (a[:, 2] * a[:, 3] + b[:, 2] * b[:, 3] - common)
 

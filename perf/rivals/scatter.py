@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from perf.workload import Contender, Inputs
+from ..workload import Contender, Inputs
 
 
 def _index_add(src: Tensor, index: Tensor, slots: int) -> Tensor:

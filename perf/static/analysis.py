@@ -5,16 +5,17 @@ from collections.abc import Iterator
 
 from triton.compiler import CompiledKernel
 
-from perf import tensors
-from perf.static import atomics, model, work
-from perf.static.census import Census
-from perf.static.figures import Counts, Figures, Kernel
-from perf.static.paths import Flow
-from perf.workload import Workload
 from tkernels.runtime.arguments import leaves
 from tkernels.runtime.compiler import compile_launch
 from tkernels.runtime.plan import Launch, Operand, Plan
 from tkernels.testing import MachineCode, record
+
+from .. import tensors
+from ..workload import Workload
+from . import atomics, model, work
+from .census import Census
+from .figures import Counts, Figures, Kernel
+from .paths import Flow
 
 _WARP = 32
 

@@ -6,9 +6,10 @@ from unittest import mock
 
 import torch
 
-from perf.workload import Workload
 from tkernels.testing import interpret
 from tkernels.testing.memory import Memory
+
+from ..workload import Workload
 
 _ROWS, _VALUES = 256, 2048  # at least so many of each: several tiles at every width
 

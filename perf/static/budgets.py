@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from perf import documents
-from perf.static.figures import Figures, RivalFigures, Values
+from .. import documents
+from .figures import Figures, RivalFigures, Values
 
 FOLDER = Path(__file__).parents[1] / "budgets"
 

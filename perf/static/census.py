@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from perf import tensors
-from perf.results import COMPILED, OURS
-from perf.static.disguise import AsOnGpu
-from perf.static.figures import RivalFigures
-from perf.workload import Contender, Inputs, Workload
+from .. import tensors
+from ..results import COMPILED, OURS
+from ..workload import Contender, Inputs, Workload
+from .disguise import AsOnGpu
+from .figures import RivalFigures
 
 aten = torch.ops.aten
 _ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass
 
-from perf.static.model import Bound
+from .model import Bound
 
 Values = dict[str, float | None]
 

@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
-from perf import tensors
-from perf.static import model
-from perf.static.figures import Work
-from perf.workload import Workload
 from tkernels.testing import execute
+
+from .. import tensors
+from ..workload import Workload
+from . import model
+from .figures import Work
 
 SECTOR_BYTES = 32
 

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from perf.workload import Inputs
 from tkernels.tuning.timing import GpuClock, GraphTimer
+
+from ..workload import Inputs
 
 Call = Callable[[], Any]
 

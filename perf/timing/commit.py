@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from perf import PerfError, documents
+import tkernels
 
-ROOT = Path(__file__).parents[2]
+from .. import IS_INSTALLED, PerfError, documents
+
+ROOT = Path(tkernels.__file__).parents[1]
 STAMP = "commit.json"
 
-_CODE = ("tkernels", "perf", "autotune", "tools", "tests")
+_CODE = ("tkernels",) if IS_INSTALLED else ("tkernels", "perf", "autotune", "tools", "tests")
 _PUBLISHED = "perf/results"  # publishing a run does not make the next one's code different
 
 
@@ -40,7 +42,9 @@ def fingerprint(root: Path = ROOT) -> str:
 
 
 def current(root: Path = ROOT) -> str:
-    """One of COMMIT, COMMIT-dirty-FINGERPRINT and unknown-FINGERPRINT."""
+    """COMMIT, COMMIT-dirty-FINGERPRINT or unknown-FINGERPRINT; installed, VERSION-FINGERPRINT."""
+    if IS_INSTALLED:
+        return f"{tkernels.__version__}-{fingerprint(root)}"
     return _from_git(root) or _from_stamp(root) or f"unknown-{fingerprint(root)}"
 
 

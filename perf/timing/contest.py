@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 
-from perf import tensors
-from perf.results import COMPILED, Measurement, Status, Timing
-from perf.timing.benches import Bench
-from perf.timing.judge import Judge
-from perf.workload import Contender, Inputs, Workload
 from tkernels.runtime import dtypes
 from tkernels.runtime.mode import has_triton
 from tkernels.tuning.copies import copy_tensors
+
+from .. import tensors
+from ..results import COMPILED, Measurement, Status, Timing
+from ..workload import Contender, Inputs, Workload
+from .benches import Bench
+from .judge import Judge
 
 _SLOW_SECONDS = 0.1
 
@@ -138,7 +139,7 @@ def measure(workload: Workload, bench: Bench, rounds: int, compiled: bool = True
     if workload.stubbed:
         bench, contenders[0] = Bench(), replace(workload.ours, needs="triton")
     if workload.stubbed and has_triton():
-        from perf.timing.stub import Stub
+        from .stub import Stub
 
         stub = Stub()
         contenders = [replace(each, context=stub.installed) for each in contenders]

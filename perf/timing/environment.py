@@ -9,9 +9,10 @@ from importlib import metadata
 import torch
 
 import tkernels
-from perf.results import Environment
-from perf.timing.benches import Bench
-from perf.timing.commit import current as current_commit
+
+from ..results import Environment
+from .benches import Bench
+from .commit import current as current_commit
 
 _LIBRARIES = ("torch", "triton", "torchvision", "torch_geometric", "torch_scatter", "scipy")
 

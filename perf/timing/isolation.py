@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from autotune.worker import Failure, Worker
-from perf import PerfError
-from perf.results import Environment, Measurement
-from perf.timing.session import Session, failed
-from perf.workload import Workload
+from tkernels.tuning.worker import Failure, Worker
+
+from .. import PerfError
+from ..results import Environment, Measurement
+from ..workload import Workload
+from .session import Session, failed
 
 _opened: list[Session] = []  # in the worker: its one session
 

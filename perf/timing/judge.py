@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from perf import tensors
-from perf.timing.benches import Bench
-from perf.workload import Contender, Inputs, Workload
 from tkernels.tuning import agreement
+
+from .. import tensors
+from ..workload import Contender, Inputs, Workload
+from .benches import Bench
 
 
 def _eagerly(workload: Workload, contender: Contender, inputs: Inputs) -> Any:

@@ -5,21 +5,22 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from perf import PerfError, documents
-from perf.results import OURS, Environment, Measurement, Run, Timing
-from perf.timing import contest, environment
-from perf.timing.benches import Bench
-from perf.workload import Workload
 from tkernels.runtime import mode
 
+from .. import PerfError, documents
+from ..results import OURS, Environment, Measurement, Run, Timing
+from ..workload import Workload
+from . import contest, environment
+from .benches import Bench
+
 if TYPE_CHECKING:
-    from perf.timing.isolation import IsolatedSession
+    from .isolation import IsolatedSession
 
 
 def ceilings(bench: Bench, rounds: int) -> dict[str, float]:
@@ -49,7 +50,8 @@ def ceilings(bench: Bench, rounds: int) -> dict[str, float]:
 
 def failed(workload: Workload, note: str) -> Measurement:
     names = workload.family, workload.name, workload.dtype_name, workload.size
-    return Measurement(*names, "", 0, workload.ceiling, [Timing(OURS, "failed", note)])
+    timings = [Timing(OURS, "failed", note)]
+    return Measurement(*names, "", 0, workload.ceiling, timings, workload.calls)
 
 
 @dataclass
@@ -71,9 +73,10 @@ class Session:
         workload = next(each for each in self.workloads if each.key == key)
         try:
             with self.bench.memory_capped():
-                return contest.measure(workload, self.bench, self.rounds, self.compiles(workload))
+                found = contest.measure(workload, self.bench, self.rounds, self.compiles(workload))
         except Exception as error:  # no memory for the inputs, say
             return failed(workload, contest.reason(error))
+        return replace(found, calls=workload.calls)
 
     def reset(self) -> bool:
         """Free the last workload's memory. False if this process can no longer use the device.

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from perf import PerfError
-from perf.workload import Workload
-from perf.workloads import boxes, detection, elementwise, graphs, host, matching, rotated, scatter
+from .. import PerfError
+from ..workload import Workload
+from . import boxes, detection, elementwise, graphs, host, matching, rotated, scatter
 
 _FAMILIES = (boxes, rotated, matching, detection, scatter, graphs, elementwise, host)
 _HINT = "`python -m perf run --list` shows them"

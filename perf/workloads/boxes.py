@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 
 import tkernels
-from perf import excerpts
-from perf.results import COMPILED
-from perf.rivals import boxes as rivals
-from perf.rivals import excuses
-from perf.targets import Goal, Share, Speedup
-from perf.workload import BOTH, GPU, Inputs, Workload, and_compiled
-from perf.workloads import scenes
-from perf.workloads.scenes import RETINANET, ROI_HEADS, RPN, SSD300, Detector
 from tkernels.inputs.boxes import random_boxes
+
+from .. import excerpts
+from ..results import COMPILED
+from ..rivals import boxes as rivals
+from ..rivals import excuses
+from ..targets import Goal, Share, Speedup
+from ..workload import BOTH, GPU, Inputs, Workload, and_compiled
+from . import scenes
+from .scenes import RETINANET, ROI_HEADS, RPN, SSD300, Detector
 
 _workload = functools.partial(Workload, family="boxes")
 _TORCHVISION = ("torchvision",)

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 import tkernels
-from perf import headless
-from perf.results import COMPILED
-from perf.rivals import dense_heads
-from perf.targets import Goal, Leaner, Speedup
-from perf.workload import BOTH, GPU, Contender, Inputs, Workload, and_compiled
-from perf.workloads import scenes
 from tkernels.compat import transformers
 from tkernels.inputs.boxes import random_boxes
+
+from .. import headless
+from ..results import COMPILED
+from ..rivals import dense_heads
+from ..targets import Goal, Leaner, Speedup
+from ..workload import BOTH, GPU, Contender, Inputs, Workload, and_compiled
+from . import scenes
 
 _workload = functools.partial(Workload, family="detection")
 

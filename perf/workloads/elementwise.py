@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, bfloat16, float16, float32, float64, int8, int16, int32, int64, uint8
 
 import tkernels
-from perf import excerpts
-from perf.results import COMPILED
-from perf.rivals import excuses
-from perf.static.model import INSTRUCTIONS_PER_BYTE
-from perf.targets import LEVEL, Goal, Share, Speedup
-from perf.workload import BOTH, GPU, Contender, Inputs, Workload, and_compiled
 from tkernels.ops.elementwise.definitions import PREDICATES
+
+from .. import excerpts
+from ..results import COMPILED
+from ..rivals import excuses
+from ..static.model import INSTRUCTIONS_PER_BYTE
+from ..targets import LEVEL, Goal, Share, Speedup
+from ..workload import BOTH, GPU, Contender, Inputs, Workload, and_compiled
 
 _workload = functools.partial(Workload, family="elementwise", excerpt=excerpts.of_elements)
 _TORCH = ("torch",)

@@ -7,11 +7,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from perf import PerfError
-from perf.workload import Workload
-from perf.workloads import boxes, scatter, tables
-from perf.workloads.scenes import RETINANET, SSD300, Detector
 from tkernels.inputs import coco
+
+from .. import PerfError
+from ..workload import Workload
+from . import boxes, scatter, tables
+from .scenes import RETINANET, SSD300, Detector
 
 
 def _coco_boxes(path: Path) -> list[tables.Box]:

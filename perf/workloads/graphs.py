@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 import tkernels
-from perf import excerpts
-from perf.rivals import graphs as rivals
-from perf.targets import Goal, Leaner, Speedup
-from perf.workload import BOTH, GPU, Contender, Inputs, Workload, and_compiled
-from perf.workloads import scenes
 from tkernels.compat import pyg
 from tkernels.runtime import mode
+
+from .. import excerpts
+from ..rivals import graphs as rivals
+from ..targets import Goal, Leaner, Speedup
+from ..workload import BOTH, GPU, Contender, Inputs, Workload, and_compiled
+from . import scenes
 
 _workload = functools.partial(Workload, family="graphs", sums=True, backward=1)
 

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 import tkernels
-from perf.targets import Goal, Speedup
-from perf.workload import BOTH, Contender, Inputs, Workload
 from tkernels.runtime.layout import MEMO_SIZE
+
+from ..targets import Goal, Speedup
+from ..workload import BOTH, Contender, Inputs, Workload
 
 YARDSTICK = Contender("torch.add", torch.add, prepare=lambda *_: (torch.ones(16), torch.ones(16)))
 SAME_SHAPE = "a repeated shape"

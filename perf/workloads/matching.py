@@ -12,15 +12,16 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import tkernels
-from perf.results import COMPILED
-from perf.rivals import excuses
-from perf.rivals import matching as rivals
-from perf.rivals.boxes import iou, stacked
-from perf.targets import Goal, Speedup
-from perf.workload import BOTH, GPU, Contender, Inputs, Workload
-from perf.workloads import scenes
-from perf.workloads.scenes import RETINANET, SSD300, Detector
 from tkernels.inputs.boxes import random_boxes
+
+from ..results import COMPILED
+from ..rivals import excuses
+from ..rivals import matching as rivals
+from ..rivals.boxes import iou, stacked
+from ..targets import Goal, Speedup
+from ..workload import BOTH, GPU, Contender, Inputs, Workload
+from . import scenes
+from .scenes import RETINANET, SSD300, Detector
 
 _workload = functools.partial(Workload, family="matching")
 

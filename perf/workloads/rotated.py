@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 import tkernels
-from perf import excerpts
-from perf.rivals import boxes as upright
-from perf.rivals import rotated as rivals
-from perf.targets import Goal, Speedup
-from perf.workload import BOTH, GPU, Contender, Inputs, Workload, and_compiled
+
+from .. import excerpts
+from ..rivals import boxes as upright
+from ..rivals import rotated as rivals
+from ..targets import Goal, Speedup
+from ..workload import BOTH, GPU, Contender, Inputs, Workload, and_compiled
 
 _workload = functools.partial(Workload, family="boxes", form="rotated")
 _FMT, _SIDE = "cxcywhr", 1024

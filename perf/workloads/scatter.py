@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 import tkernels
-from perf import excerpts, tensors
-from perf.results import COMPILED
-from perf.rivals import scatter as rivals
-from perf.targets import LEVEL, Goal, Leaner, Share, Speedup
-from perf.workload import BOTH, GPU, Inputs, Workload, and_compiled
-from perf.workloads import scenes
+
+from .. import excerpts, tensors
+from ..results import COMPILED
+from ..rivals import scatter as rivals
+from ..targets import LEVEL, Goal, Leaner, Share, Speedup
+from ..workload import BOTH, GPU, Inputs, Workload, and_compiled
+from . import scenes
 
 _workload = functools.partial(
     Workload, family="scatter", sums=True, ceiling="copy", excerpt=excerpts.of_features

@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from perf import PerfError
 from tkernels.inputs import coco
 from tkernels.tuning.files import read_text
+
+from .. import PerfError
 
 Box = tuple[str, list[float] | None]  # an image, and corners if the box has any area
 

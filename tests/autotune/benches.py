@@ -44,7 +44,7 @@ class Autotune:
 
     def __call__(self, command, *options, bench=None, jobs=0):
         arguments = [command, "--results", self.results, *options]
-        if command in ("prune", "sweep", "verify"):
+        if command in ("prune", "sweep", "verify", "retune"):
             arguments += ["--jobs", jobs]
         self._capsys.readouterr()
         status = cli.main([str(each) for each in arguments], bench)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from autotune import cases, cli, log
+from autotune import cli, log, shapes
 from autotune.cases import Case
 from tests.autotune.benches import shapes_file
 from tkernels.tuning.search import Outcome
@@ -23,7 +23,7 @@ def path(autotune):
 
 def test_format_1_still_opens():
     """Every release must read these files. Add others for a new format; never edit them."""
-    assert cases.read(HERE / "shapes-format-1.json") == [CASE]
+    assert shapes.read(HERE / "shapes-format-1.json").cases == [CASE]
     screen, race = log.read(HERE / "log-format-1.jsonl")
     assert (screen.subject.case, screen.subject.gpu) == (CASE, "Simulated GPU")
     assert screen.outcomes == [Outcome({"COLS": 512, "num_warps": 2}, [], "crashed")]

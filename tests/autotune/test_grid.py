@@ -13,6 +13,7 @@ from tests.tuning.fixtures import entry
 from tkernels.tuning import Space, catalog
 from tkernels.tuning.gpus import stand_in
 from tkernels.tuning.lookup import served_by
+from tkernels.tuning.space import Variants
 
 GPU = stand_in(90)
 each_space = pytest.mark.parametrize("name", GRIDS)
@@ -28,6 +29,7 @@ def test_every_search_space_in_the_package_has_a_grid():
     values = [
         value for each in found for value in vars(importlib.import_module(each.name)).values()
     ]
+    values += [space for each in values if isinstance(each, Variants) for space in each.values()]
     declared = {value for value in values if isinstance(value, Space)}
     assert declared == set(catalog.spaces().values())
     assert {space.name: space.sizes for space in declared} == {

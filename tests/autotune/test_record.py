@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tkernels
-from autotune import calls, cases, cli
+from autotune import calls, cli, shapes
 from autotune.record import recording
 from tests.autotune.benches import SimulatedBench, shapes_file
 from tests.support import assert_equal, meta
@@ -28,7 +28,7 @@ def record(tmp_path, monkeypatch):
 
 
 def elements(folder):
-    return [case.sizes["elements"] for case in cases.read(folder / "shapes.json")]
+    return [case.sizes["elements"] for case in shapes.read(folder / "shapes.json").cases]
 
 
 def test_from_a_users_script_to_their_cache(record, autotune, tmp_path):
@@ -78,6 +78,10 @@ def awkward_calls(n, dtype):
         tkernels.assign_boxes(truths, many, force="bipartite")
         classes = meta(3, 7), meta(n, 2), many, meta(3, n, 5, dtype=dtype)
         tkernels.assign_task_aligned(truths, *classes)
+        for slots in (1, n, 2 * n):
+            tkernels.scatter_max(x, index, dim_size=slots)
+            out = tkernels.scatter_softmax(x.detach().requires_grad_(), index, dim_size=slots)
+            out.backward(out)
         tkernels.nms(many, meta(3, n, dtype=dtype), 0.5)
         tkernels.argmax_match(x, force="bipartite")
         tkernels.linear_assignment(x)
@@ -88,5 +92,5 @@ def test_whatever_is_recorded_can_be_swept(tmp_path):
         for n in (1, 2, 1009):
             for dtype in (torch.bool, torch.uint8, torch.int64, torch.float16, torch.float64):
                 awkward_calls(n, dtype)
-    recorded = cases.read(tmp_path / "shapes.json")
+    recorded = shapes.read(tmp_path / "shapes.json").cases
     assert {calls.sketch(case).case.space for case in recorded} == catalog.spaces().keys()

@@ -19,6 +19,7 @@ from tests.support import assert_equal, boxes
 from tkernels.runtime import mode
 from tkernels.tuning import catalog
 
+SPACES = {name: space for name, space in catalog.spaces().items() if name == space.family}
 FORCES = ("bipartite", "ties", "best")
 
 
@@ -145,13 +146,13 @@ def elementwise_transposed(config, number):
 CALLS = {
     "nms_compare": nms,
     "nms_settle": nms,
-    **{name: globals()[name] for name in catalog.spaces() if not name.startswith("nms")},
+    **{name: globals()[name] for name in SPACES if not name.startswith("nms")},
 }
 
 
 def candidates():
     """All under --compile-all or on a GPU. Otherwise every eighth, unless slow to interpret."""
-    for name, space in catalog.spaces().items():
+    for name, space in SPACES.items():
         for number, config in enumerate(space.candidates()):
             label = f"{name}-{'x'.join(map(str, config.values()))}"
             marks = [pytest.mark.thorough] if number % 8 or config.get("CHUNK", 0) > 512 else []
@@ -167,7 +168,7 @@ def test_the_result_is_the_same(kernels, space, number, config):
     with kernels.using(number, **{space: config}):
         actual = kernels(fn, *args)
         explained = kernels(tkernels.explain, fn, *args)
-    assert (space, config) in [(choice.space.name, choice.config) for choice in explained.choices]
+    assert (space, config) in [(choice.space.family, choice.config) for choice in explained.choices]
     if space == "iou_pairs_backward" or (space == "scatter_tile" and number % 4 == 3):
         torch.testing.assert_close(actual, expected)  # gradients and softmax round differently
     else:

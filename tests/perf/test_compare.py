@@ -101,3 +101,15 @@ def test_a_truncated_or_absent_file_gets_one_line(tmp_path, capsys):
         (line,) = capsys.readouterr().err.splitlines()
         assert name in line
         assert message in line
+
+
+@pytest.mark.parametrize(
+    ("spread", "status", "verdict"), [(0.01, 0, "same"), (0.4, 3, "too noisy")]
+)
+def test_a_job_can_tell_noise_from_no_change(tmp_path, capsys, spread, status, verdict):
+    samples = [1 + spread * step / 7 for step in range(-7, 8)]
+    found = measurement(Timing(OURS, wall=samples), Timing("torch", wall=[2.0] * 15))
+    paths = [saved(tmp_path / f"{day}.json", run(found, day=day)) for day in (1, 2)]
+    assert main(["compare", *paths]) == 0
+    assert main(["compare", *paths, "--strict"]) == status
+    assert f": 1 {verdict}." in capsys.readouterr().out

@@ -54,6 +54,7 @@ def test_csv_labels_are_never_formulas(tmp_path):
 def test_units():
     assert [units.seconds(x) for x in (2.5e-7, 0.01234, None)] == ["0.250 µs", "12.3 ms", "-"]
     assert [units.size(x) for x in (0, 32e6)] == ["0 B", "32.0 MB"]
+    assert [units.times(x) for x in (0.00312, 1.5)] == ["0.00312x", "1.50x"]
 
 
 def test_publishing_a_gpu_run_judges_its_targets(tmp_path, monkeypatch):
@@ -71,8 +72,31 @@ def test_publishing_a_gpu_run_judges_its_targets(tmp_path, monkeypatch):
 def test_the_host_cost_is_judged_without_a_gpu():
     timings = timing(OURS, 3), timing("torch.add", 1)
     runs = [run(measurement(*timings, name="add/tensors-repeated", family="host"), gpu=None)]
-    assert "| met | 3.00x its time |" in pages.performance(runs, workloads.declared())
-    assert pages.dashboard(runs, workloads.declared()).count("3.00x its time") == 2  # both views
+    page = pages.performance(runs, workloads.declared())
+    assert "1 are met and 0 missed" in page
+    assert "| torch.add | 3.00x |" in page
+
+
+def test_another_card_meets_no_target_of_an_h100():
+    found = measurement(timing(OURS, 1), timing("torchvision", 60), name="assign_boxes/ssd300")
+    page = pages.performance([run(found, gpu="Made-up A100")], workloads.declared())
+    assert "| 50x torchvision | met |" not in page
+    assert "| assign_boxes | 1 | 60.00x |" in page
+
+
+def test_a_run_counts_once_however_often_it_is_given(tmp_path):
+    first, second = measurement(name="a/b"), measurement(name="c/d")
+    runs = run(first), run(first, second), run(first, second), run(second)
+    for number, each in enumerate(runs):
+        saved(tmp_path / f"{number}.json", each)
+    assert results.load_all([tmp_path, tmp_path / "1.json"]) == [runs[1], runs[3]]
+
+
+@pytest.mark.parametrize("command", ["dashboard", "plot"])
+def test_an_empty_folder_is_refused(tmp_path, capsys, command):
+    assert main([command, str(tmp_path), "--out", str(tmp_path / "out")]) == 2
+    assert "holds no results" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
 
 
 def test_the_performance_page_is_up_to_date():

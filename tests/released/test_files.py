@@ -9,6 +9,7 @@ import triton
 import tkernels
 from tests.released import calls
 from tests.released.interface import DATA, run_module
+from tkernels.tuning import TuningWarning
 
 TRITON = ".".join(triton.__version__.split(".")[:2])
 ENTRIES = [
@@ -26,11 +27,11 @@ same_triton = pytest.mark.skipif(not ENTRIES, reason="timings hold only for thei
 
 
 @same_triton
-@pytest.mark.filterwarnings("error::tkernels.tuning.TuningWarning")
 def test_the_tuning_cache_is_still_used(cache):
     shutil.copy(DATA / "interpreter.json", cache)
-    with tkernels.testing.interpret():
+    with tkernels.testing.interpret(), pytest.warns(TuningWarning, match="retune") as told:
         explanation = tkernels.explain(calls.reach_every_space)
+    assert len(told) == 1
     used = [
         (choice.space.name, choice.sizes, choice.config)
         for choice in explanation.choices
@@ -63,3 +64,13 @@ def test_the_sweep_log_is_reported(tmp_path, capsys):
 def test_benchmark_results_are_compared(capsys):
     assert run_module("perf", "compare", DATA / "benchmark.json", DATA / "benchmark.json") == 0
     assert "add/transposed@65536:float32" in capsys.readouterr().out
+
+
+def test_the_shapes_file_gives_workloads(capsys):
+    assert run_module("perf", "run", "--shapes", DATA / "shapes.json", "--list") == 0
+    assert "nms/" in capsys.readouterr().out
+
+
+def test_benchmark_results_make_a_dashboard(tmp_path):
+    assert run_module("perf", "dashboard", DATA / "benchmark.json", "--out", tmp_path / "page") == 0
+    assert "add/transposed@65536:float32" in (tmp_path / "page").read_text(encoding="utf-8")

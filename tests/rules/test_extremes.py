@@ -39,7 +39,7 @@ def where_promised(case, kind, actual, expected):
             x, y = (z.nan_to_num(0, 2**20, -(2**20)).sum(-1) for z in (x, y))
             if name != "col_scores":
                 continue
-        elif case.operator.startswith("scatter") and x.is_floating_point():  # atomic sums flush
+        elif "scatter" in case.operator and x.is_floating_point():  # atomic sums flush
             x, y = (z.masked_fill(z.abs() < 1e-38, 0) for z in (x, y))
         elif case.operator.startswith("box_iou") and kind == "infinite" and name != "result":
             x, y = (z.masked_fill(x.isnan() | y.isnan(), 0) for z in (x, y))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tkernels
-from tests.support import meta
+from tests.support import meta, meta_indices
 from tests.tuning.fixtures import choice_for, entry, ship
 from tkernels.ops.elementwise.configs import FLAT, ROWS
 from tkernels.tuning import TuningWarning, lookup, provenance, store
@@ -77,10 +77,36 @@ def test_a_file_copied_from_another_gpu_is_not_used(cache):
 )
 def test_a_stale_entry_is_passed_over_with_the_reason(change, reason):
     store.save(entry(**change))
-    choice = choice_for(4096)
-    assert choice.source == "heuristic"
+    with pytest.warns(TuningWarning, match=f"{reason}.*tkernels autotune retune") as told:
+        choice, _ = choice_for(4096), choice_for(4000)
+    assert (choice.source, len(told)) == ("heuristic", 1)
     assert choice.passed_over == (f"COLS=512 num_warps=2 (stale: {reason})",)
     assert found(8192) == ("heuristic", 1024)
+
+
+@pytest.mark.filterwarnings("error::tkernels.tuning.TuningWarning")
+def test_nobody_is_told_of_a_stale_table_or_of_an_entry_that_was_tuned_again():
+    ship(entry(2**20, triton="2.1"))
+    store.save(entry(triton="2.1"))
+    store.save(entry(4000, 2048, 4))
+    assert found(4096) == ("cache", 2048)
+
+
+def test_a_sum_into_one_slot_settles_nothing_for_other_scatters():
+    def choice(fn, slots):
+        return tkernels.explain(fn, meta(4096, 16), meta_indices(4096), 0, slots).choices[0]
+
+    tuned = choice(tkernels.scatter, 1)
+    config = tuned.space.candidates()[0]
+    store.save(entry(space=tuned.space.name, sizes=tuned.sizes, config=config))
+    assert choice(tkernels.scatter, 2).source == "cache"
+    others = [
+        choice(fn, slots)
+        for fn in (tkernels.scatter, tkernels.scatter_max, tkernels.scatter_softmax)
+        for slots in (1, 1000, 10_000)
+    ][1:]
+    assert [each.source for each in others] == ["heuristic"] * 8
+    assert len({each.space for each in others}) == 8
 
 
 def test_a_file_cannot_have_a_module_imported():

@@ -7,7 +7,10 @@ import torch
 import tkernels
 from tests.support import assert_equal, boxes, meta
 from tests.tuning.simulated import FAVOURITE, NAME, simulated
-from tkernels.tuning import TuningWarning, store, timing, trial
+from tkernels.ops.elementwise import tiling
+from tkernels.ops.elementwise.kernels.binary import binary_kernel
+from tkernels.tuning import TuningWarning, lookup, store, timing, trial, tuner
+from tkernels.tuning import entry as entry_module
 from tkernels.tuning.space import spell
 
 pytestmark = pytest.mark.filterwarnings("error::tkernels.tuning.TuningWarning")
@@ -223,6 +226,56 @@ def test_under_torch_modes(context):
     with simulated(), tkernels.tune() as entries, context():
         assert_equal(tkernels.add(X.clone(), 1), X + 1)
     assert entries[0].config == FAVOURITE
+
+
+def test_a_change_to_the_launch_code_makes_an_entry_stale(monkeypatch):
+    with simulated():
+        with tkernels.tune():
+            tkernels.add(X, 1)
+        assert source_of(X, 1) == "cache"
+        grid = tiling.grid
+        monkeypatch.setattr(tiling, "grid", lambda *args: (2 * grid(*args)[0], grid(*args)[1]))
+        for remembered in (entry_module._launch_hash, lookup._entries):  # as a new process would
+            remembered.cache_clear()
+        with pytest.warns(TuningWarning, match="the launch has changed"):
+            assert source_of(X, 1) == "heuristic"
+    entry_module._launch_hash.cache_clear()
+
+
+def test_a_budget_ends_the_search_and_a_later_block_takes_it_up(monkeypatch):
+    with simulated() as gpu:
+        monkeypatch.setattr(tuner, "monotonic", lambda: len(gpu.ran))  # a second for each run
+        with pytest.warns(TuningWarning, match="budget"), tkernels.tune(budget=4) as first:
+            for n in (1024, 64):
+                assert_equal(tkernels.add(X[:n], 1), X[:n] + 1)
+        with tkernels.tune() as second:
+            tkernels.add(X, 1)
+    assert [(x.is_partial, x.config) for x in first + second] == [
+        (True, HEURISTIC),
+        (False, FAVOURITE),
+    ]
+
+
+@pytest.mark.parametrize("budget", [0, -1, float("nan")])
+def test_a_budget_is_above_0(budget):
+    with pytest.raises(ValueError, match="tune: budget must"), tkernels.tune(budget=budget):
+        pass
+
+
+def test_a_kernel_from_outside_is_refused(cache, monkeypatch):
+    monkeypatch.setattr(binary_kernel.fn, "__module__", "my_kernels")
+    with (
+        pytest.warns(TuningWarning, match="only the kernels and spaces of tkernels itself"),
+        simulated(),
+        tkernels.tune() as found,
+    ):
+        tkernels.add(X, 1)
+    assert (found, cache.exists()) == ([], False)
+
+
+def test_a_block_with_no_call_of_ours_says_so():
+    with pytest.warns(TuningWarning, match="saw no call"), tkernels.tune():
+        torch.add(X, 1)
 
 
 @pytest.mark.cuda

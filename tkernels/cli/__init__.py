@@ -61,8 +61,11 @@ def kernel_backend(compiled: bool = False) -> Iterator[Backend]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Each module in `commands` is one: its docstring, `add_arguments(parser)` and `run(args)`."""
-    from tkernels.cli import commands
+    from tkernels.cli import commands, tools
 
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] in tools.SUMMARIES:
+        return tools.run(argv)
     parser = argparse.ArgumentParser(prog="tkernels", description=tkernels.__doc__)
     parser.add_argument("--version", action="version", version=tkernels.__version__)
     subparsers = parser.add_subparsers(dest="command", required=True)
@@ -74,6 +77,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run)
+    for name, summary in tools.SUMMARIES.items():
+        subparsers.add_parser(name, help=summary)
     args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # the terminal may lack a user's characters
         sys.stdout.reconfigure(errors="backslashreplace")

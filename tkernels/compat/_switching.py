@@ -78,6 +78,7 @@ def with_globals(function: FunctionType, replaced: dict[str, Any]) -> FunctionTy
     return copy
 
 
+@torch.compiler.assume_constant_result  # or torch 2.11 takes every compilation for an export
 def is_traced() -> bool:
     """A trace sees the stock code. It would freeze sizes in ours, and ONNX lacks our operators."""
     return torch.jit.is_tracing() or torch.compiler.is_exporting()

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -42,6 +42,8 @@ class Operator:
         batch: Makes one call of a batch under `vmap`. Without it there is a call for each entry.
     """
 
+    by_name: ClassVar[dict[str, "Operator"]] = {}
+
     def __init__(
         self,
         schema: str,
@@ -56,6 +58,7 @@ class Operator:
     ) -> None:
         self.name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.op = getattr(torch.ops.tkernels, self.name).default
+        self.by_name[self.name] = self
         self._check, self._reference, self._prepare = check, reference, prepare
         self._import_launch, self._short_path, self._batch = launch, short_path, batch
         arguments = schema.partition(") ->")[0].split(",")
@@ -67,7 +70,7 @@ class Operator:
         _LIBRARY.impl(self.name, self._with_defaults(self._run), "CompositeExplicitAutograd")
         torch.library.register_fake(self.op, self._with_defaults(self._fake), lib=_LIBRARY)
         torch.library.register_vmap(self.op, self._under_vmap, lib=_LIBRARY)
-        self._differentiable = gradient is not None
+        self.is_differentiable = gradient is not None
         if gradient is not None:
             torch.library.register_autograd(
                 self.op, gradient.backward, setup_context=gradient.setup_context, lib=_LIBRARY
@@ -75,10 +78,12 @@ class Operator:
             self._eager = autograd.eager(self.name, self._run, gradient)
             self._transformable = autograd.transformable(self.name, self.op, gradient)
 
+    def completed(self, args: Arguments) -> Arguments:
+        """With the defaults of any trailing arguments that are left out, as the dispatcher does."""
+        return *args, *self._defaults[len(self._defaults) + len(args) - self._n_arguments :]
+
     def _with_defaults(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        """The dispatcher leaves out trailing arguments that have their default values."""
-        required = self._n_arguments - len(self._defaults)
-        return lambda *args: run(*args, *self._defaults[len(args) - required :])
+        return lambda *args: run(*self.completed(args))
 
     @functools.cached_property
     def _launch(self) -> Callable[..., None]:
@@ -87,20 +92,20 @@ class Operator:
     def __call__(self, *args: Any) -> Any:
         if is_dynamo_compiling() or (way := route(args[: self._n_tensors])) == DISPATCHER:
             return self._dispatch(args)
-        if way == AUTOGRAD and self._differentiable:
+        if way == AUTOGRAD and self.is_differentiable:
             return self._eager(*args)
         return self._run(*args)
 
     def _dispatch(self, args: Arguments) -> Any:
         if not torch.compiler.is_compiling():
             self._check(*args)  # before the dispatcher refuses a wrong type in its own words
-            if self._differentiable and guard.is_transformed():
+            if self.is_differentiable and guard.is_transformed():
                 return self._transformable(*args)
             if self._is_in_place and args[0].is_neg():  # torch's fallback cannot pass a None
                 self(target := args[0].resolve_neg(), *args[1:])
                 args[0].copy_(target)
                 return None
-        if not self._differentiable:
+        if not self.is_differentiable:
             written, read = (args[:1], args[1:]) if self._is_in_place else ((), args)
             args = (*written, *(x.detach() if isinstance(x, Tensor) else x for x in read))
         return self.op(*args)

@@ -4,7 +4,7 @@ import functools
 import importlib
 from pathlib import Path
 
-from tkernels.tuning.space import Space
+from tkernels.tuning.space import Space, Variants
 
 _OPS = Path(__file__).parents[1] / "ops"
 
@@ -16,5 +16,8 @@ def spaces() -> dict[str, Space]:
         importlib.import_module(f"tkernels.ops.{path.parent.name}.{path.stem}")
         for path in sorted(_OPS.glob("*/configs.py"))
     ]
-    declared = (value for module in modules for value in vars(module).values())
+    declared = [value for module in modules for value in vars(module).values()]
+    declared += [
+        each for value in declared if isinstance(value, Variants) for each in value.values()
+    ]
     return {space.name: space for space in declared if isinstance(space, Space)}

@@ -1,9 +1,11 @@
 """One tuned configuration, as the user's cache and the shipped tables hold it."""
 
+import functools
 from dataclasses import dataclass
 
-from tkernels.tuning import files, provenance
-from tkernels.tuning.space import Config, Sizes, Space, spell
+from tkernels.tuning import files, gpus, provenance
+from tkernels.tuning.calls import StoredCall, fingerprint
+from tkernels.tuning.space import UNTUNED, Config, Sizes, Space, spell
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,9 @@ class Entry:
     triton: str
     kernels: tuple[str, ...]
     kernel_hash: str
+    call: StoredCall | None = None  # that was timed
+    launch_hash: str = ""  # of how that call was launched, with `config`
+    is_partial: bool = False  # the time ran out before every candidate was tried
 
     def __post_init__(self) -> None:
         if not all(0 <= size < 2**63 for size in self.sizes.values()):
@@ -35,7 +40,11 @@ class Entry:
         if stale := provenance.staleness(self.triton, self.kernels, self.kernel_hash):
             return stale
         fits = self.config in space and self.sizes.keys() == set(space.sizes)
-        return None if fits else "not in the search space"
+        if not fits:
+            return "not in the search space"
+        if self.call and self.launch_hash != launch_hash(self.call, self.space, self.config):
+            return "stale: the launch has changed"
+        return None
 
     def __str__(self) -> str:
         return (
@@ -43,3 +52,18 @@ class Entry:
             f"took {self.microseconds:.1f} us on {self.gpu} "
             f"(heuristic: {self.heuristic_microseconds:.1f})"
         )
+
+
+def launch_hash(call: StoredCall, space: str, config: Config) -> str:
+    """Planned for one stand-in GPU, so that any machine can check it."""
+    return _launch_hash(call, space, tuple(config.items()))
+
+
+@functools.lru_cache(maxsize=4096)
+def _launch_hash(call: StoredCall, space: str, config: tuple[tuple[str, int], ...]) -> str:
+    try:
+        plan = call.plan(gpus.stand_in(90), **UNTUNED, **{space: dict(config)})
+    except Exception:  # a file must never fail the call that looks into it
+        return "no such call"
+    is_reached = space in [choice.space.name for choice in plan.choices]
+    return fingerprint(plan) if is_reached else "no such call"

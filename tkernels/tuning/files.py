@@ -123,10 +123,13 @@ def _construct(kind: Any, fields: dict[str, Any], where: str) -> Any:
         raise FormatError(f"{where or 'the file'}: {error}") from None
 
 
-def listing(name: str, items: Sequence[Any]) -> str:
-    """A document that holds one list, an item to a line."""
-    lines = ",\n".join(f"    {json.dumps(item)}" for item in items)
-    return f'{{\n  "format": {FORMAT},\n  "{name}": [\n{lines}\n  ]\n}}\n'
+def listing(**lists: Sequence[Any]) -> str:
+    """A document that holds lists, an item to a line."""
+    parts = [f'  "format": {FORMAT}']
+    for name, items in lists.items():
+        lines = ",\n".join(f"    {json.dumps(item)}" for item in items)
+        parts.append(f'  "{name}": [\n{lines}\n  ]')
+    return "{\n" + ",\n".join(parts) + "\n}\n"
 
 
 @contextlib.contextmanager

@@ -15,13 +15,18 @@ from tkernels.runtime.plan import Plan
 from tkernels.tuning import store
 from tkernels.tuning.entry import Entry
 from tkernels.tuning.problem import Problem, distance, doublings
-from tkernels.tuning.space import Config, Space, spell
+from tkernels.tuning.space import UNTUNED, Config, Space, spell
 
 RECHECK_SECONDS = 1.0
 """How soon ordinary calls notice what another process has added to the cache."""
 
 REACH = 3
 """How far an entry serves beyond its own buckets: in doublings, summed over the sizes."""
+
+_STALE = (
+    "your tuning of {} is not used, nor perhaps that of other kernels ({}). "
+    "`tkernels autotune retune` tunes those problems again"
+)
 
 
 class Choice(NamedTuple):
@@ -56,8 +61,10 @@ def configure(call: Call, space: Space, dtype: torch.dtype, *sizes: int) -> Conf
 
 def choose(plan: Plan, space: Space, dtype: torch.dtype, **sizes: int) -> Config:
     """`configure` for a call that is being traced: the choice and its source go in the plan."""
-    if space.name in plan.overrides:
-        choice = Choice(space, dtype, sizes, plan.overrides[space.name], "override")
+    if (forced := plan.overrides.get(space.name, plan.overrides.get(space.family))) is not None:
+        choice = Choice(space, dtype, sizes, forced, "override")
+    elif UNTUNED.keys() <= plan.overrides.keys():
+        choice = Choice(space, dtype, sizes, space.heuristic(plan.gpu, dtype, **sizes), "heuristic")
     else:
         entries = _entries(space, plan.gpu, dtype, store.revision(plan.gpu.name))
         choice = entries.look_up(Problem(space, plan.gpu, dtype, sizes))
@@ -109,6 +116,7 @@ class _Entries:
         self._shortlists: dict[tuple[int, ...], _Shortlist] = {}  # by buckets and heuristic
         self._refused: list[tuple[_Placed, str]] = []
         usable: dict[str, list[_Placed]] = {"table": [], "cache": []}
+        stale: list[tuple[_Placed, str]] = []
         wanted = (gpu.name, space.name, dtypes.name(dtype))
         for source, entries in (("table", table), ("cache", cache)):
             for entry in entries:
@@ -117,12 +125,17 @@ class _Entries:
                 placed = _Placed(entry, Problem(space, gpu, dtype, entry.sizes))
                 if objection := entry.objection(space):
                     self._refused.append((placed, objection))
-                    if not objection.startswith("stale"):  # which every upgrade brings about
+                    if not objection.startswith("stale"):
                         message = f"ignoring an entry that is {objection}: {entry}"
                         store.warn_once(str(entry), message)
+                    elif source == "cache":
+                        stale.append((placed, objection))
                 else:
                     usable[source].append(placed)
         self._own = usable["cache"]
+        for placed, objection in stale:
+            if all(each.problem.bucket != placed.problem.bucket for each in self._own):
+                store.warn_once("stale", _STALE.format(space.name, objection))
         self._shared = _affordable([*usable["table"], *usable["cache"]], space.departures)
         self._heuristic = functools.partial(space.heuristic, gpu, dtype)
         self.config_for = self._config_for if self._own or self._shared else self._heuristic

@@ -35,6 +35,11 @@ def kernels_of(plan: Plan) -> tuple[str, ...]:
     return tuple(sorted({_name(function) for function in functions if _is_ours(function)}))
 
 
+def is_all_ours(plan: Plan) -> bool:
+    """A change to any other kernel could not be noticed, so its timings are not kept."""
+    return all(_is_ours(launch.kernel) for launch in plan.launches)
+
+
 @functools.cache
 def source(kernels: tuple[str, ...]) -> str:
     """The code of `kernels`, and of all the device functions and constants that they use."""

@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tkernels.runtime.call import Gpu
 from tkernels.runtime.layout import next_power_of_2
@@ -14,6 +14,9 @@ Config = Mapping[str, int]
 
 Sizes = Mapping[str, int]
 """A problem, by the names that its heuristic takes."""
+
+UNTUNED: Mapping[str, Config] = {"*": {}}
+"""Among a plan's forced configurations: every space that has none takes its heuristic."""
 
 
 def _capitals_and_warps(config: Config, **sizes: int) -> Hashable:
@@ -56,6 +59,16 @@ class Space:
         """The names of a problem's sizes."""
         return tuple(inspect.signature(self.heuristic).parameters)[2:]
 
+    @property
+    def family(self) -> str:
+        """The name that it shares with its variants."""
+        return self.name.partition(":")[0]
+
+    def variant(self, label: str, departures: int | None = None) -> "Space":
+        """The same configurations, for calls whose best one is likely to be another."""
+        departures = self.departures if departures is None else departures
+        return replace(self, name=f"{self.name}:{label}", departures=departures)
+
     def candidates(self) -> list[Config]:
         combinations = itertools.product(*self.values.values())
         configs = (dict(zip(self.values, values, strict=True)) for values in combinations)
@@ -70,3 +83,7 @@ def spell(values: Mapping[str, int]) -> str:
 def programs_to_fill(gpu: Gpu) -> int:
     """Programs of four warps, enough to hide memory latency on every multiprocessor."""
     return 4 * gpu.multiprocessors
+
+
+class Variants(dict[tuple[str, ...], Space]):
+    """A space and its variants, by whatever tells their calls apart."""

@@ -84,7 +84,7 @@ def merge(path: Path, entries: Sequence[Entry], key: Callable[[Entry], object]) 
     present = zip(items, files.build(list[Entry], items, "entries"), strict=True)
     replaced = set(map(key, entries))
     kept = [item for item, entry in present if key(entry) not in replaced]
-    files.replace(path, files.listing("entries", [*kept, *map(dataclasses.asdict, entries)]))
+    files.replace(path, files.listing(entries=[*kept, *map(dataclasses.asdict, entries)]))
 
 
 def cause(error: Exception) -> str:

@@ -58,6 +58,8 @@ def _file(path: Path, in_full: bool) -> Iterator[str]:
     states = [_state(entry, path) for entry in entries]
     counts = [f"{count} {state}" for state, count in collections.Counter(states).items()]
     yield f"  {path.name}: {'; '.join(counts) or 'empty'}"
+    if path.parent != store.TABLES and any(state.startswith("stale") for state in states):
+        yield "    `tkernels autotune retune` tunes stale problems again."
     if any(entry.gpu == INTERPRETER.name for entry in entries):
         yield "    Timed in the interpreter, and used only there: these say nothing about a GPU."
     if in_full:

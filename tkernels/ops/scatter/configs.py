@@ -5,6 +5,7 @@ import torch
 from tkernels.runtime.call import Gpu
 from tkernels.runtime.layout import cdiv
 from tkernels.tuning import Config, Space
+from tkernels.tuning.space import Variants
 
 INDICES_ONLY = {"ROWS": 512, "COLS": 1, "num_warps": 4}
 """For the passes that read only indices."""
@@ -61,6 +62,29 @@ TILE = Space(
     _tile,
     lambda config: 2 <= _per_thread(config) <= (4 if config["COLS"] == 1 else 16),
 )
+
+
+def crowding(rows: int, slots: int) -> str:
+    """How often rows meet in a slot, which decides what a tall tile can combine."""
+    return "sparse" if rows < slots else "hot" if rows >= 64 * slots else ""
+
+
+def _variant(kind: str, crowded: str) -> Space:
+    """Those of one kind share their kernels, and so their 12 compilations."""
+    label = ":".join(filter(None, [kind.replace("sum", ""), crowded]))
+    return TILE.variant(label, 1 if crowded else None) if label else TILE
+
+
+TILES = Variants(
+    ((kind, crowded), _variant(kind, crowded))
+    for kind in ("sum", "max", "softmax")
+    for crowded in ("", "sparse", "hot")
+)
+"""Float sums have vector atomics. "max" stands for all that use integer ones to pick a winner."""
+
+GATHER_TILE = TILE.variant("gather")
+"""For backward, which has no atomics."""
+
 SEGMENT = Space(
     "scatter_owner",
     {"ROWS": (1, 2, 4, 8, 16, 32, 128), "COLS": _WIDTHS, "num_warps": (1, 4)},

@@ -84,6 +84,7 @@ class Problem:
     """
 
     segments: Segments | None = None
+    kind = "sum"  # of reduction, as `configs.TILES` has them, or "gather"
 
     def __init__(
         self, call: Call, dtype: torch.dtype, row_shape: Sequence[int], slot_shape: Sequence[int],
@@ -203,7 +204,10 @@ class Problem:
         call, cols = self.call, self.cols
         if config is None:
             if self._config is None:
-                self._config = configure(call, configs.TILE, self.dtype, self.slots.n_rows, cols)
+                n_rows = self.slots.n_rows
+                variant = self.kind, configs.crowding(n_rows, self.slots.n_slots)
+                space = configs.TILES.get(variant, configs.GATHER_TILE)
+                self._config = configure(call, space, self.dtype, n_rows, cols)
             config = self._config
         height, width, warps = config["ROWS"], config["COLS"], config["num_warps"]
         if (vector == 1 or cols % VECTOR) and height * width > 32 * 8 * warps:

@@ -49,14 +49,16 @@ def from_numbers(numbers: tl.tuple) -> Rotated:
 
 
 @triton.jit
-def _edges(numbers: tl.tuple) -> tl.tuple:
-    """Of each: where it starts, the y at which it ends, and dx / dy."""
-    xs, ys = corners(numbers)
-    edges = ()
-    for i in tl.static_range(4):
-        end = ys[(i + 1) % 4]
-        edges += ((xs[i], ys[i], end, ratio(xs[(i + 1) % 4] - xs[i], end - ys[i])),)  # type: ignore[assignment]
-    return edges
+def rolled(four: tl.tuple) -> tl.tuple:
+    """From the next corner on. A loop that takes the first edge and rolls need not be unrolled."""
+    return four[1], four[2], four[3], four[0]
+
+
+@triton.jit
+def _edge(xs: tl.tuple, ys: tl.tuple, AT: tl.constexpr) -> tl.tuple:
+    """Where it starts, the y at which it ends, and dx / dy."""
+    end = ys[(AT + 1) % 4]
+    return xs[AT], ys[AT], end, ratio(xs[(AT + 1) % 4] - xs[AT], end - ys[AT])
 
 
 @triton.jit
@@ -76,10 +78,15 @@ def _area_between(edge_a: tl.tuple, edge_b: tl.tuple) -> tl.tensor:
 @triton.jit
 def common_area(a: tl.tuple, b: tl.tuple) -> tl.tensor:
     """Exactly 0 where the terms cancel but for their roundings."""
-    edges_a, edges_b = _edges(a), _edges(b)
+    xs, ys = corners(b)
+    edges_b = _edge(xs, ys, 0), _edge(xs, ys, 1), _edge(xs, ys, 2), _edge(xs, ys, 3)
+    xs, ys = corners(a)
     total = tl.zeros((a[0] + b[0]).shape, tl.float64)
     size = total
-    for i in tl.static_range(16):
-        term = _area_between(edges_a[i // 4], edges_b[i % 4])
-        total, size = total + term, size + tl.abs(term)
+    for _ in range(4):
+        edge_a = _edge(xs, ys, 0)
+        for j in tl.static_range(4):
+            term = _area_between(edge_a, edges_b[j])
+            total, size = total + term, size + tl.abs(term)
+        xs, ys = rolled(xs), rolled(ys)
     return tl.where(tl.abs(total) <= size * NOISE, 0.0, 0.5 * tl.abs(total)).to(a[0].dtype)

@@ -10,7 +10,7 @@ import triton.language as tl
 from tkernels.ops.boxes.kernels import quadrilaterals, rectangles
 from tkernels.ops.boxes.kernels.gaussians import gaussians
 from tkernels.ops.boxes.kernels.measures import Measure, common_area, denominator
-from tkernels.ops.boxes.kernels.quadrilaterals import signed_area
+from tkernels.ops.boxes.kernels.quadrilaterals import rolled, signed_area
 from tkernels.ops.boxes.kernels.ratios import between, inverse_of, ratio, sign
 from tkernels.ops.boxes.kernels.rectangles import PI, Placement, Rectangle, Rotated
 
@@ -48,23 +48,17 @@ def _of_corners(own: tl.tuple, other: tl.tuple, d_common: tl.tensor, d_area: tl.
     xs, ys = own
     turn = sign(signed_area(xs, ys))
     d_common, d_area = turn * d_common * sign(signed_area(other[0], other[1])), turn * d_area
-    pushes = ()
-    for i in tl.static_range(4):
-        edge_x, edge_y = xs[(i + 1) % 4] - xs[i], ys[(i + 1) % 4] - ys[i]
-        length, moment = _inside(xs[i], ys[i], edge_x, edge_y, other)
+    zero = tl.zeros_like(d_common)
+    d_xs, d_ys = (zero, zero, zero, zero), (zero, zero, zero, zero)
+    for _ in range(4):
+        edge_x, edge_y = xs[1] - xs[0], ys[1] - ys[0]  # whose outward normal is (edge_y, -edge_x)
+        length, moment = _inside(xs[0], ys[0], edge_x, edge_y, other)
         to_end = 0.5 * (d_common * moment + d_area)
-        pushes += ((edge_y, -edge_x, d_common * length + d_area - to_end, to_end),)  # type: ignore[assignment]
-    return _at_corners(pushes)
-
-
-@triton.jit
-def _at_corners(pushes: tl.tuple) -> tl.tuple:
-    """From each edge's outward normal, and the gradients of moving its two ends along that."""
-    d = ()
-    for i in tl.static_range(8):
-        leaving, arriving = pushes[i // 2], pushes[(i // 2 + 3) % 4]
-        d += (leaving[i % 2] * leaving[2] + arriving[i % 2] * arriving[3],)  # type: ignore[assignment]
-    return d
+        to_start = d_common * length + d_area - to_end
+        d_xs = d_xs[1] + edge_y * to_end, d_xs[2], d_xs[3], d_xs[0] + edge_y * to_start
+        d_ys = d_ys[1] - edge_x * to_end, d_ys[2], d_ys[3], d_ys[0] - edge_x * to_start
+        xs, ys = rolled(xs), rolled(ys)
+    return d_xs[0], d_ys[0], d_xs[1], d_ys[1], d_xs[2], d_ys[2], d_xs[3], d_ys[3]
 
 
 @triton.jit

@@ -16,7 +16,7 @@ _T = TypeVar("_T")
 
 # Forked from a server that has imported torch but never touched a GPU, so a restart is cheap.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tkernels.testing", "autotune.sweep"])
+_CONTEXT.set_forkserver_preload(["tkernels.testing"])
 
 
 class Failure(Exception):

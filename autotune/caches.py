@@ -1,0 +1,57 @@
+"""Care of the user's cache: what in it is stale, and taking in other machines' entries."""
+
+import collections
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from tkernels.runtime.call import Gpu
+from tkernels.tuning import catalog, files, store
+from tkernels.tuning.entry import Entry
+
+from . import UsageError
+from .cases import Case
+
+
+def read(path: Path) -> list[Entry]:
+    try:
+        return store.read(path)
+    except files.FormatError as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def _is_usable(entry: Entry) -> bool:
+    space = catalog.spaces().get(entry.space)
+    return space is not None and entry.objection(space) is None
+
+
+def stale(gpu: Gpu) -> list[Case]:
+    """The problems that were tuned for `gpu`, and that no usable entry covers now."""
+    path = store.cache_folder() / store.file_name(gpu.name)
+    entries = [x for x in (read(path) if path.exists() else ()) if x.gpu == gpu.name]
+    cases = [(Case(x.space, x.dtype, x.sizes), _is_usable(x)) for x in entries]
+    cases = [(case, is_usable) for case, is_usable in cases if case.objection() is None]
+    covered = {case.bucket() for case, is_usable in cases if is_usable}
+    return [*{case.bucket(): case for case, _ in cases if case.bucket() not in covered}.values()]
+
+
+def _merit(entry: Entry) -> tuple[bool, bool, float]:
+    """Machines differ, so an entry is judged by its gain over the heuristic and not by its time."""
+    gain = entry.heuristic_microseconds / entry.microseconds if entry.microseconds else 0
+    return _is_usable(entry), not entry.is_partial, gain
+
+
+def merge(sources: Sequence[Path], folder: Path) -> Iterable[tuple[Path, int, int]]:
+    """Yields each file that is written, with how many entries it was offered and took."""
+    by_file = collections.defaultdict(list)
+    for source in sources:  # all are read before any is written
+        if not (paths := sorted(source.glob("*.json")) if source.is_dir() else [source]):
+            raise UsageError(f"{source} holds no cache file")
+        for entry in (entry for path in paths for entry in read(path)):
+            by_file[folder / store.file_name(entry.gpu)].append(entry)
+    for path, offered in by_file.items():
+        with files.locked(path):
+            own = read(path) if path.exists() else []
+            best = {x.identity(): x for x in sorted([*offered, *own], key=_merit)}
+            if taken := [entry for entry in best.values() if entry not in own]:
+                store.merge(path, taken, Entry.identity)
+        yield path, len(offered), len(taken)

@@ -1,0 +1,64 @@
+"""A shapes file: the cases that a program met, for sweeps, and its calls, to time or compile."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tkernels.tuning import files, gpus
+from tkernels.tuning.calls import StoredCall
+from tkernels.tuning.search import one_line
+from tkernels.tuning.space import UNTUNED
+
+from . import UsageError
+from .calls import sketch
+from .cases import Case
+
+
+@dataclass
+class Noted:
+    """The first of `count` calls that had like sizes, the same options and the same kernels."""
+
+    call: StoredCall
+    count: int = 1
+    in_backward: bool = False
+    kind: str = ""  # a hash of what they share
+
+
+@dataclass
+class Shapes:
+    cases: list[Case]
+    calls: list[Noted] = field(default_factory=list)
+
+
+def read(path: Path) -> Shapes:
+    try:
+        document = files.parse(files.read_bytes(path))
+        cases = files.build(list[Case], document.get("cases"), "cases")
+        calls = files.build(list[Noted], document.get("calls", []), "calls")
+    except files.FormatError as error:
+        raise UsageError(f"{path}: {error}") from None
+    for case in cases:
+        if objection := case.objection():
+            raise UsageError(f"{path}: {case}: {objection}")
+    return Shapes(list(dict.fromkeys(cases)), calls)
+
+
+def write(path: Path, shapes: Shapes) -> None:
+    files.replace(path, files.listing(**dataclasses.asdict(shapes)))
+
+
+def calls_in(path: Path) -> list[Noted]:
+    """Each known to be a call that this release can make.
+
+    A file that has only cases gives the calls that a sweep would time for them.
+    """
+    shapes = read(path)
+    try:
+        calls = shapes.calls or [Noted(sketch(case).stored) for case in shapes.cases]
+        for each in calls:
+            each.call.plan(gpus.stand_in(90), **UNTUNED)
+    except (ValueError, TypeError, RuntimeError, AttributeError, LookupError) as error:
+        raise UsageError(f"{path} has a call that cannot be made: {one_line(error)}") from None
+    if not calls:
+        raise UsageError(f"{path} has no calls: the recorded script reached no kernel of tkernels")
+    return calls

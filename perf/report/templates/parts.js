@@ -1,0 +1,120 @@
+// The page's state, which is its address, and the parts that views are built from.
+// Text from results only ever becomes text nodes.
+"use strict";
+
+const state = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+
+function address(changes) {
+  const entries = Object.entries({ ...state(), ...changes }).filter(([, value]) => value);
+  return `#${new URLSearchParams(entries)}`;
+}
+
+const viewAddress = (view, rest) => address({ view, key: "", sort: "", open: "", ...rest });
+
+function element(tag, attributes, ...children) {
+  const node = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes ?? {})) {
+    if (typeof value === "function") node[name] = value;
+    else if (value !== null && value !== undefined && value !== false) node.setAttribute(name, value);
+  }
+  node.append(...children.flat().filter((child) => child || child === 0));
+  return node;
+}
+
+const note = (text) => element("p", null, text);
+const section = (title, about, ...body) =>
+  element("section", null, element("h2", null, title), about && note(about), ...body);
+
+function grouped(items, labelOf) {
+  const groups = new Map();
+  for (const item of items) groups.set(labelOf(item), [...(groups.get(labelOf(item)) ?? []), item]);
+  return groups;
+}
+
+const digits = (value) => Number(value.toPrecision(3)).toLocaleString("en", { maximumSignificantDigits: 3 });
+const times = (value) => (value < 0.1 ? `${digits(value)}x` : `${value.toFixed(2)}x`);
+const seconds = (value) =>
+  value >= 1 ? `${digits(value)} s` : value >= 1e-3 ? `${digits(value * 1e3)} ms` : `${digits(value * 1e6)} µs`;
+const geometricMean = (values) => Math.exp(values.reduce((sum, x) => sum + Math.log(x), 0) / values.length);
+
+const UNITS = new Map(Object.entries({ "µs": 1e-6, ms: 1e-3, kB: 1e3, MB: 1e6, GB: 1e9 }));
+
+/** The value of a figure such as "1,200", "3.5 ms" or "0.50x (wall)"; else null. */
+function valueOf(text) {
+  const match = /^[≤≥]? ?(\d[\d,]*\.?\d*) ?(µs|ms|s|B|kB|MB|GB|GB\/s|%|x)?( \(wall\))?$/.exec(text);
+  return match && parseFloat(match[1].replaceAll(",", "")) * (UNITS.get(match[2]) ?? 1);
+}
+
+/** In a column of figures, cells without one come last in either direction. */
+function sorted(rows, column, direction) {
+  const texts = new Map(rows.map((row) => [row, row.cells[column][1]]));
+  const isNumeric = rows.some((row) => valueOf(texts.get(row)) !== null);
+  const sign = direction === "ascending" ? 1 : -1;
+  return [...rows].sort((a, b) => {
+    if (!isNumeric) return sign * texts.get(a).localeCompare(texts.get(b), "en", { numeric: true });
+    const [x, y] = [a, b].map((row) => valueOf(texts.get(row)));
+    return x === null || y === null ? (x === null) - (y === null) : sign * (x - y);
+  });
+}
+
+const TONES = new Map([
+  ...["met", "faster", "fixed", "ahead"].map((word) => [word, "good"]),
+  ...["missed", "slower", "broken", "behind", "wrong", "failed"].map((word) => [word, "bad"]),
+]);
+
+function cell(row, [heading, text], index, isNumber) {
+  const tone = TONES.get(heading === "Speed-up" ? row.standing : index && text);
+  const width = index && (text.length > 40 ? "long" : isNumber && "short");
+  const shown = index === 0 && row.link ? element("a", { href: row.link }, text) : text;
+  return element("td", { class: [tone, width, isNumber && "number"].filter(Boolean).join(" ") }, shown);
+}
+
+/** Rows have `cells`, each a heading and a text. A table that overflows scrolls, by keyboard too. */
+function table(id, rows) {
+  const [sortedId, column, direction] = (state().sort ?? "").split("~");
+  const isSorted = sortedId === id && column in rows[0].cells && Number.isInteger(+column);
+  const numeric = rows[0].cells.map((_, i) => i > 0 && rows.some((row) => valueOf(row.cells[i][1]) !== null));
+  const headings = rows[0].cells.map(([heading], i) => {
+    const current = isSorted && +column === i ? direction : null;
+    const sort = [id, i, current === "ascending" ? "descending" : "ascending"].join("~");
+    const button = element("button", { id: `sort-${id}-${i}`, onclick: () => change({ sort }) }, heading);
+    return element("th", { scope: "col", "aria-sort": current, class: numeric[i] && "number" }, button);
+  });
+  const body = (isSorted ? sorted(rows, +column, direction) : rows).map((row) =>
+    element("tr", null, row.cells.map((each, i) => cell(row, each, i, numeric[i]))),
+  );
+  const parts = [element("thead", null, element("tr", null, headings)), element("tbody", null, body)];
+  const region = { class: "scroll", role: "region", "aria-label": `Table of ${id}`, tabindex: 0 };
+  return element("div", region, element("table", { "data-table": id }, parts));
+}
+
+const FEW_ROWS = 25;
+
+/** Many rows are folded by family, until they are sorted. */
+function foldedTable(id, rows, summarise, none) {
+  if (!rows.length) return note(none);
+  const groups = grouped(rows, (row) => row.family);
+  if (rows.length <= FEW_ROWS || groups.size === 1 || state().sort?.startsWith(`${id}~`)) return table(id, rows);
+  return [...groups].map(([family, members]) =>
+    fold(`${id}.${family}`, [family, element("span", null, summarise(members))], table(id, members)),
+  );
+}
+
+/** Whether it is open is part of the address too. */
+function fold(id, summary, body) {
+  const opened = () => (state().open ?? "").split("~").filter(Boolean);
+  const ontoggle = ({ target }) => {
+    if (!target.isConnected) return;
+    const open = [...opened().filter((each) => each !== id), ...(target.open ? [id] : [])];
+    history.replaceState(null, "", address({ open: open.join("~") }));
+  };
+  const open = opened().includes(id) ? "" : null;
+  return element("details", { open, ontoggle }, element("summary", null, summary), body);
+}
+
+function tally(rows, field, words) {
+  const counts = words.map((word) => [word, rows.filter((row) => row[field] === word).length]);
+  return counts.filter(([, count]) => count).map(([word, count]) => `${count} ${word}`).join(", ");
+}
+
+const only = (row, ...headings) => ({ ...row, cells: row.cells.filter(([name]) => headings.includes(name)) });

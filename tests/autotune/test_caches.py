@@ -1,0 +1,77 @@
+"""`retune` and `merge`."""
+
+import dataclasses
+import json
+
+import pytest
+import torch
+
+import tkernels
+from autotune import cli
+from tests.autotune.benches import FLAT, SimulatedBench, shapes_file
+from tests.tuning.fixtures import entry
+from tests.tuning.simulated import FAVOURITE, NAME, simulated
+from tkernels.tuning import store
+from tkernels.tuning.entry import Entry
+
+pytestmark = pytest.mark.filterwarnings("error::tkernels.tuning.TuningWarning")
+
+
+def test_one_command_tunes_the_stale_problems_again(autotune):
+    current = entry(8, gpu=NAME)
+    for each in (
+        current,
+        entry(100, gpu=NAME, triton="2.1"),
+        entry(900, gpu=NAME, kernel_hash="0"),
+    ):
+        store.save(each)
+    assert autotune("retune", bench=SimulatedBench()) == 0
+    assert "2 of 2 are tuned again" in autotune.out
+    with simulated():
+        choices = [
+            tkernels.explain(tkernels.add, torch.ones(n), 1).choices[0] for n in (8, 100, 900)
+        ]
+    assert [each.config for each in choices] == [current.config, FAVOURITE, FAVOURITE]
+    assert autotune("retune", bench=SimulatedBench()) == 0
+    assert "no stale entry" in autotune.out
+
+
+def test_a_log_of_other_launch_code_is_swept_again_and_not_exported(autotune, tmp_path):
+    sweep = "sweep", *FLAT, "--shapes", shapes_file(tmp_path / "shapes.json", 64)
+    assert autotune(*sweep, bench=SimulatedBench()) == 0
+    log = autotune.results / "sweep.jsonl"
+    log.write_text(log.read_text().replace('"launch_hash": "', '"launch_hash": "other'))
+    assert autotune("export", "--cache") == 1
+    assert "no finished results" in autotune.err
+    assert autotune(*sweep, bench=SimulatedBench()) == 0
+    assert "done earlier" not in autotune.out
+
+
+def written(folder, *entries):
+    for each in entries:
+        store.merge(folder / store.file_name(each.gpu), [each], Entry.identity)
+    return str(folder)
+
+
+def test_merging_keeps_the_better_of_two(cache, tmp_path):
+    mine = [entry(1), entry(2), entry(4, kernel_hash="0"), entry(8, is_partial=True)]
+    faster, slower = (
+        dataclasses.replace(x, microseconds=t) for x, t in zip(mine, (0.5, 1.5), strict=False)
+    )
+    theirs = [faster, slower, entry(4, microseconds=2.0), entry(8, microseconds=2.0), entry(16)]
+    written(cache, *mine)
+    others = written(tmp_path / "a", *theirs), written(tmp_path / "b", entry(gpu="Other"))
+    assert cli.main(["merge", *others]) == 0
+    found = sorted(store.cached(mine[0].gpu), key=lambda each: each.sizes["elements"])
+    assert found == [faster, mine[1], *theirs[2:]]
+    assert store.cached("Other") == [entry(gpu="Other")]
+
+
+@pytest.mark.parametrize("text", ["{", json.dumps({"format": 9}), None])
+def test_one_bad_source_and_nothing_is_merged(cache, tmp_path, capsys, text):
+    (bad := tmp_path / "bad").mkdir()
+    if text:
+        (bad / "x.json").write_text(text)
+    assert cli.main(["merge", written(tmp_path / "good", entry()), str(bad)]) == 1
+    assert str(bad) in capsys.readouterr().err
+    assert not cache.exists()
