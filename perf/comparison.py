@@ -132,7 +132,7 @@ def between(
     old: Measurement | None, new: Measurement | None, key: str, threshold: float, alpha: float
 ) -> Iterator[Change]:
     """One for each clock that both have, device time first."""
-    if new and new.is_broken:
+    if old and old.ours.samples() and new and new.is_broken:
         yield Change(key, "broken")
     elif (
         not (old and new and old.ours.samples() and new.ours.samples()) or old.shapes != new.shapes

@@ -1,4 +1,4 @@
-"""Add runs to perf/results, and rewrite docs/performance.md from all of them."""
+"""Add runs to perf/results, and rewrite docs/performance.md and its picture from all of them."""
 
 import argparse
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from pathlib import Path
 from tkernels.tuning import files
 
 from .. import documents, results, workloads
-from ..report import pages
+from ..report import pages, steps
 from ..report.curves import slug
 from ..results import PUBLISHED, Run
 from . import options
@@ -25,6 +25,7 @@ def publish(new: Iterable[Run]) -> None:
         documents.save(PUBLISHED / f"{device}-{run.environment.stamp}.json", run)
     runs = results.load_all([PUBLISHED])
     files.replace(PAGE, pages.performance(runs, workloads.declared()))
+    PAGE.with_name("steps.svg").write_bytes(steps.picture(pages.steps(workloads.declared())))
     print(f"Wrote {PAGE}")
 
 

@@ -13,7 +13,7 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from ..results import COMPILED, OURS, Latest, Measurement, Run, latest
 
-_STYLE = {
+STYLE = {
     "text.parse_math": False,  # labels come from files
     "svg.fonttype": "none",
     "svg.hashsalt": "perf",  # the same results give the same file
@@ -27,6 +27,12 @@ _OTHER_COLOURS = ("#d55e00", "#cc79a7", "#e69f00", "#56b4e9")
 def slug(label: str) -> str:
     """Safe in a file's name."""
     return re.sub(r"[^a-z0-9]+", "-", label.lower()).strip("-")[:100]
+
+
+def rendered(figure: Figure, extension: str) -> bytes:
+    file = io.BytesIO()
+    figure.savefig(file, format=extension, dpi=130, metadata={"Date": None})
+    return file.getvalue()
 
 
 @dataclass(frozen=True)
@@ -53,10 +59,8 @@ class Curve:
         return path
 
     def render(self, extension: str) -> bytes:
-        with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-            file = io.BytesIO()
-            self.figure().savefig(file, format=extension, dpi=130, metadata={"Date": None})
-        return file.getvalue()
+        with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
+            return rendered(self.figure(), extension)
 
     def figure(self) -> Figure:
         """Medians, with bars between the quartiles."""

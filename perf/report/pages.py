@@ -61,14 +61,22 @@ def views(runs: Sequence[Run]) -> list[View]:
     return sorted(found, key=lambda view: (not view.is_gpu, not view.is_h100))
 
 
+def steps(workloads: Sequence[Workload]) -> list[tables.Row]:
+    newest, rivals = budgets.load_all()[0].workloads, Rivals.load().workloads
+    return [
+        tables.step_row(each.name, newest[each.key].counts, rivals[each.key]["stock"])
+        for each in workloads
+        if "stock" in rivals.get(each.key, {})
+    ]
+
+
 def performance(runs: Sequence[Run], workloads: Sequence[Workload]) -> str:
     """The targets of a GPU are judged on the first H100, and the host's on its latest run."""
-    found, known, rivals = views(runs), budgets.load_all(), Rivals.load()
+    found, known = views(runs), budgets.load_all()
     h100 = next((view for view in found if view.is_h100), None)
     on_gpu = [each for each in workloads if each.family != HOST]
     of_host = [run for run in runs if any(each.family == HOST for each in run.measurements)][-1:]
     host_costs = {each.key: (run, each) for run in of_host for each in run.measurements}
-    newest = known[0].workloads
     return TEMPLATES.get_template("performance.md").render(
         views=found,
         h100=h100,
@@ -81,9 +89,5 @@ def performance(runs: Sequence[Run], workloads: Sequence[Workload]) -> str:
         ],
         tritons=[each.triton for each in known],
         limits=[*limits.rows(workloads, known)],
-        steps=[
-            tables.step_row(each.name, newest[each.key].counts, rivals.workloads[each.key]["stock"])
-            for each in workloads
-            if each.is_step and "stock" in rivals.workloads.get(each.key, {})
-        ],
+        steps=steps(workloads),
     )

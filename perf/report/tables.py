@@ -41,6 +41,7 @@ def summary_row(run: Run, measurement: Measurement) -> Row:
     on_wall = " (wall)" if rival and measurement.fair_clock(rival) else ""
     return {
         "Workload": measurement.key,
+        "Speed-up": units.times(measurement.speedup(rival)) + on_wall,
         "tkernels": units.seconds(ours.median()) if ours.status == "ok" else ours.status,
         "Spread": units.percent(ours.spread()),
         "Rate": units.rate(measurement.rate(ours)),
@@ -51,7 +52,6 @@ def summary_row(run: Run, measurement: Measurement) -> Row:
         if measurement.family == HOST
         else "none ran",
         "Its time": units.seconds(rival.median() if rival else None),
-        "Speed-up": units.times(measurement.speedup(rival)) + on_wall,
     }
 
 

@@ -292,6 +292,8 @@ def arithmetic(a: Any) -> Form:
             return (pair[0] - pair[1]).square()
         if a.op in ("minimum", "maximum", "atan2") or a.a is None:  # which take only tensors
             pair = [x if isinstance(x, Tensor) else torch.tensor(x) for x in pair]
+        if a.op == "floor_divide":  # which has no gradient under that name
+            return torch.div(pair[0], pair[1], rounding_mode="floor", out=getattr(a, "out", None))
         options = {"alpha": a.alpha, "out": getattr(a, "out", None)}
         return getattr(torch, a.op)(*pair, **{k: x for k, x in options.items() if x is not None})
 

@@ -55,9 +55,11 @@ def _numbered(workload: Workload, number: int) -> Workload:
     return dataclasses.replace(workload, name=f"{workload.name}-{number}")
 
 
-def _boxes(shape: torch.Size, fmt: str) -> Tensor:
+def _boxes(shape: torch.Size, fmt: str, are_anchors: bool) -> Tensor:
     if shape[-1] == 4:
         low, high = (random_boxes(*shape[:-1]) * _SIDE).chunk(2, -1)
+        if are_anchors:  # as a detector's do, they reach every box
+            low[..., -1:, :], high[..., -1:, :] = 0, _SIDE
         first = (low + high) / 2 if fmt == "cxcywh" else low
         return torch.cat([first, high if fmt == "xyxy" else high - low], -1)
     boxes = rotated.objects(shape[:-1].numel())
@@ -91,7 +93,7 @@ def _bound(name: str, given: Arguments) -> int:
 
 def _values(name: str, x: Tensor, given: Arguments) -> Tensor:
     if name in _BOXES:
-        return _boxes(x.shape, given.get("fmt", "xyxy"))
+        return _boxes(x.shape, given.get("fmt", "xyxy"), name == "anchors")
     if name in ("index", "source", "target"):
         return torch.randint(max(_bound(name, given), 1), x.shape)
     if name == "indices":

@@ -12,7 +12,7 @@ from tools import reference
 
 pytest.importorskip("triton")
 ROOT = reference.PAGE.parents[1]
-PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 MODULES = [
     importlib.import_module(found.name)
     for found in pkgutil.walk_packages(tkernels.__path__, "tkernels.")

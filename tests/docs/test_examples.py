@@ -15,6 +15,7 @@ EXAMPLES = {
     "graph_network": (["torch_geometric"], r"PyG: loss (0\.\d+)\ntkernels: loss \1\n"),
     "torchvision_detector": ([], r"'classification': [\d.]+}\ndetections: \[\d{2,3}, \d{2,3}\]"),
     "tracker": ([], r"\d{4} detections in \d+ frames make \d{2,3} tracks"),
+    "tuning": ([], r"(?s)from the heuristic.*from the cache"),
     "yolo": (["ultralytics"], SAME_LOSS),
 }
 
@@ -29,6 +30,7 @@ def test_it_runs(name, generated, tmp_path, monkeypatch, capsys):
     needs, printed = EXAMPLES[name]
     monkeypatch.setenv("YOLO_OFFLINE", "true")
     monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
+    monkeypatch.setenv("TKERNELS_CACHE_DIR", str(tmp_path))
     for module in needs:
         pytest.importorskip(module)
     file = "cora.cites" if name == "graph_network" else "mot_eth_bahnhof_det.txt"

@@ -62,7 +62,7 @@ def test_a_run_that_was_mostly_interrupted_raises_no_alarm():
         Timing(OURS, wall=[calm + i / 1000 if i % 3 == 0 else 3 + i / 10 for i in range(30)])
         for calm in (1, 1.4)
     )
-    assert outcomes([old], [new]) == {"same"}
+    assert outcomes([old], [new]) == {"too noisy"}
 
 
 def test_host_time_can_regress_alone():

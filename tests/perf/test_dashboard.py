@@ -109,7 +109,7 @@ def test_it_opens_on_where_we_stand_what_is_behind_and_what_changed(page):
     assert found["Speed-up, geometric mean"] == ["1.85x", "1 behind, 4 ahead"]
     assert (found["Wrong or failed"][0], found["Targets met"][0]) == ("1", "1 of 2")
     assert found["Got worse"] == ["2", "1 broken, 1 slower, 1 same"]
-    assert rows(page, "behind")[0] == ["op/hopeless:float32", "torch", "0.00300x"]
+    assert rows(page, "behind") == [["op/hopeless:float32", "0.00300x", "torch"]]
     assert rows(page, "changed") == [
         ["assign_boxes/rpn:float32", "broken", "-"],
         ["assign_boxes/ssd300:float32", "slower", "2.00x"],
@@ -138,8 +138,10 @@ def test_targets_are_judged_only_where_they_were_set_and_timed(page):
             for x in rows(show(page, view="targets", hardware=hardware, find=find), "targets")
         ]
 
-    assert verdicts(H100, "ssd300:") == [["missed", "30.00x"]]
-    assert verdicts(A100, "ssd300:") == [["not measured", "not an H100; this card gives 300.00x"]]
+    assert verdicts(H100, "boxes/ssd300:") == [["missed", "30.00x"]]
+    assert verdicts(A100, "boxes/ssd300:") == [
+        ["not measured", "not an H100; this card gives 300.00x"]
+    ]
     assert "set for an H100" in page.inner_text(".notice")
     assert verdicts(H100, "add/tensors-repeated") == [["not measured", ""]]
     assert verdicts(CPU, "add/tensors-repeated") == [["met", "3.00x its time"]]
@@ -165,9 +167,9 @@ def test_tables_sort_by_value_and_the_address_brings_a_view_back(page):
     for _ in range(2):
         page.click("[data-table='workloads'] th >> text=tkernels")
     expected = ["1.00 s", "1.00 ms", "500 µs", "wrong"]
-    assert [row[1] for row in rows(page, "workloads")] == expected
+    assert [row[2] for row in rows(page, "workloads")] == expected
     page.reload()
-    assert [row[1] for row in rows(page, "workloads")] == expected
+    assert [row[2] for row in rows(page, "workloads")] == expected
     assert page.input_value("#family") == "boxes"
 
 

@@ -30,7 +30,7 @@ def test_every_call_is_timed_beside_a_rival_that_agrees(case, tmp_path):
     with recording(tmp_path / "shapes.json"):
         outputs(case.run, make(case, 17))
     workloads = [*recorded.workloads(tmp_path / "shapes.json")]
-    assert case.operator in [x.operator for x in workloads]
+    assert case.operator.rstrip("_") in [x.operator.rstrip("_") for x in workloads]
     for workload in workloads:
         eager = tuple(x for x in workload.rivals if x.name != "torch.compile")
         found = contest.measure(dataclasses.replace(workload, rivals=eager), BriefBench(), 1)

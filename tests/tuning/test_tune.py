@@ -246,8 +246,7 @@ def test_a_budget_ends_the_search_and_a_later_block_takes_it_up(monkeypatch):
     with simulated() as gpu:
         monkeypatch.setattr(tuner, "monotonic", lambda: len(gpu.ran))  # a second for each run
         with pytest.warns(TuningWarning, match="budget"), tkernels.tune(budget=4) as first:
-            for n in (1024, 64):
-                assert_equal(tkernels.add(X[:n], 1), X[:n] + 1)
+            assert_equal([tkernels.add(x, 1) for x in (X, X[:64])], [X + 1, X[:64] + 1])
         with tkernels.tune() as second:
             tkernels.add(X, 1)
     assert [(x.is_partial, x.config) for x in first + second] == [

@@ -65,7 +65,8 @@ const TONES = new Map([
 function cell(row, [heading, text], index, isNumber) {
   const tone = TONES.get(heading === "Speed-up" ? row.standing : index && text);
   const width = index && (text.length > 40 ? "long" : isNumber && "short");
-  const shown = index === 0 && row.link ? element("a", { href: row.link }, text) : text;
+  const parts = index ? [text] : text.split(/(?<=\/)|(?=[@:])/).flatMap((part) => [part, element("wbr")]);
+  const shown = index === 0 && row.link ? element("a", { href: row.link }, parts) : parts;
   return element("td", { class: [tone, width, isNumber && "number"].filter(Boolean).join(" ") }, shown);
 }
 

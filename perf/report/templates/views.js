@@ -69,7 +69,7 @@ function cards(rows, changed) {
 
 function brokenSection() {
   const rows = filtered(hardware().workloads).filter((row) => row.standing === "broken");
-  const cells = (row) => [["Workload", row.key], row.cells[1], ["Cause", row.note]];
+  const cells = (row) => [["Workload", row.key], ...only(row, "tkernels").cells, ["Cause", row.note]];
   const about = "These have no time, and count in no mean.";
   return rows.length > 0 && section("Wrong or failed", about, table("broken", rows.map((row) => ({ ...row, cells: cells(row) }))));
 }
@@ -77,7 +77,8 @@ function brokenSection() {
 function overview() {
   const [rows, changed] = [contests(), changes()];
   const timed = rows.filter((row) => row.speedup);
-  const slowest = [...timed].sort((a, b) => a.speedup - b.speedup).slice(0, SHORTLIST);
+  const behind = timed.filter((row) => row.standing === "behind");
+  const slowest = (behind.length ? behind : [...timed]).sort((a, b) => a.speedup - b.speedup).slice(0, SHORTLIST);
   const byFamily = grouped(timed, (row) => row.family);
   const groups = byFamily.size > 1 ? byFamily : grouped(timed, (row) => row.operator);
   const notable = changed.filter(isChange).slice(0, SHORTLIST);
@@ -89,8 +90,8 @@ function overview() {
     element(
       "div",
       { class: "columns" },
-      section(slowest[0]?.standing === "behind" ? "Furthest behind" : "Least ahead", "",
-        slowest.length ? table("behind", slowest.map((row) => only(row, "Workload", "Best rival", "Speed-up"))) : none()),
+      section(behind.length ? "Furthest behind" : "Least ahead", "",
+        slowest.length ? table("behind", slowest.map((row) => only(row, "Workload", "Speed-up", "Best rival"))) : none()),
       section("What changed", "",
         notable.length ? table("changed", notable.map((row) => only(row, "Workload", "Verdict", "New time over old"))) : note(unchanged)),
     ),

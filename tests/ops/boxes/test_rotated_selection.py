@@ -102,6 +102,25 @@ def test_assignment_by_each_rule(backend, fmt, force):
     compare_assignments(backend, fmt, force, 70)
 
 
+@pytest.mark.thorough
+def test_bidding_computes_the_same_bits(backend):
+    gt, anchors = (in_format(scattered(*shape), "cxcywha") for shape in ((2, 9), (150,)))
+    options = {"force": "bipartite", "fmt": "cxcywha"}
+    with modes.use(modes.ORDINARY):
+        expected = assign_boxes(gt, anchors, **options)
+    assert_equal(backend(assign_boxes, gt, anchors, **options), expected)
+
+
+@pytest.mark.kernel
+@pytest.mark.thorough
+def test_the_heaviest_nms_does_not_spill():
+    given = meta(2, 20_000, 8, dtype=torch.float64), meta(2, 20_000), 0.1
+    with tkernels.testing.record() as launches:
+        nms(*given, labels=meta(2, 20_000, dtype=torch.int64), max_out=300, fmt="xyxyxyxy")
+    for compiled in {launch.compiled for launch in launches}:
+        tkernels.testing.audit(compiled)
+
+
 def test_lists_are_checked_against_the_format():
     with pytest.raises(ValueError, match=r"gt\[1\] must have 5 coordinates"):
         assign_boxes([torch.ones(1, 5), torch.ones(1, 4)], torch.ones(2, 5), fmt="xywhr")

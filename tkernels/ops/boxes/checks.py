@@ -48,7 +48,10 @@ def numbers_of(fn: str, fmt: str, mode: str = "iou", offset: float | None = None
     checks.option(fn, "fmt", fmt, FORMATS)
     count = NUMBERS[fmt]
     if type(mode) is not str or mode not in _MODES[count]:
-        checks.option(fn, "mode" if count == 4 else f"mode, for fmt={fmt!r},", mode, _MODES[count])
+        name = "mode" if count == 4 else f"mode, for fmt={fmt!r},"
+        checks.option(
+            fn, name + " has no default and" * (count > 4 and "loss" in fn), mode, _MODES[count]
+        )
     if count > 4 and offset is not None:
         raise ValueError(f"{fn}: offset must be 0 for fmt={fmt!r}, got {offset}")
     return count

@@ -98,11 +98,16 @@ multiple of every CHUNK."""
 
 
 def rotated_cols(fmt: str, dtype: torch.dtype, most: int = 4) -> int:
-    """Rotated boxes for one warp, which learns without a barrier that no pair of its own is near.
+    """The rotated boxes of a tile: `most` a thread, or one where they are clipped in float64.
 
-    None of their tiles is tuned. `most` is for each thread; in float64 one takes all its registers.
+    A tile is one warp, so it needs no barrier to agree that it can be skipped. None is tuned.
     """
     return 32 if fmt == "xyxyxyxy" or dtype == torch.float64 else 32 * most
+
+
+def rotated_suppress(gpu: Gpu, dtype: torch.dtype, images: int, boxes: int) -> Config:
+    """Shorter chunks than for upright boxes, since a thread holds more numbers for each."""
+    return _suppress(gpu, dtype, images, min(boxes, 512 if dtype == torch.float64 else 2048))
 
 
 ROTATED_ROWS_EACH = 16

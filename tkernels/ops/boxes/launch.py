@@ -206,7 +206,7 @@ def nms(
     in_chunks = min(n, configs.NMS_LEADING) if out.max_out <= configs.NMS_FEW else n
     if is_rotated := NUMBERS[fmt] > 4:
         compare: Config = {"COLS": configs.rotated_cols(fmt, dtype, 2), "num_warps": 1}
-        suppress = configs.NMS_SUPPRESS.heuristic(call.gpu, dtype, images, min(in_chunks, 2048))
+        suppress = configs.rotated_suppress(call.gpu, dtype, images, in_chunks)
     else:
         compare = configure(call, configs.NMS_COMPARE, dtype, images, in_chunks)
         suppress = configure(call, configs.NMS_SUPPRESS, dtype, images, in_chunks)

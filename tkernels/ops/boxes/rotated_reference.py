@@ -12,13 +12,21 @@ from torch import Tensor
 
 from tkernels.ops.boxes.ratios import ratio
 
-QUARTER_TURN = 201 / 2**7, 2029 / 2**22, math.pi / 2 - 201 / 2**7 - 2029 / 2**22 + 6.123e-17
-"""pi / 2 as a sum. The first two parts are so short that their multiples are exact."""
+QUARTER_TURN = (
+    201 / 2**7,
+    2029 / 2**22,
+    math.pi / 2 - 201 / 2**7 - 2029 / 2**22 + math.cos(math.pi / 2),
+)
+"""pi / 2 as a sum. The first two parts are so short that their multiples are exact.
+
+The cosine is what `math.pi / 2` falls short by.
+"""
 
 PARALLEL = 2.0**-60
 """A smaller sine counts as 0, so that no slope overflows."""
 
 QUADRILATERAL_NOISE = 2.0**-40
+"""A common area below this share of its terms is their rounding, and counts as 0."""
 
 
 class Rotated(NamedTuple):
@@ -127,7 +135,8 @@ def corners(
 
 
 def _beyond_noise(terms: Tensor, noise: float) -> Tensor:
-    total, size = sum(terms[1:], terms[0]).abs(), sum(terms[1:].abs(), terms[0].abs())
+    """The size of their sum, which is taken in pairs. It is 0 if rounding could account for it."""
+    total, size = (sum(x[2::2] + x[3::2], x[0] + x[1]).abs() for x in (terms, terms.abs()))
     return total.masked_fill_(total <= noise * size, 0)
 
 

@@ -114,7 +114,7 @@ TASK_ALIGNED = Space(
     lambda config: config["BLOCK"] // (32 * config["num_warps"]) in (2, 4),
 )
 ROTATED_SCAN = {"ROWS": 8, "BLOCK": 32, "num_warps": 1}
-"""One box a thread: a bid holds the code of three overlaps."""
+"""One box a thread: `bid_kernel` computes an overlap in three places, and would spill."""
 
 RESOLVE = {"BLOCK": 32, "num_warps": 1}
 """One warp asks without a barrier whether a box concerns it, and a short tile meets few boxes."""

@@ -45,7 +45,8 @@ def from_numbers(numbers: tl.tuple) -> Rotated:
     for i in tl.static_range(2, 8, 2):
         x1, y1 = minimum(x1, numbers[i]), minimum(y1, numbers[i + 1])
         x2, y2 = maximum(x2, numbers[i]), maximum(y2, numbers[i + 1])
-    return Rotated(x1 + 0 * area, y1 + 0 * area, x2, y2, area + 0 * area, numbers)
+    fault = 0 * area  # NaN unless every number is finite
+    return Rotated(x1 + fault, y1 + fault, x2, y2, area + fault, numbers)
 
 
 @triton.jit
@@ -85,8 +86,8 @@ def common_area(a: tl.tuple, b: tl.tuple) -> tl.tensor:
     size = total
     for _ in range(4):
         edge_a = _edge(xs, ys, 0)
-        for j in tl.static_range(4):
-            term = _area_between(edge_a, edges_b[j])
-            total, size = total + term, size + tl.abs(term)
+        for j in tl.static_range(0, 4, 2):  # in pairs, as for rectangles
+            first, second = _area_between(edge_a, edges_b[j]), _area_between(edge_a, edges_b[j + 1])
+            total, size = total + (first + second), size + (tl.abs(first) + tl.abs(second))
         xs, ys = rolled(xs), rolled(ys)
     return tl.where(tl.abs(total) <= size * NOISE, 0.0, 0.5 * tl.abs(total)).to(a[0].dtype)

@@ -114,7 +114,8 @@ def from_numbers(numbers: tl.tuple, FMT: tl.constexpr) -> Rotated:
     reach_x = tl.abs(cos) * half_w + tl.abs(sin) * half_h
     reach_y = tl.abs(cos) * half_h + tl.abs(sin) * half_w
     margin = _roundings(tl.abs(x) + tl.abs(y) + (reach_x + reach_y))
-    reach_x, reach_y, area = reach_x + margin, reach_y + margin, 4 * (half_w * half_h) + 0 * margin
+    reach_x, reach_y = reach_x + margin, reach_y + margin
+    area = 4 * (half_w * half_h) + 0 * margin  # NaN unless every number is finite
     return Rotated(x - reach_x, y - reach_y, x + reach_x, y + reach_y, area, outline)
 
 
@@ -173,6 +174,6 @@ def common_area(a: Rectangle, b: Rectangle, FMT: tl.constexpr) -> tl.tensor:
     right = _along_edge(a, xs[1], ys[1], xs[2], ys[2], -cot, -tan)
     bottom = _along_edge(a, xs[2], ys[2], xs[3], ys[3], tan, cot)
     left = _along_edge(a, xs[3], ys[3], xs[0], ys[0], -cot, -tan)
-    total = tl.abs(top + right + bottom + left)
-    noise = _roundings(tl.abs(top) + tl.abs(right) + tl.abs(bottom) + tl.abs(left))
+    total = tl.abs((top + right) + (bottom + left))  # Triton 3.8 may reorder a chain of four
+    noise = _roundings((tl.abs(top) + tl.abs(right)) + (tl.abs(bottom) + tl.abs(left)))
     return tl.where(total <= noise, 0.0, total)
