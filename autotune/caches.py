@@ -16,7 +16,7 @@ def read(path: Path) -> list[Entry]:
     try:
         return store.read(path)
     except files.FormatError as error:
-        raise UsageError(f"{path}: {error}") from None
+        raise UsageError(f"{path} is no tuning cache: {error}") from None
 
 
 def _is_usable(entry: Entry) -> bool:
@@ -34,10 +34,10 @@ def stale(gpu: Gpu) -> list[Case]:
     return [*{case.bucket(): case for case, _ in cases if case.bucket() not in covered}.values()]
 
 
-def _merit(entry: Entry) -> tuple[bool, bool, float]:
+def _merit(entry: Entry) -> tuple[bool, int, float]:
     """Machines differ, so an entry is judged by its gain over the heuristic and not by its time."""
     gain = entry.heuristic_microseconds / entry.microseconds if entry.microseconds else 0
-    return _is_usable(entry), not entry.is_partial, gain
+    return _is_usable(entry), -entry.untried, gain
 
 
 def merge(sources: Sequence[Path], folder: Path) -> Iterable[tuple[Path, int, int]]:

@@ -28,7 +28,7 @@ def main(
     except UsageError as error:
         message = str(error)
     except OSError as error:
-        if args.run is commands.record and not error.filename:  # the script's own
+        if args.run is commands.record:  # the script's own
             raise
         message = f"{error.filename or vars(args).get('results', '')}: {store.cause(error)}"
     except KeyboardInterrupt:
@@ -147,6 +147,6 @@ def _ray_address(text: str) -> str:
 
 
 def _arch(text: str) -> int | str:
-    if match := re.fullmatch(r"(?:sm_?)?(\d{2,3})|gfx[0-9a-f]{3,4}", text):
+    if match := re.fullmatch(r"(?:sm_?)?(7[05]|8[0679]|90|1[0-2]\d)|gfx[0-9a-f]{3,4}", text):
         return int(match[1]) if match[1] else text
     raise argparse.ArgumentTypeError(f"expected an architecture such as 90 or gfx942, got {text!r}")

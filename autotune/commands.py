@@ -147,7 +147,7 @@ def _bench(args: Namespace) -> Bench:
         return args.bench
     if not args.interpret and (torch.cuda.is_available() or args.ray not in (None, "local")):
         return Bench()
-    if args.require_gpu:
+    if args.require_gpu and not args.interpret:
         raise UsageError("there is no GPU to time")
     print("Timing the interpreter, not a GPU. The results are labelled, and cannot be exported.")
     return InterpreterBench()

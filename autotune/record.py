@@ -1,8 +1,9 @@
 """Notes the calls of a user's program, so that just those can be swept, timed or compiled."""
 
-import collections
 import contextlib
+import dataclasses
 import hashlib
+import multiprocessing.util
 import os
 import runpy
 import sys
@@ -17,7 +18,7 @@ from torch.utils.module_tracker import ModuleTracker
 from tkernels.runtime import mode
 from tkernels.runtime.layout import next_power_of_2
 from tkernels.runtime.plan import Plan
-from tkernels.tuning import files, gpus, provenance
+from tkernels.tuning import files, gpus, provenance, store
 from tkernels.tuning.calls import StoredCall, fingerprint
 from tkernels.tuning.space import UNTUNED
 
@@ -31,7 +32,11 @@ def recording(path: Path) -> Iterator[None]:
     """Add to the shapes file at `path` as the calls come. Several processes may share it."""
     path = path.resolve()
     recorder = _Recording(path)
-    recorder.save()  # a long run is not the way to learn that this fails
+    try:  # a long run is not the way to learn that this fails
+        if known := len(recorder.save().calls):
+            print(f"Adding to the {known} kinds of call in {path}", file=sys.stderr)
+    except OSError as error:
+        raise UsageError(f"{error.filename or path}: {store.cause(error)}") from None
     with mode.use(recorder, inherited=True):
         try:
             yield
@@ -58,7 +63,7 @@ class _Recording:
     def __init__(self, path: Path) -> None:
         self._path, self._lock, self._tracker = path, threading.RLock(), ModuleTracker()
         self._known: set[Case | str] = set()  # the buckets of cases, and kinds of calls
-        self._unsaved: dict[int, dict[str, Noted]] = collections.defaultdict(dict)  # by process
+        self._unsaved: dict[int, dict[str, Noted]] = {os.getpid(): {}}  # by process
 
     def notice(self, planner: mode.Planner, device: torch.device, args: tuple[Any, ...]) -> None:
         plan = planner(gpus.target_for(device).gpu, **UNTUNED)
@@ -67,30 +72,38 @@ class _Recording:
         cases = [case for case in map(Case.of, plan.choices) if case.objection() is None]
         call, in_backward = StoredCall.of(plan.name, args), self._tracker.is_bw
         kind = _kind(plan, args, in_backward)
+        size = sum(x.numel() for x in args if isinstance(x, torch.Tensor))
+        noted = Noted(call, 1, in_backward, kind, size, size)
         with self._lock:
-            self._unsaved[os.getpid()].setdefault(
-                kind, Noted(call, 0, in_backward, kind)
-            ).count += 1
+            if os.getpid() not in self._unsaved:  # a forked worker exits without ending the block
+                self._unsaved[os.getpid()] = {}
+                multiprocessing.util.Finalize(None, self.save, exitpriority=0)
+            _add(self._unsaved[os.getpid()], noted)
             if not self._known >= {kind, *map(Case.bucket, cases)}:
                 self.save(cases)
 
     def save(self, cases: Sequence[Case] = ()) -> Shapes:
-        """A bucket keeps the first case that came, and a kind its first call."""
+        """A bucket keeps the first case that came."""
         with self._lock, files.locked(self._path):
             saved = shapes.read(self._path) if self._path.exists() else Shapes([])
             buckets = set(map(Case.bucket, saved.cases))
             saved.cases += [case for case in cases if case.bucket() not in buckets]
-            by_kind = {each.kind: each for each in saved.calls}
-            unsaved = self._unsaved.pop(os.getpid(), {})
-            for kind, noted in unsaved.items():
-                if kind in by_kind:
-                    by_kind[kind].count += noted.count
-                else:
-                    saved.calls.append(noted)
+            by_kind = {each.kind or repr(each.call): each for each in saved.calls}
+            unsaved, self._unsaved[os.getpid()] = self._unsaved.get(os.getpid(), {}), {}
+            for noted in unsaved.values():
+                _add(by_kind, noted)
+            saved.calls = [*by_kind.values()]
             if unsaved or not self._path.exists():
                 shapes.write(self._path, saved)
             self._known = {*map(Case.bucket, saved.cases), *(each.kind for each in saved.calls)}
         return saved
+
+
+def _add(by_kind: dict[str, Noted], new: Noted) -> None:
+    if (old := by_kind.setdefault(new.kind, new)) is not new:
+        count, total = old.count + new.count, old.total_size + new.total_size
+        typical = min(old, new, key=lambda each: abs(each.size - total / count))
+        by_kind[new.kind] = dataclasses.replace(typical, count=count, total_size=total)
 
 
 def _kind(plan: Plan, args: Sequence[Any], in_backward: bool) -> str:

@@ -16,12 +16,18 @@ from .cases import Case
 
 @dataclass
 class Noted:
-    """The first of `count` calls that had like sizes, the same options and the same kernels."""
+    """Of `count` calls with like sizes, options and kernels, one that is near their mean size."""
 
     call: StoredCall
     count: int = 1
     in_backward: bool = False
     kind: str = ""  # a hash of what they share
+    size: int = 0  # the elements of its tensors
+    total_size: int = 0
+
+    def __post_init__(self) -> None:
+        if self.count < 1:
+            raise ValueError(f"count must be at least 1, got {self.count}")
 
 
 @dataclass

@@ -89,11 +89,24 @@ def _standing(measurement: Measurement, speedup: float | None) -> str:
     return "behind" if speedup < LEVEL else "ahead" if speedup > 1 / LEVEL else "level"
 
 
+def _latest_script(view: View) -> Run | None:
+    """Calls are added up for one recording only."""
+    return next((x for x in view.runs[::-1] if any(each.calls for each in x.measurements)), None)
+
+
+def _script(view: View) -> Item | None:
+    if (run := _latest_script(view)) is None:
+        return None
+    rows = [{"cells": [*row.items()]} for row in tables.script_rows(run.measurements)]
+    return {"label": _label(run), "rows": rows}
+
+
 def _workloads(view: View) -> Iterator[Item]:
     by_key: dict[str, list[tuple[int, Measurement]]] = {}
     for number, run in enumerate(view.runs):
         for each in run.measurements:
             by_key.setdefault(each.key, []).append((number, each))
+    script = _latest_script(view)
     for run, each in view.measured.values():
         speedup = each.speedup(each.best_rival)
         yield _item(
@@ -104,7 +117,7 @@ def _workloads(view: View) -> Iterator[Item]:
             standing=_standing(each, speedup),
             note=each.ours.note if each.is_broken else "",
             about=f"Inputs {each.shapes or 'unknown'}. Timed at {_label(run)}.",
-            script=tables.script_seconds(each),
+            script=tables.script_seconds(each) if run is script else None,
             contenders=[[*tables.timing_row(run, each, x).items()] for x in each.timings],
             history=_history(view, each, by_key[each.key]),
         )
@@ -183,6 +196,7 @@ def page(runs: Sequence[Run], workloads: Sequence[Workload]) -> str:
             "isH100": view.is_h100,
             "runs": [*map(_run, view.runs)],
             "workloads": [*_workloads(view)],
+            "script": _script(view),
             "curves": [*map(_curve, view.curves)],
             "targets": [*_targets(view, workloads)],
         }

@@ -1,11 +1,14 @@
 """What a program would run in place of each operator. All take its arguments by name, as `a`."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from tkernels.runtime.dtypes import working_float
 
 from ..workload import Contender
 from . import dense_heads, matching, rotated
@@ -38,7 +41,7 @@ def _xyxy(boxes: Tensor, fmt: str) -> Tensor:
 
 
 def _images(x: Tensor, batch: Sequence[int], rank: int) -> Tensor:
-    return x.expand(*batch, *x.shape[-rank:]).reshape(-1, *x.shape[-rank:])
+    return x.expand(*batch, *x.shape[-rank:]).reshape(math.prod(batch), *x.shape[-rank:])
 
 
 def _plain_overlap(a: Any) -> Tensor:
@@ -67,12 +70,12 @@ def box_iou(a: Any) -> Form:
     name, is_matrix = "box_iou_loss" if a.pairing == "loss" else "box_iou", a.pairing == "pairwise"
     if a.boxes1.shape[-1] == 4 and a.offset is None:
         is_plain = a.mode == "iof" or (a.mode == "iou" and not is_matrix)
-        return _of(
-            name,
-            _plain_overlap if is_plain else _overlap_of_torchvision,
-            "torchvision",
-            rounds=True,
-        )
+        overlap = _plain_overlap if is_plain else _overlap_of_torchvision
+
+        def run(a: Any) -> Tensor:
+            return overlap(a) if a.out_dtype is None else overlap(a).to(a.out_dtype)
+
+        return _of(name, run, "torchvision", rounds=True)
     if (a.fmt, a.mode, a.boxes1.ndim, a.boxes2.ndim, is_matrix) == ("cxcywhr", "iou", 2, 2, True):
         rivals = [
             replace(x, run=lambda a, run=x.run: run(a.boxes1, a.boxes2))
@@ -83,7 +86,16 @@ def box_iou(a: Any) -> Form:
 
 
 def _matched(scores: Any, a: Any) -> Tensor:
-    return torch.stack([*map(matching.matcher(a.high, a.low, a.force), scores)])
+    """In float32, which keeps the thresholds. An image with no boxes is all background."""
+    matcher = matching.matcher(a.high, a.low, a.force)
+    return torch.stack(
+        [
+            matcher(x.float() if x.itemsize < 4 else x)
+            if len(x)
+            else x.new_full(x.shape[1:], -1, dtype=torch.int64)
+            for x in scores
+        ]
+    )
 
 
 def _flat(results: list[Tensor], a: Any) -> Tensor:
@@ -154,8 +166,9 @@ def nms(a: Any) -> Form:
         from torchvision import ops
 
         batch = torch.broadcast_shapes(a.boxes.shape[:-2], a.scores.shape[:-1])
-        parts = [_images(a.boxes if is_rotated else _xyxy(a.boxes, a.fmt), batch, 2)]
-        parts += [_images(x, batch, 1) for x in (a.scores, a.labels) if x is not None]
+        boxes = a.boxes.to(dtype := working_float(a.boxes.dtype))
+        parts = [_images(boxes if is_rotated else _xyxy(boxes, a.fmt), batch, 2)]
+        parts += [_images(x, batch, 1) for x in (a.scores.to(dtype), a.labels) if x is not None]
         suppress: Any = (
             rotated.nms if is_rotated else ops.nms if a.labels is None else ops.batched_nms
         )
@@ -212,10 +225,20 @@ def _reduced(src: Tensor, index: Tensor, dim: int, size: Any, reduce: str) -> Te
     )
 
 
+def _with(form: Form, name: str, run: Any, applies: bool) -> Form:
+    return form._replace(rivals=[*form.rivals, *[Contender(name, run)] * applies])
+
+
 def scatter(a: Any) -> Form:
-    return _of(
+    def by_rows(a: Any) -> Tensor:
+        shape = *a.src.shape[: a.dim], a.dim_size, *a.src.shape[a.dim + 1 :]
+        return a.src.new_zeros(shape).index_add_(a.dim, a.index, a.src)
+
+    form = _of(
         "scatter", lambda a: _reduced(a.src, a.index, a.dim, a.dim_size, a.reduce), rounds=True
     )
+    is_vector = a.index.shape == (a.src.shape[a.dim],)
+    return _with(form, "index_add_", by_rows, a.reduce == "add" and is_vector)
 
 
 def scatter_into(a: Any) -> Form:
@@ -246,7 +269,11 @@ def segment_csr(a: Any) -> Form:
         index = torch.repeat_interleave(a.indptr.diff(), output_size=len(a.src))
         return _reduced(a.src, index, 0, len(a.indptr) - 1, a.reduce)
 
-    return _of("segment_csr", run, rounds=True)
+    def summed(a: Any) -> Tensor:
+        return torch.segment_reduce(a.src, "sum", offsets=a.indptr, unsafe=True)
+
+    is_sum = a.reduce == "add" and a.src.is_floating_point()
+    return _with(_of("segment_csr", run, rounds=True), "segment_reduce", summed, is_sum)
 
 
 def gather_scatter(a: Any) -> Form:
@@ -264,12 +291,24 @@ def gather_scatter(a: Any) -> Form:
 
 
 def scatter_nd(a: Any, name: str = "scatter_nd") -> Form:
-    def run(a: Any) -> Tensor:
+    def start(a: Any) -> Tensor:
         data = a.data.clone() if name == "scatter_nd" else a.data
-        data = data.zero_() if a.zero_init else data
-        return data.index_put_(a.indices.unbind(-1), a.updates, a.reduce == "add")
+        return data.zero_() if a.zero_init else data
 
-    return _of(name, run, rounds=True) if a.reduce in ("update", "add") else Form(name, rounds=True)
+    def run(a: Any) -> Tensor:
+        return start(a).index_put_(a.indices.unbind(-1), a.updates, a.reduce == "add")
+
+    def by_rows(a: Any) -> Tensor:
+        """`index_put_` sorts in order to add on a GPU."""
+        updates = a.updates.reshape(-1, *a.data.shape[1:])
+        return start(a).index_add_(0, a.indices.flatten(), updates)
+
+    if a.reduce not in ("update", "add"):
+        return Form(name, rounds=True)
+    if a.reduce == "update":  # torch gives a gradient to the updates that lose, too
+        return _of(name, run, observe=_first)
+    adds_rows = a.reduce == "add" and a.indices.shape[-1] == 1
+    return _with(_of(name, run, rounds=True), "index_add_", by_rows, adds_rows)
 
 
 def scatter_nd_into(a: Any) -> Form:

@@ -7,6 +7,7 @@ import collections
 import dataclasses
 import functools
 import importlib
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
@@ -34,18 +35,21 @@ Arguments = dict[str, Any]
 
 _SIDE = 800
 _BOXES = ("boxes1", "boxes2", "gt", "anchors", "boxes", "pred_boxes")
-_OPTIONS = ("mode", "force", "reduce", "form")
+_INDICES = ("index", "source", "target")
+_OPTIONS = ("mode", "force", "reduce")
 
 
 def workloads(path: Path) -> Iterator[Workload]:
-    """The most frequent first. A call in a backward pass is timed with the call that led to it."""
+    """A call in a backward pass is timed with the call that led to it."""
     shapes = importlib.import_module(f"{'tkernels.' * IS_INSTALLED}autotune.shapes")
     try:
         noted = [each for each in shapes.calls_in(path) if not each.in_backward]
     except shapes.UsageError as error:
         raise PerfError(str(error)) from None
+    if not noted:
+        raise PerfError(f"{path} has only calls from backward passes, which are not timed alone")
     seen: collections.Counter[str] = collections.Counter()
-    for each in sorted(noted, key=lambda each: -each.count):
+    for each in sorted(noted, key=lambda each: (each.call.operator, each.call.arguments)):
         workload = of_call(each.call, each.count)
         seen[workload.key] += 1
         yield workload if seen[workload.key] == 1 else _numbered(workload, seen[workload.key])
@@ -73,13 +77,7 @@ def _offsets(count: int, rows: int) -> Tensor:
 
 
 def _coordinates(shape: torch.Size, bounds: torch.Size) -> Tensor:
-    """Distinct as far as can be, since libraries differ on which of two updates wins."""
-    count, slots = shape[:-1].numel(), bounds.numel()
-    is_dense = slots <= 64 * count
-    flat = (
-        torch.randperm(slots).repeat(count // slots + 1) if is_dense else torch.arange(count) * 64
-    )
-    return torch.stack(torch.unravel_index(flat[:count], bounds), -1).view(shape)
+    return torch.stack(torch.unravel_index(torch.randint(bounds.numel(), shape[:-1]), bounds), -1)
 
 
 def _bound(name: str, given: Arguments) -> int:
@@ -94,7 +92,7 @@ def _bound(name: str, given: Arguments) -> int:
 def _values(name: str, x: Tensor, given: Arguments) -> Tensor:
     if name in _BOXES:
         return _boxes(x.shape, given.get("fmt", "xyxy"), name == "anchors")
-    if name in ("index", "source", "target"):
+    if name in _INDICES:
         return torch.randint(max(_bound(name, given), 1), x.shape)
     if name == "indices":
         return _coordinates(x.shape, given["data"].shape[: x.shape[-1]])
@@ -129,6 +127,8 @@ def _drawn(given: Arguments) -> Arguments:
         if f"{prefix}order" in drawn:
             parts = tkernels.sort_index(drawn[name], _bound(name, given))
             drawn |= {f"{prefix}order": parts.order, f"{prefix}offsets": parts.offsets}
+    if given.get("reduce") == "update":  # the same for each slot, whichever of them wins
+        drawn["updates"] = drawn["data"][drawn["indices"].unbind(-1)] + 1
     return {name: _laid_out_as(given[name], values) for name, values in drawn.items()}
 
 
@@ -150,6 +150,11 @@ def of_call(call: StoredCall, count: int) -> Workload:
     def bound(fn: Any, *tensors: Tensor) -> Any:
         return fn(SimpleNamespace(**options, **dict(zip(order, tensors, strict=False))))
 
+    def widened(*tensors: Tensor) -> Inputs:
+        """torch's scatters want int64 indices, and are not charged for converting them."""
+        named = itertools.zip_longest(order, tensors)
+        return tuple(x.long() if name in (*_INDICES, "indices") else x for name, x in named)
+
     def ours(a: SimpleNamespace) -> Any:
         arguments = [getattr(a, name) for name in given]
         return operator(*arguments) if results else (operator(*arguments), arguments[0])[1]
@@ -159,9 +164,10 @@ def of_call(call: StoredCall, count: int) -> Workload:
 
     contenders: list[Contender] = []
     for rival in form.rivals:
-        each = dataclasses.replace(rival, run=functools.partial(bound, rival.run))
+        each = dataclasses.replace(rival, run=functools.partial(bound, rival.run), prepare=widened)
         contenders += and_compiled(each) if rival is form.compiled else [each]
     sizes = tensors.shapes([given[name] for name in names[:2]]).replace(", ", "-")
+    sizes += f"-into-{given['dim_size']}" if "dim_size" in given else ""
     chosen = [given[name] for name in _OPTIONS if name in given]
     return Workload(
         family="script",

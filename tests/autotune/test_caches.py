@@ -36,6 +36,12 @@ def test_one_command_tunes_the_stale_problems_again(autotune):
     assert "no stale entry" in autotune.out
 
 
+def test_the_interpreters_entries_are_tuned_again_only_if_asked(autotune):
+    store.save(entry(8, gpu="interpreter", triton="2.1"))
+    assert autotune("retune", "--interpret") == 0
+    assert "1 of 1 are tuned again" in autotune.out
+
+
 def test_a_log_of_other_launch_code_is_swept_again_and_not_exported(autotune, tmp_path):
     sweep = "sweep", *FLAT, "--shapes", shapes_file(tmp_path / "shapes.json", 64)
     assert autotune(*sweep, bench=SimulatedBench()) == 0
@@ -54,7 +60,7 @@ def written(folder, *entries):
 
 
 def test_merging_keeps_the_better_of_two(cache, tmp_path):
-    mine = [entry(1), entry(2), entry(4, kernel_hash="0"), entry(8, is_partial=True)]
+    mine = [entry(1), entry(2), entry(4, kernel_hash="0"), entry(8, untried=3)]
     faster, slower = (
         dataclasses.replace(x, microseconds=t) for x, t in zip(mine, (0.5, 1.5), strict=False)
     )

@@ -79,9 +79,9 @@ def test_a_bad_case_is_refused_before_any_work(autotune, tmp_path, size, fields,
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["report"], "run `python -m autotune sweep` first"),
-        (["export"], "run `python -m autotune sweep` first"),
-        (["verify"], "run `python -m autotune sweep` first"),
+        (["report"], "run `sweep` first"),
+        (["export"], "run `sweep` first"),
+        (["verify"], "run `sweep` first"),
         (["sweep", "--shapes", "missing.json"], "missing.json: No such file"),
         (["prune", "--dtypes", "int3"], "the grid has no case of those spaces and dtypes"),
         (["sweep", "--ray"], "pip install 'tkernels[ray]'"),

@@ -44,7 +44,18 @@ def test_counts_add_up_over_runs_and_like_sizes_share_one(tmp_path):
             for n in (101, 103, 105):
                 tkernels.mul(torch.ones(n), 1 / n)
     (noted,) = shapes.calls_in(tmp_path / "shapes.json")
-    assert (noted.count, noted.call.arguments[0]) == (6, "float32[101]")
+    assert (noted.count, noted.call.arguments[0]) == (6, "float32[103]")
+
+
+def test_the_calls_of_a_loaders_workers_are_counted(tmp_path):
+    def collate(batch):
+        return tkernels.mul(torch.ones(5), 2)
+
+    options = {"num_workers": 2, "collate_fn": collate, "multiprocessing_context": "fork"}
+    with recording(tmp_path / "shapes.json"):
+        collate(None), collate(None)
+        assert len([*torch.utils.data.DataLoader(range(9), **options)]) == 9
+    assert [each.count for each in shapes.calls_in(tmp_path / "shapes.json")] == [11]
 
 
 def test_layouts_and_odd_numbers_survive():

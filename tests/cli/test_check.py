@@ -19,7 +19,9 @@ def test_every_operator_passes(capsys, flags):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("operators", ["[a-l]*", "[m-r]*", "scatter", "scatter_*", "s[e-z]*"])
+@pytest.mark.parametrize(
+    "operators", ["a*", "b*", "[c-l]*", "[m-r]*", "scatter", "scatter_*", "s[e-z]*"]
+)
 def test_every_dtype_passes(operators):
     assert main(["check", "--full", operators]) == 0
 

@@ -1,6 +1,7 @@
 """The dashboard, opened from disk in headless Chromium."""
 
 import contextlib
+import dataclasses
 import shutil
 from urllib.parse import urlencode
 
@@ -218,3 +219,26 @@ def test_the_published_runs_open_folded_on_hardware_that_has_results(browser, tm
         assert rows(page, "behind")
         for view in VIEWS:
             assert show(page, view=view).locator("tbody tr:visible").count() < 60
+
+
+def test_going_back_returns_to_the_same_place(page):
+    page.set_viewport_size({"width": 800, "height": 300})
+    link = show(page, view="workloads").locator("[data-table='workloads'] a").last
+    link.scroll_into_view_if_needed()
+    top = page.evaluate("scrollY")
+    link.click()
+    page.wait_for_selector("[data-table='contenders']")
+    page.go_back()
+    page.wait_for_selector("[data-table='workloads']")
+    assert page.evaluate("scrollY") == top > 0
+
+
+def test_only_the_latest_recording_is_added_up(browser, tmp_path):
+    def recording(name, calls, day):
+        found = dataclasses.replace(measurement(name=name, family="script"), calls=calls)
+        return saved(tmp_path / f"{day}.json", run(found, day=day))
+
+    with opened(browser, tmp_path, recording("a/old", 500, 1), recording("b/new", 7, 2)) as page:
+        total = ["2.00x", "7 ms, where the best rivals take 14 ms"]
+        assert cards(page)["Your script's calls, wall time"] == total
+        assert rows(show(page, view="workloads"), "script")[-1][:3] == ["all", "7", "7.00 ms"]

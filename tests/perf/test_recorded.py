@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import pytest
 import torch
 
 import tkernels
@@ -14,6 +15,7 @@ from perf.timing import contest
 from perf.workloads import recorded
 from tests.perf.samples import BriefBench
 from tests.rules.cases import CASES, each, make
+from tests.support import boxes
 from tkernels.testing.check.verdict import outputs
 
 WITHOUT_RIVAL = {
@@ -49,7 +51,7 @@ def test_the_report_adds_up_the_scripts_calls(tmp_path, monkeypatch, capsys):
     options = "--device", "cpu", "--rounds", "3", "--no-compile", "--out", str(out)
     assert main(["run", "--shapes", str(shapes), *options]) == 0
     found = [(x.name, x.calls) for x in documents.load(out, Run).measurements]
-    assert found == [("scatter/add-40x4-40-backward", 3), ("linear_assignment/3x3", 1)]
+    assert found == [("linear_assignment/3x3", 1), ("scatter/add-40x4-40-into-5-backward", 3)]
     (total,) = (x.split() for x in capsys.readouterr().out.splitlines() if x.startswith(" all "))
     assert (total[1], total[-1]) == ("3", "1")
 
@@ -58,3 +60,24 @@ def test_a_file_of_another_kind_is_refused(tmp_path, capsys):
     (tmp_path / "notes").write_text("my notes")
     assert main(["run", "--shapes", str(tmp_path / "notes"), "--list"]) == 2
     assert "notes: not valid JSON" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: tkernels.nms(boxes(30), torch.rand(30).half(), 0.5),
+        lambda: tkernels.nms(boxes(30).half(), torch.rand(30).half(), 0.5),
+        lambda: tkernels.assign_boxes(boxes(2, 0), boxes(30)),
+        lambda: tkernels.box_iou(boxes(31), boxes(50), out_dtype=torch.float16),
+        lambda: tkernels.argmax_match(torch.rand(30, 30).bfloat16(), 0.7, 0.3, force="ties"),
+        lambda: tkernels.scatter_nd(
+            torch.ones(9, 4), torch.ones(50, 1).int(), torch.ones(50, 4), "add"
+        ),
+    ],
+)
+def test_rivals_take_awkward_calls(call, tmp_path):
+    with recording(tmp_path / "shapes.json"):
+        call()
+    (workload,) = recorded.workloads(tmp_path / "shapes.json")
+    found = contest.measure(workload, BriefBench(), 1, compiled=False)
+    assert {x.status for x in found.timings if x.name != "torch.compile"} == {"ok"}

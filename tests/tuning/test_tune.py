@@ -247,12 +247,16 @@ def test_a_budget_ends_the_search_and_a_later_block_takes_it_up(monkeypatch):
         monkeypatch.setattr(tuner, "monotonic", lambda: len(gpu.ran))  # a second for each run
         with pytest.warns(TuningWarning, match="budget"), tkernels.tune(budget=4) as first:
             assert_equal([tkernels.add(x, 1) for x in (X, X[:64])], [X + 1, X[:64] + 1])
-        with tkernels.tune() as second:
+        found = [*first]
+        while found[-1].untried:
+            with tkernels.tune(budget=4) as later:
+                tkernels.add(X, 1)
+            assert later[0].untried < found[-1].untried
+            found += later
+        assert (found[0].config, found[-1].config) == (HEURISTIC, FAVOURITE)
+        with tkernels.tune(force=True, budget=0.5) as hurried:
             tkernels.add(X, 1)
-    assert [(x.is_partial, x.config) for x in first + second] == [
-        (True, HEURISTIC),
-        (False, FAVOURITE),
-    ]
+    assert hurried[0].config == FAVOURITE
 
 
 @pytest.mark.parametrize("budget", [0, -1, float("nan")])

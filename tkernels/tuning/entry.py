@@ -22,7 +22,7 @@ class Entry:
     kernel_hash: str
     call: StoredCall | None = None  # that was timed
     launch_hash: str = ""  # of how that call was launched, with `config`
-    is_partial: bool = False  # the time ran out before every candidate was tried
+    untried: int = 0  # the last candidates, for which a budget left no time
 
     def __post_init__(self) -> None:
         if not all(0 <= size < 2**63 for size in self.sizes.values()):

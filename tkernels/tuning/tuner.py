@@ -34,7 +34,7 @@ def tune(*, force: bool = False, budget: float | None = None) -> Iterator[list[E
     Args:
         force: Tune those sizes too.
         budget: Seconds to spend on searching, in all. The search that exceeds it races the
-            candidates that it has tried, and a later `tune()` takes that problem up again.
+            candidates that it has tried, and a later `tune()` carries on from there.
 
     >>> with tkernels.testing.interpret(), tkernels.tune(force=True) as entries:
     ...     tkernels.add(torch.ones(2), 1)
@@ -43,7 +43,7 @@ def tune(*, force: bool = False, budget: float | None = None) -> Iterator[list[E
     [('elementwise_flat', 'interpreter')]
     """
     seconds = math.inf if budget is None else checks.real("tune", "budget", budget)
-    if seconds <= 0:
+    if not seconds > 0:
         raise ValueError(f"tune: budget must be above 0, got {budget}")
     with mode.use(_Tuning(force, seconds)) as tuning:
         yield tuning.entries
@@ -98,7 +98,7 @@ class _Tuning:
 
     def _is_settled(self, choice: Choice) -> bool:
         if choice.entry and choice.source == "cache":
-            return not (self._force or choice.entry.is_partial) or choice.entry in self.entries
+            return not (self._force or choice.entry.untried) or choice.entry in self.entries
         return choice.source == "override"
 
 
@@ -111,7 +111,10 @@ def _search(
         raise NotImplementedError("only the kernels and spaces of tkernels itself can be tuned")
     heuristic = space.heuristic(plan.gpu, choice.dtype, **choice.sizes)
     trial = Trial(planner, target, args, space.name, heuristic)
-    screened, untried = [], space.candidates()
+    screened, untried, required = [], space.candidates(), [heuristic]
+    if choice.entry and choice.source == "cache":  # carry on from it, and let it defend its place
+        untried = untried[-choice.entry.untried :]
+        required += [choice.config] * (choice.config != heuristic)
     while untried and monotonic() < deadline:
         config = untried.pop(0)
         try:
@@ -122,7 +125,7 @@ def _search(
             message = f"passing over {space.name} {spell(config)}: {search.one_line(error)}"
             store.warn_once((space.name, "candidate", type(error)), message)
 
-    configs = search.finalists([heuristic], screened, _LEADERS)
+    configs = search.finalists(required, screened, _LEADERS)
     usual, *rivals = map(Outcome, configs, trial.race(configs))
     best, kernels = search.winner(usual, rivals), provenance.kernels_of(plan)
     call = StoredCall.of(plan.name, args)
@@ -139,5 +142,5 @@ def _search(
         kernel_hash=provenance.digest(kernels),
         call=call,
         launch_hash=launch_hash(call, space.name, best.config),
-        is_partial=bool(untried),
+        untried=len(untried),
     )

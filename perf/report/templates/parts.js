@@ -71,14 +71,14 @@ function cell(row, [heading, text], index, isNumber) {
 }
 
 /** Rows have `cells`, each a heading and a text. A table that overflows scrolls, by keyboard too. */
-function table(id, rows) {
+function table(id, rows, part = "") {
   const [sortedId, column, direction] = (state().sort ?? "").split("~");
   const isSorted = sortedId === id && column in rows[0].cells && Number.isInteger(+column);
   const numeric = rows[0].cells.map((_, i) => i > 0 && rows.some((row) => valueOf(row.cells[i][1]) !== null));
   const headings = rows[0].cells.map(([heading], i) => {
     const current = isSorted && +column === i ? direction : null;
     const sort = [id, i, current === "ascending" ? "descending" : "ascending"].join("~");
-    const button = element("button", { id: `sort-${id}-${i}`, onclick: () => change({ sort }) }, heading);
+    const button = element("button", { id: `sort-${id}-${part}-${i}`, onclick: () => change({ sort }) }, heading);
     return element("th", { scope: "col", "aria-sort": current, class: numeric[i] && "number" }, button);
   });
   const body = (isSorted ? sorted(rows, +column, direction) : rows).map((row) =>
@@ -91,13 +91,14 @@ function table(id, rows) {
 
 const FEW_ROWS = 25;
 
-/** Many rows are folded by family, until they are sorted. */
+/** Many rows are folded by family. Timings unfold when they are sorted, to rank them all. */
 function foldedTable(id, rows, summarise, none) {
   if (!rows.length) return note(none);
   const groups = grouped(rows, (row) => row.family);
-  if (rows.length <= FEW_ROWS || groups.size === 1 || state().sort?.startsWith(`${id}~`)) return table(id, rows);
+  const isRanked = ["workloads", "changed"].includes(id) && state().sort?.startsWith(`${id}~`);
+  if (rows.length <= FEW_ROWS || groups.size === 1 || isRanked) return table(id, rows);
   return [...groups].map(([family, members]) =>
-    fold(`${id}.${family}`, [family, element("span", null, summarise(members))], table(id, members)),
+    fold(`${id}.${family}`, [family, element("span", null, summarise(members))], table(id, members, family)),
   );
 }
 
@@ -107,7 +108,7 @@ function fold(id, summary, body) {
   const ontoggle = ({ target }) => {
     if (!target.isConnected) return;
     const open = [...opened().filter((each) => each !== id), ...(target.open ? [id] : [])];
-    history.replaceState(null, "", address({ open: open.join("~") }));
+    history.replaceState(history.state, "", address({ open: open.join("~") }));
   };
   const open = opened().includes(id) ? "" : null;
   return element("details", { open, ontoggle }, element("summary", null, summary), body);

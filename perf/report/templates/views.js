@@ -56,7 +56,7 @@ function cards(rows, changed) {
     "div",
     { class: "cards" },
     script.length > 0 &&
-      card("workloads", "Your script's calls", times(theirs / ours),
+      card("workloads", "Your script's calls, wall time", times(theirs / ours),
         `${seconds(ours)}, where the best rivals take ${seconds(theirs)}`, toneOf(theirs / ours)),
     card("workloads", "Speed-up, geometric mean", mean ? times(mean) : "-",
       tally(rows, "standing", STANDINGS.slice(1)) || "nothing was timed", mean && toneOf(mean)),
@@ -102,9 +102,12 @@ function overview() {
 
 function workloads() {
   const costs = filtered(hardware().workloads).filter(({ family }) => family === "host");
+  const { script } = hardware();
   const clock = hardware().isGpu ? "device" : "wall";
   return [
     brokenSection(),
+    script && (state().family ?? "script") === "script" && !state().dtype && !state().find &&
+      section("Your script's calls", `Added up in wall time, as timed at ${script.label}.`, table("script", script.rows)),
     section("Against the best rival", `Median ${clock} time for one call.`,
       foldedTable("workloads", contests(), standing, "No workload that matches was timed.")),
     costs.length > 0 &&
@@ -173,7 +176,8 @@ function counts() {
 const VIEWS = new Map(Object.entries({ overview, workloads, curves, changes: changesView, targets, counts, workload }));
 
 function notice(view) {
-  const { isGpu, isH100 } = hardware();
+  const { isGpu, isH100, name } = hardware();
+  if ((state().hardware ?? name) !== name) return `Nothing here was timed on ${state().hardware}. This is ${name}.`;
   if (view === "counts") return "Counted from code compiled for an H100, whichever hardware is chosen. None is a timing.";
   if (isGpu) return !isH100 && "The speed targets are set for an H100, so this card neither meets nor misses them.";
   const others = DATA.hardware.some((each) => each.isGpu) ? "" : "No GPU has been timed. ";
@@ -212,8 +216,11 @@ function draw() {
 
 /** Changes the present view. Going to another is a link, which the back button undoes. */
 function change(changes) {
+  const regions = () => [...document.querySelectorAll(".scroll")];
+  const scrolled = regions().map((region) => region.scrollLeft);
   history.replaceState(null, "", address(changes));
   draw();
+  if (changes.sort) regions().forEach((region, i) => (region.scrollLeft = scrolled[i] ?? 0));
 }
 
 for (const control of document.querySelectorAll("search select, search input")) {
@@ -226,6 +233,8 @@ for (const control of document.querySelectorAll("search select, search input")) 
 window.onhashchange = () => {
   const main = draw();
   if (document.activeElement === document.body) main.focus({ preventScroll: true });
-  scrollTo(0, 0);
+  scrollTo(0, history.state?.top ?? 0);
 };
+history.scrollRestoration = "manual";
+addEventListener("click", () => history.replaceState({ top: scrollY }, ""), true);
 draw();

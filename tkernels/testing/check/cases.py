@@ -100,7 +100,7 @@ def _boxes() -> Iterator[Case]:
 
 def _rotated() -> Iterator[Case]:
     def matrix(n: int, dtype: torch.dtype) -> Inputs:
-        return rotated(dtype, 2, 5), rotated(dtype, 2 * n + 63)
+        return rotated(dtype, 2, 5), rotated(dtype, n)
 
     def pairs(n: int, dtype: torch.dtype, fill: Callable[..., Tensor] = rotated) -> Inputs:
         return fill(dtype, n), fill(dtype, n)
@@ -108,10 +108,13 @@ def _rotated() -> Iterator[Case]:
     def detections(n: int, dtype: torch.dtype) -> Inputs:
         return rotated(dtype, 2, n), values(torch.float32, 2, n)
 
+    def few_rows(n: int, dtype: torch.dtype) -> Inputs:
+        return rotated(dtype, 2), rotated(dtype, n + 64)
+
     case = partial(Case, dtypes=FLOATS, largest=2000)
     of_corners, gaussian = _with("xyxyxyxy", mode="iof"), _with("cxcywha", mode="probiou")
     loss = partial(case, "box_iou_loss", differentiable=True)
-    yield case("box_iou", "rotated", matrix, call=_with("xywhr"), differentiable=True)
+    yield case("box_iou", "rotated", few_rows, call=_with("xywhr"), differentiable=True)
     yield loss("quadrilaterals", partial(pairs, fill=quadrilaterals), call=of_corners)
     yield loss("probiou", pairs, call=gaussian, exact=False)
     yield case("assign_boxes", "rotated", matrix, call=_with(0.3, force="best", fmt="cxcywha"))

@@ -72,8 +72,7 @@ def load_boxes(
 ) -> Box:
     DTYPE: tl.constexpr = measure.eps.dtype
     if not measure.is_rotated:
-        x1, y1, x2, y2 = load_numbers(boxes, batch, index, mask, DTYPE, 4)
-        box = _as_corners(x1, y1, x2, y2, measure)
+        box = as_corners(load_numbers(boxes, batch, index, mask, DTYPE, 4), measure)
     elif measure.fmt == "xyxyxyxy":
         box = quadrilaterals.from_numbers(load_numbers(boxes, batch, index, mask, DTYPE, 8))
     else:
@@ -97,14 +96,13 @@ def load_whole_boxes(
         xs, ys = tl.split(tl.reshape(values, [index.shape[0], 2, 2]))
         x1, x2 = tl.split(xs)
         y1, y2 = tl.split(ys)
-        box = _as_corners(x1, y1, x2, y2, measure)
+        box = as_corners((x1, y1, x2, y2), measure)
     return box
 
 
 @triton.jit
-def _as_corners(
-    x1: tl.tensor, y1: tl.tensor, x2: tl.tensor, y2: tl.tensor, measure: Measure
-) -> Box:
+def as_corners(numbers: tl.tuple, measure: Measure) -> Box:
+    x1, y1, x2, y2 = numbers
     if measure.fmt == "xywh":
         x2, y2 = x1 + x2, y1 + y2
     elif measure.fmt == "cxcywh":

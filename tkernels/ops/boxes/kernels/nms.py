@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tkernels.ops.boxes.kernels.measures import Box, load_boxes, load_numbers, overlap
+from tkernels.ops.boxes.kernels.measures import Box, as_corners, load_boxes, load_numbers, overlap
 from tkernels.ops.boxes.kernels.sorted_boxes import (
     OUT,
     WORD,
@@ -68,7 +68,10 @@ def _mark_dropped(
     if ordered.labels is not None:
         near &= load_labels(ordered.labels, image, at, None) == label
     if tl.max(near.to(tl.int32)) > 0:
-        rival = _load(ordered, image, at, None, rule)
+        if rule.measure.is_rotated:
+            rival = _load(ordered, image, at, None, rule)
+        else:
+            rival = as_corners(corners, rule.measure)
         drops = near & (overlap(box, rival, rule.measure) > rule.threshold)
         marks = tl.where(drops, marks | mark, marks)
     return marks
