@@ -8,7 +8,7 @@ from ..workload import Workload
 from . import boxes, detection, elementwise, graphs, host, matching, rotated, scatter
 
 _FAMILIES = (boxes, rotated, matching, detection, scatter, graphs, elementwise, host)
-_HINT = "`python -m perf run --list` shows them"
+_HINT = "`perf run --list` shows them"
 
 
 def declared() -> list[Workload]:
