@@ -147,6 +147,7 @@ def _ray_address(text: str) -> str:
 
 
 def _arch(text: str) -> int | str:
-    if match := re.fullmatch(r"(?:sm_?)?(7[05]|8[0679]|90|1[0-2]\d)|gfx[0-9a-f]{3,4}", text):
+    capability = r"5[023]|6[012]|7[025]|8[06789]|90|1[0-2]\d"
+    if match := re.fullmatch(rf"(?:sm_?)?({capability})|gfx[0-9a-f]{{3,4}}", text):
         return int(match[1]) if match[1] else text
     raise argparse.ArgumentTypeError(f"expected an architecture such as 90 or gfx942, got {text!r}")

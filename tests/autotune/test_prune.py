@@ -65,6 +65,6 @@ def test_a_sweep_prunes_as_it_compiles_ahead(autotune, halves):
 
 
 def test_an_architecture_that_nothing_compiles_for_fails_the_case(autotune, halves):
-    assert autotune("prune", *halves, "--arch", 91) == 1
+    assert autotune("prune", *halves, "--arch", 119) == 1
     assert "FAILED: the heuristic does not compile" in autotune.out
     assert autotune.records(log.PRUNE, "prune") == []

@@ -192,7 +192,9 @@ def test_without_a_gpu_the_interpreter_is_timed_labelled_and_not_exported(autotu
 
 
 @pytest.mark.thorough
-def test_every_candidate_of_every_space_gives_the_heuristics_result(autotune):
+def test_every_candidate_of_every_space_gives_the_heuristics_result(autotune, monkeypatch):
+    for name in [name for name in GRIDS if name.endswith((":sparse", ":hot"))]:
+        monkeypatch.delitem(GRIDS, name)  # the same kernels and candidates under another key
     assert autotune("sweep", "--timeout", 400, bench=SimulatedBench()) == 0
     assert [each for each in autotune.outcomes(log.SCREEN) if each.failure] == []
     assert {record.subject.case.space for record in autotune.records(log.RACE)} == set(GRIDS)
