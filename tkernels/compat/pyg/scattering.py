@@ -71,6 +71,8 @@ class Scattering(_switching.Mixin):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         own = cls.__bases__[-1]
+        if not issubclass(own, torch.nn.Module):  # a further mixin, not yet a switched class
+            return
         if own.__module__ == "torch_geometric.nn.aggr.basic":
             cls.basic_reduction = _BASIC.get(own.__name__)
         for name in dir(own):

@@ -188,22 +188,25 @@ def _scatter() -> Iterator[Case]:
 
 
 def _graphs() -> Iterator[Case]:
-    def graph(n: int, dtype: torch.dtype) -> Inputs:
-        return signed(dtype, 11, 8), slots(n, 11), slots(n, 19)
-
-    def with_heads(n: int, dtype: torch.dtype) -> Inputs:
+    def hub(n: int, dtype: torch.dtype) -> Inputs:
         return signed(dtype, 11, 2, 8), slots(n, 11), slots(n, 19), signed(dtype, n, 2)
+
+    def spread(n: int, dtype: torch.dtype) -> Inputs:
+        """For gradients that are divided by a count: a hub's sum of those depends on its order."""
+        nodes = n // 8 + 1
+        x = signed(dtype, nodes, 2, 8)
+        return x, torch.randint(nodes, (n,)), slots(n, 19), signed(dtype, n, 2)
 
     def weighted(reduce: str, sort: Callable[[Tensor, int], Any]) -> Callable[..., Any]:
         return lambda fn, x, source, target, weight: fn(
-            x, sort(source, 11), sort(target, 19), 19, reduce, weight=weight
+            x, sort(source, len(x)), sort(target, 19), 19, reduce, weight=weight
         )
 
     case = partial(Case, "gather_scatter", differentiable=True, largest=2**17)
-    yield case("", with_heads, FLOATS, weighted("sum", lambda index, n: index))
-    yield case("mean", graph, NUMBERS, _with(19, "mean"))
-    yield case("max", with_heads, FLOATS, weighted("max", lambda index, n: index))
-    yield case("sorted", with_heads, FLOATS, weighted("mean", tkernels.sort_index))
+    yield case("", hub, FLOATS, weighted("sum", lambda index, n: index))
+    yield case("mean", lambda n, dtype: spread(n, dtype)[:3], NUMBERS, _with(19, "mean"))
+    yield case("max", spread, FLOATS, weighted("max", lambda index, n: index))
+    yield case("sorted", spread, FLOATS, weighted("mean", tkernels.sort_index))
     yield Case("sort_index", "", lambda n, dtype: (slots(n, 19).to(dtype),), INDICES, _with(19))
 
 
