@@ -98,7 +98,7 @@ def audit(compiled: CompiledKernel) -> None:
         "fences an atomic: pass sem='relaxed'": _FENCED_ATOMIC.search(ttir),
         "divides approximately: use tl.div_rn": re.search(r"arith\.divf .*f32\b", ttir),
         "may fuse a multiply and an add": compiled.metadata.enable_fp_fusion,
-        "adds floats in an order of LLVM's choosing: add them in pairs": (
+        "adds floats in an order of LLVM's choosing: cut the chain of four sums": (
             "vector.reduce.fadd" in compiled.asm["llir"]
         ),
         "has its device assertions turned off": not compiled.metadata.debug,

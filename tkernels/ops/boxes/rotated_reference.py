@@ -206,8 +206,8 @@ def gaussians(a: Rotated, b: Rotated) -> Gaussians:
     size, shape, crossed = unlike = a.area - b.area, w1 * h2 - w2 * h1, w1 * w2 - h1 * h2
     product, excess = 4 * (a.area * b.area), size**2 + (cos * shape) ** 2 + (sin * crossed) ** 2
     whole = product + excess
-    distance = ratio(3 * ((h1 * x) ** 2 + (w1 * y) ** 2 + (h2 * u) ** 2 + (w2 * v) ** 2), whole)
-    alike = ratio(product, whole)
+    squares = ((h1 * x) ** 2 + (w1 * y) ** 2) + ((h2 * u) ** 2 + (w2 * v) ** 2)
+    distance, alike = ratio(3 * squares, whole), ratio(product, whole)
     affinity = (-distance).exp() * alike.sqrt()
     hellinger = ((ratio(excess, whole) - alike * (-2 * distance).expm1()) / (1 + affinity)).sqrt()
     return Gaussians(placement, (u, v), unlike, product, excess, distance, affinity, hellinger)

@@ -52,7 +52,7 @@ def gaussians(a: Rotated, b: Rotated, FMT: tl.constexpr) -> Gaussians:
     product = 4 * (a.area * b.area)
     excess = _squared(size) + _squared(at.cos * shape) + _squared(at.sin * crossed)
     whole = product + excess
-    squares = _squared(h1 * at.x) + _squared(w1 * at.y) + _squared(h2 * u) + _squared(w2 * v)
+    squares = (_squared(h1 * at.x) + _squared(w1 * at.y)) + (_squared(h2 * u) + _squared(w2 * v))
     distance, alike = ratio(3 * squares, whole), ratio(product, whole)
     affinity = libdevice.exp(-distance) * _root(alike)
     shortfall = ratio(excess, whole) - alike * libdevice.expm1(-2 * distance)  # 1 - affinity^2

@@ -113,7 +113,7 @@ def from_numbers(numbers: tl.tuple, FMT: tl.constexpr) -> Rotated:
         outline = Rectangle(x, y, half_w, half_h, cos, sin, 0.0, 0.0)
     reach_x = tl.abs(cos) * half_w + tl.abs(sin) * half_h
     reach_y = tl.abs(cos) * half_h + tl.abs(sin) * half_w
-    margin = _roundings(tl.abs(x) + tl.abs(y) + (reach_x + reach_y))
+    margin = _roundings(tl.abs(x) + tl.abs(y)) + _roundings(reach_x + reach_y)
     reach_x, reach_y = reach_x + margin, reach_y + margin
     area = 4 * (half_w * half_h) + 0 * margin  # NaN unless every number is finite
     return Rotated(x - reach_x, y - reach_y, x + reach_x, y + reach_y, area, outline)

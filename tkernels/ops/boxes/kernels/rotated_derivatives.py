@@ -33,13 +33,20 @@ def _inside(
 
 @triton.jit
 def _stretches(across: tl.tuple, along: tl.tuple, scale: tl.tensor) -> tl.tuple:
-    length, moment = tl.zeros_like(across[0]), tl.zeros_like(across[0])
+    lengths, moments = (), ()
     for j in tl.static_range(4):
         crossing = 0.5 * (sign(across[(j + 1) % 4]) - sign(across[j]))
         fraction = ratio(across[j], across[j] - across[(j + 1) % 4])
         t = between((along[j] + (along[(j + 1) % 4] - along[j]) * fraction) * scale, 0.0, 1.0)
-        length, moment = length + crossing * t, moment + crossing * t * t
-    return length, moment
+        lengths += (crossing * t,)  # type: ignore[assignment]
+        moments += (crossing * t * t,)  # type: ignore[assignment]
+    return _total(lengths), _total(moments)
+
+
+@triton.jit
+def _total(four: tl.tuple) -> tl.tensor:
+    """In pairs, since Triton 3.8 may reorder a chain of four."""
+    return (four[0] + four[1]) + (four[2] + four[3])
 
 
 @triton.jit
@@ -90,7 +97,7 @@ def _of_rectangle(
     d = _of_corners(own, rectangles.corners(b, rectangles.placed(a, b, FMT)), d_common, d_area)
     d_angle = a.half_w * (d[3] + d[5] - d[1] - d[7]) - a.half_h * (d[4] + d[6] - d[0] - d[2])
     d_w, d_h = 0.5 * (d[2] + d[4] - d[0] - d[6]), 0.5 * (d[5] + d[7] - d[1] - d[3])
-    return d[0] + d[2] + d[4] + d[6], d[1] + d[3] + d[5] + d[7], d_w, d_h, d_angle
+    return _total((d[0], d[2], d[4], d[6])), _total((d[1], d[3], d[5], d[7])), d_w, d_h, d_angle
 
 
 @triton.jit
@@ -121,8 +128,8 @@ def _of_gaussian(a: Rotated, b: Rotated, grad: tl.tensor, FMT: tl.constexpr) -> 
 def _in_format(d: tl.tuple, box: Rectangle, FMT: tl.constexpr) -> tl.tuple:
     d_x, d_y, d_w, d_h, d_angle = d
     if FMT == "xywhr":  # the centre moves with the sides and the angle
-        d_w, d_h = d_w + 0.5 * d_x, d_h + 0.5 * d_y
-        d_angle = d_angle + box.half_w * d_y - box.half_h * d_x
+        d_w, d_h = 0.5 * (2 * d_w + d_x), 0.5 * (2 * d_h + d_y)  # scaled, to cut a chain of sums
+        d_angle += box.half_w * d_y - box.half_h * d_x
     if FMT != "cxcywha":
         d_angle *= -PI / 180
     return box.cos * d_x - box.sin * d_y, box.sin * d_x + box.cos * d_y, d_w, d_h, d_angle
