@@ -1,5 +1,7 @@
 """Arguments in the forms that detection code has them."""
 
+import enum
+
 import pytest
 import torch
 from torchvision.tv_tensors import BoundingBoxes, BoundingBoxFormat
@@ -31,7 +33,7 @@ def test_formats(name, fmt):
     assert_equal((call(typed, typed.format), call(typed, fmt)), (expected, expected))
 
 
-@pytest.mark.parametrize("fmt", [BoundingBoxFormat.XYWHR, "YXYX", None])
+@pytest.mark.parametrize("fmt", [enum.Enum("Format", "YXYX").YXYX, "YXYX", None])
 def test_another_format_is_refused_as_it_was_spelt(fmt):
     with pytest.raises(ValueError, match=f"fmt must be one of .*, got {fmt!r}"):
         tkernels.box_iou(boxes(2), boxes(2), fmt)
