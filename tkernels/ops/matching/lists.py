@@ -1,6 +1,5 @@
 """Pads lists of boxes, one tensor an image, into batches, with no torch call for each image."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,13 +40,15 @@ def _counts(
 ) -> list[int]:
     if mask is not None:
         raise ValueError(f"{_FN}: {mask_name} must be None when {name} is a list, got a mask")
+    counts, device = [], getattr(images[0], "device", None) if images else None
     for number, boxes in enumerate(images):
-        regular = isinstance(boxes, Tensor) and boxes.dim() == 2 and boxes.shape[1] == numbers
-        if not regular or boxes.device != images[0].device:
+        shape = boxes.shape if isinstance(boxes, Tensor) else ()
+        if len(shape) != 2 or shape[1] != numbers or boxes.device != device:
             checks.boxes(_FN, f"{name}[{number}]", boxes, 2, numbers)
             shared_checks.rank(_FN, f"{name}[{number}]", boxes, 2, f"[n, {numbers}]")
             shared_checks.same_device(_FN, (f"{name}[0]", f"{name}[{number}]"), images[0], boxes)
-    return [boxes.shape[0] for boxes in images]
+        counts.append(shape[0])
+    return counts
 
 
 def _padded(
@@ -56,13 +57,13 @@ def _padded(
     """Boxes `[B, most, numbers]` and their mask. `other` lends its device to an empty list."""
     width = max([0, *counts])
     like = images[0] if images else other if isinstance(other, Tensor) else torch.empty(0)
-    if sum(counts) == 0:
-        boxes = like.new_zeros(len(counts), width, numbers)
-        return boxes, like.new_zeros(len(counts), width, dtype=torch.bool)
-    if any(each.dtype != like.dtype for each in images):  # cat could round integers to a half type
-        wide = dtypes.working_float(*(each.dtype for each in images))
-        images = [each.to(wide) for each in images]
-    bounds = torch.tensor([0, *itertools.accumulate(counts)], device="cpu")
-    bounds = send(bounds, like.device).unsqueeze(1)
-    rows = bounds[:-1] + torch.arange(width, device=like.device)
-    return torch.cat(list(images))[rows.clamp(max=sum(counts) - 1)], rows < bounds[1:]
+    if width == 0:
+        boxes = like.new_zeros(len(counts), 0, numbers)
+        return boxes, like.new_zeros(len(counts), 0, dtype=torch.bool)
+    if len(kinds := {each.dtype for each in images}) > 1:  # cat could round integers to a half type
+        images = [each.to(dtypes.working_float(*kinds)) for each in images]
+    missing = [width - count for count in counts]
+    padding = images[0].new_zeros(sum(missing), numbers).split_with_sizes(missing)
+    boxes = torch.cat([part for pair in zip(images, padding, strict=True) for part in pair])
+    ends = send(torch.tensor(counts, device="cpu").unsqueeze(1), like.device)
+    return boxes.view(len(counts), width, numbers), torch.arange(width, device=like.device) < ends
