@@ -78,10 +78,14 @@ def with_globals(function: FunctionType, replaced: dict[str, Any]) -> FunctionTy
     return copy
 
 
-@torch.compiler.assume_constant_result  # or torch 2.11 takes every compilation for an export
 def is_traced() -> bool:
     """A trace sees the stock code. It would freeze sizes in ours, and ONNX lacks our operators."""
     return torch.jit.is_tracing() or torch.compiler.is_exporting()
+
+
+# Dynamo must call it, not trace it: torch 2.11 traces `is_exporting()` as true, export or not.
+# `torch.compiler.assume_constant_result` sets this mark too, but imports Dynamo and Triton.
+vars(is_traced)["_dynamo_marked_constant"] = True
 
 
 def switch(part: object, mixins: Sequence[type]) -> None:
