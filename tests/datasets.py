@@ -4,8 +4,17 @@ import json
 from pathlib import Path
 
 import numpy as np
+import torch
 
 REAL = Path(__file__).parents[2] / "shared" / "data"
+
+
+def citations(path, device):
+    """Both directions of each edge, and a loop at each paper."""
+    papers = torch.tensor([int(word) for word in path.read_text().split()])
+    ids, edges = papers.view(-1, 2).T.unique(return_inverse=True)
+    loops = torch.arange(len(ids)).expand(2, -1)
+    return torch.cat([edges, edges.flip(0), loops], 1).unique(dim=1).to(device), len(ids)
 
 
 def generate(folder):
@@ -14,7 +23,7 @@ def generate(folder):
     (folder / "coco_boxes.json").write_text(json.dumps(coco))
     (folder / "coco_results.json").write_text(json.dumps(_detections(rng, coco["annotations"])))
     np.savetxt(folder / "mot_eth_bahnhof_det.txt", _pedestrians(rng), "%g", ",")
-    np.savetxt(folder / "cora.cites", _citations(rng), "%d", "\t")
+    np.savetxt(folder / "cora.cites", _citing_pairs(rng), "%d", "\t")
     return folder
 
 
@@ -55,7 +64,7 @@ def _pedestrians(rng, frames=200):
     return sorted(rows)
 
 
-def _citations(rng, papers=900):
+def _citing_pairs(rng, papers=900):
     """(cited, citing), grouped by the first. A few papers get most of the citations."""
     ids = rng.permutation(50 * papers)[:papers]
     cited = np.sort((rng.random(2 * papers) ** 3 * papers).astype(int))

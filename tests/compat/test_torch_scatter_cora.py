@@ -6,17 +6,10 @@ import functools
 import pytest
 import torch
 
+from tests.datasets import citations
 from tkernels.compat.torch_scatter import scatter_add, scatter_softmax
 
 geometric = pytest.importorskip("torch_geometric.nn")
-
-
-def citations(path, device):
-    """Both directions of each edge, and a loop at each paper."""
-    papers = torch.tensor([int(word) for word in path.read_text().split()])
-    ids, edges = papers.view(-1, 2).T.unique(return_inverse=True)
-    loops = torch.arange(len(ids)).expand(2, -1)
-    return torch.cat([edges, edges.flip(0), loops], 1).unique(dim=1).to(device), len(ids)
 
 
 def gcn(layer, x, edges):

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import tkernels
 from perf.workloads.graphs import EDGES, NODES
-from tests.compat.test_torch_scatter_cora import citations
+from tests.datasets import citations
 from tests.support import meta, meta_indices
 from tkernels.compat.pyg import accelerate
 

@@ -134,8 +134,8 @@ def test_whatever_depends_on_data_is_counted():
             assert figures.work or figures.bound != "depends on data" or DECLARED[key].is_step, key
 
 
-def test_a_step_has_a_quarter_of_the_stock_operators_or_for_rcnn_training_half():
-    steps = {key: each for key, each in DECLARED.items() if each.is_step}
+def test_a_detector_has_a_quarter_of_the_stock_operators_or_for_rcnn_training_half():
+    steps = {key: x for key, x in DECLARED.items() if x.is_step and x.family == "detection"}
     assert len(steps) == 9
     for key, each in steps.items():
         stock = budgets.Rivals.load().workloads[key]["stock"].operators

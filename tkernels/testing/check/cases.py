@@ -193,13 +193,13 @@ def _graphs() -> Iterator[Case]:
 
     def spread(n: int, dtype: torch.dtype) -> Inputs:
         """For gradients that are divided by a count: a hub's sum of those depends on its order."""
-        nodes = n // 8 + 1
+        nodes = n // 8 + 20
         x = signed(dtype, nodes, 2, 8)
         return x, torch.randint(nodes, (n,)), slots(n, 19), signed(dtype, n, 2)
 
     def weighted(reduce: str, sort: Callable[[Tensor, int], Any]) -> Callable[..., Any]:
         return lambda fn, x, source, target, weight: fn(
-            x, sort(source, len(x)), sort(target, 19), 19, reduce, weight=weight
+            x, sort(source, x.shape[0]), sort(target, 19), 19, reduce, weight=weight
         )
 
     case = partial(Case, "gather_scatter", differentiable=True, largest=2**17)
