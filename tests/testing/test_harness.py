@@ -15,7 +15,7 @@ from triton.language.extra import libdevice
 import tkernels
 from tests.support import NAN, assert_equal, boxes, meta
 from tkernels.runtime import compiler
-from tkernels.runtime.arguments import number_of
+from tkernels.runtime.arguments import Const, number_of
 from tkernels.runtime.call import Gpu
 from tkernels.runtime.plan import Operand, Plan, Tracer
 from tkernels.testing import (
@@ -74,6 +74,18 @@ def copy(out_ptr, x_ptr, n, read_step, write_shift):
 def test_a_sound_kernel_passes(run):
     x = torch.arange(16.0)[::2]
     assert_equal(run(copy, 1, x, x.dtype, 8, 2, 0), x)
+
+
+@triton.jit
+def load_nothing(out_ptr, x_ptr, SIZE: tl.constexpr):
+    i = tl.arange(0, SIZE)
+    tl.store(out_ptr + i, tl.load(x_ptr + i, i < 0, 0))
+
+
+@pytest.mark.parametrize("size", [1, 8])
+def test_a_masked_load_gives_its_default(run, size):
+    x = torch.ones(8)
+    assert_equal(run(load_nothing, 1, x, x.dtype, Const(size), size=size), torch.zeros(size))
 
 
 @pytest.mark.parametrize("shift", [1, -1, 2**20])

@@ -1,5 +1,6 @@
 """Makes Triton's interpreter compute what compiled code does, where the two are known to differ."""
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -83,9 +84,9 @@ def _create_umulhi(builder: Any, a: TensorHandle, b: TensorHandle) -> TensorHand
 
 
 def _truth(value: tl.tensor) -> bool:
-    """Triton's own code asks whether a tensor is present by its truth, so blocks count as true."""
-    data = value.handle.data
-    return bool(data.item()) if data.size == 1 else True
+    """A kernel's `if` asks for the value. Triton's own, as in `if other:`, asks if it was given."""
+    asker, data = sys._getframe(1).f_globals["__name__"], value.handle.data
+    return asker == "triton.language.semantic" or data.size != 1 or bool(data.item())
 
 
 def _block(data: np.ndarray, dtype: tl.dtype) -> tl.tensor:
