@@ -80,6 +80,8 @@ SMALL = [
 @pytest.mark.parametrize("workload", SMALL, ids=lambda each: each.key)
 def test_rivals_compute_what_we_do(workload):
     """Code that is meant for `torch.compile` runs eagerly here."""
+    if workload.name == "detr/matching":  # which has no other rival
+        pytest.importorskip("transformers")
     rivals = tuple(
         dataclasses.replace(rival, name="uncompiled") if rival.name == COMPILED else rival
         for rival in workload.rivals
