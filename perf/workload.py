@@ -68,6 +68,8 @@ class Workload:
             gradient of the first result, and contenders do not receive it.
         observe: From a result and the inputs, the part on which all contenders must agree.
         sums: Results depend on the order of a sum, so they are checked against float64.
+        breaks_ties: It chooses among values that are equal but for rounding, as when a box lies
+            inside several anchors. float64 would choose others, so it is checked in its own dtype.
         excuse: Why a rival that differs is right as well. See `perf.rivals.excuses`.
         ceiling: The rate that bounds it, if memory does.
         limits: Its static targets, by name of figure.
@@ -94,6 +96,7 @@ class Workload:
     backward: int = 0
     observe: Callable[..., Any] = lambda result, *inputs: result
     sums: bool = False
+    breaks_ties: bool = False
     excuse: Callable[..., str | None] = lambda actual, expected, *inputs: None
     ceiling: Literal["copy", "fill"] | None = None
     goal: Goal | None = None
@@ -110,6 +113,10 @@ class Workload:
     def within(self, **limits: float) -> "Workload":
         """With these limits as well."""
         return replace(self, limits={**self.limits, **limits})
+
+    @property
+    def is_judged_in_float64(self) -> bool:
+        return self.sums and not self.breaks_ties
 
     @property
     def operator(self) -> str:

@@ -70,7 +70,7 @@ class _Entrant:
 
     def best_result(self, inputs: Inputs) -> Any:
         """The most exact that it can give."""
-        if not self.workload.sums:
+        if not self.workload.is_judged_in_float64:
             return self.observed
         with self.contender.context():
             return self.observe(tensors.widened(inputs, torch.float64))

@@ -18,7 +18,7 @@ from .benches import Bench
 
 def _eagerly(workload: Workload, contender: Contender, inputs: Inputs) -> Any:
     """The observed result, uncompiled, and in float64 where the order of a sum matters."""
-    if workload.sums:
+    if workload.is_judged_in_float64:
         inputs = tensors.widened(inputs, torch.float64)
     function = workload.function(replace(contender, name="eager"))
     with contender.context():

@@ -63,6 +63,7 @@ def _step(name: str, phase: str, run: Any, **rest: Any) -> Workload:
         run=functools.partial(run, True),
         rivals=(Contender("stock", functools.partial(run, False), "torchvision"),),
         sums=True,
+        breaks_ties=True,
         goal=STEP,
         form=phase,
         is_step=True,

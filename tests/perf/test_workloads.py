@@ -50,6 +50,7 @@ SMALL = [
         for force, low in (("none", 0.4), ("ties", 0.4), ("best", 0.5), ("bipartite", 0.5))
     ),
     *(detection.training(name, 64, (3, 1)) for name in headless.ARCHITECTURES),
+    detection.training("ssdlite", 320),  # has boxes whose best anchor is another in float64
     *(detection.inference(name, 64, 2) for name in headless.ARCHITECTURES),
     detection.detr_matching((2, 5)),
     detection.task_aligned("small", 96, (2, 9)),
