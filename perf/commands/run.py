@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu times the CPU path")
     add("--quick", action="store_true", help=f"a sample, stopped after {_QUICK_MINUTES} minutes")
     add("--minutes", type=options.positive, help="start no workload after this long")
-    add("--targets", action="store_true", help="only the workloads that have a speed target")
+    add("--targets", action=argparse.BooleanOptionalAction, help="only those with a speed target")
     add("--smallest", type=options.at_least(1), metavar="N", help="the N with the least input")
     add("--threads", type=options.at_least(1), default=1, help="for torch on the CPU; default: 1")
     add("--no-compile", action="store_true", help="leave out torch.compile")

@@ -14,7 +14,7 @@ from tools.gpu.stages import STAGES
 pytestmark = [pytest.mark.thorough, pytest.mark.timeout(1800)]
 
 # What the extras install beyond the packages that docs/gpu.md asks for.
-OPTIONAL = "build expecttest mypy playwright ray ruff timm torch_geometric transformers"
+OPTIONAL = "build expecttest mypy playwright ray ruff timm transformers"
 
 
 def test_the_full_programme(tmp_path):

@@ -44,11 +44,11 @@ def pytest_stage(name: str, budget: float, workers: int, timeout: int, *selectio
     return Stage(name, arguments, budget, "tests", ["-p", "tools.gpu.rehearsal", "-n", "0"])
 
 
-def _benchmark(name: str, budget: float, selection: str) -> Stage:
+def _benchmark(name: str, budget: float, selection: str, rehearsal: str = "") -> Stage:
     files = ["--out", f"{{results}}/{name}.json", "--csv", f"{{results}}/{name}.csv"]
     arguments = ["-m", "perf", "run", *selection.split(), *files, "--resume", "--timeout", "120"]
     small = ["--device", "cpu", "--smallest", "1", "--rounds", "3", "--no-compile"]
-    return Stage(name, arguments, budget, "benchmark", small)
+    return Stage(name, arguments, budget, "benchmark", [*small, *rehearsal.split()])
 
 
 def _tuning(name: str, command: str, reads: str | None = None) -> Stage:
@@ -65,11 +65,13 @@ _SMALL_SWEEP = ("--interpret", "--spaces", "elementwise_flat", "--dtypes", "floa
 _IN_ORDER = (
     Stage("check", ["-m", "tkernels", "check"], 150, rehearsal=["box_iou"]),
     _benchmark("bench-detection", 140, "--targets -f boxes matching"),
-    _benchmark("bench-steps", 80, "--targets -f detection"),
+    # The smallest step is DETR's, whose rival needs transformers, which is optional.
+    _benchmark("bench-steps", 80, "--targets -f detection", rehearsal="-w ssdlite/training"),
     pytest_stage("suite", 240, _WORKERS, 180, *_SUITE),
     _benchmark("bench-sums", 80, "--targets -w scatter segment_csr"),
     _benchmark("bench-scatter", 60, "--targets -w scatter_*"),
-    _benchmark("bench-graphs", 90, "--targets -f graphs"),
+    # On a CPU, PyG needs minutes and gigabytes for any graph that has a target.
+    _benchmark("bench-graphs", 90, "--targets -f graphs", rehearsal="--no-targets"),
     pytest_stage("stress", 120, 1, 90, "-m", "stress", "tests/gpu"),
     Stage("demo", ["-m", "tkernels", "demo", "--images", "64"], 30, rehearsal=["--images", "1"]),
     pytest_stage("rules", 90, _WORKERS, 420, "-m", "cuda", "tests/rules"),
