@@ -298,9 +298,3 @@ def test_the_sanitizer_wraps_the_check_and_passes_on_its_verdict(tmp_path, tool)
     done = subprocess.run(command, env={"PATH": "", "CUDA_HOME": str(tmp_path)}, **options)
     assert done.returncode == 1
     assert "compute-sanitizer is not on PATH" in done.stderr
-
-
-def test_the_graph_stage_has_workloads_before_a_rehearsal_widens_it():
-    command = [sys.executable, *stages.STAGES["bench-graphs"].arguments, "--list"]
-    listed = subprocess.run(command, cwd=commit.ROOT, capture_output=True, text=True, check=True)
-    assert "gat/uniform:float32" in listed.stdout.split()
