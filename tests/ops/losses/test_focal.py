@@ -58,6 +58,14 @@ def test_sure_predictions_keep_their_digits(backend):
         torch.testing.assert_close(actual.flatten(), wanted.float(), rtol=1e-6, atol=0)
 
 
+@pytest.mark.may_launch_nothing
+def test_no_classes(backend):
+    logits, labels = torch.empty(2, 3, 0), torch.tensor([[-1, -2, -1]] * 2)
+    check(backend, logits, labels)
+    loss = focal_loss(logits.requires_grad_(), labels)
+    assert torch.autograd.grad(loss.sum(), logits, create_graph=True)[0].shape == (2, 3, 0)
+
+
 def test_an_anchor_that_is_left_out_may_predict_anything(backend):
     logits, labels = torch.tensor([[[NAN, INF, -INF]], [[NAN, 0, 0]]]), torch.tensor([[-2], [1]])
     loss, gradient = backend(both_ways, focal_loss, logits, labels)

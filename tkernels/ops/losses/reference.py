@@ -27,12 +27,19 @@ def weights(alpha: float) -> tuple[float, float]:
 
 
 def _margins(logits: Tensor, labels: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
-    """z, and the weight with the sign of dz / dlogit. Both are 0 for an anchor that is left out."""
-    is_own = labels[..., None] == torch.arange(logits.shape[-1], device=labels.device)
-    left_out, (own, other) = (labels == IGNORED)[..., None], weights(alpha)
-    x = logits.to(dtypes.working_float(logits.dtype)).masked_fill(left_out, 0)
-    weight = torch.full_like(x, other).masked_fill(is_own, -own).masked_fill(left_out, 0)
-    return torch.where(is_own, -x, x), weight
+    """z, and the weight with the sign of dz / dlogit. Both are 0 for an anchor that is left out.
+
+    The own class is reached by its index: on the CPU a mask costs more than an exponential.
+    """
+    x, labels = logits.to(dtypes.working_float(logits.dtype)), labels[..., None].long()
+    has_class, takes_part, (own, other) = labels >= 0, labels != IGNORED, weights(alpha)
+    at = labels.clamp(min=0)[..., : x.shape[-1]]  # empty if there are no classes
+
+    def with_own(others: Tensor, value: float) -> Tensor:
+        return others.expand_as(x).scatter(-1, at, others.masked_fill(has_class, value))
+
+    ones = takes_part.to(x.dtype)
+    return x.where(takes_part, 0) * with_own(ones, -1), with_own(ones * other, -own)
 
 
 def gradient(grad: Tensor, logits: Tensor, labels: Tensor, alpha: float, gamma: float) -> Tensor:
