@@ -54,11 +54,11 @@ def _costs(
     logits, queries = (torch.stack([x[name] for x in layers]) for name in ("logits", "pred_boxes"))
     rows = padded_rows([target["boxes"] for target in targets])
     boxes, labels = (joined([x[name] for x in targets])[rows] for name in ("boxes", "class_labels"))
-    distance = torch.linalg.vector_norm(boxes[:, :, None] - queries[:, :, None], 1, -1)
+    distance = (boxes[:, :, None] - queries[:, :, None]).abs_().sum(-1)
     by_class = _class_costs(logits, labels.long(), focal)
     giou = tkernels.box_iou(boxes, queries, "cxcywh", mode="giou")
-    cost = matcher.bbox_cost * distance + matcher.class_cost * by_class - matcher.giou_cost * giou
-    return cost, rows >= 0
+    cost = (matcher.bbox_cost * distance).add(by_class, alpha=matcher.class_cost)
+    return cost.sub(giou, alpha=matcher.giou_cost), rows >= 0
 
 
 @torch.no_grad()
