@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from tkernels.runtime import dtypes
+from tkernels.runtime.layout import MEMO_SIZE
 from tkernels.runtime.mode import has_triton
 from tkernels.tuning.copies import copy_tensors
 
@@ -100,7 +101,9 @@ class _Entrant:
     def warm_up(self) -> None:
         with self._turn():
             self.call = functools.partial(self.function, *self.inputs)
-            if not self.workload.stubbed:  # keeps the CPU's profiler out of a GPU's run
+            if self.workload.stubbed:  # once round its shapes, so that no sample compiles a kernel
+                self.bench.burst(self.call, MEMO_SIZE + 1)
+            else:  # keeps the CPU's profiler out of a GPU's run
                 self.timing.peak_bytes = self.bench.peak_bytes(self.call)
             self.count = 1
             for _ in range(3):  # each burst gives a better length for the next
