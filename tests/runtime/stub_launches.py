@@ -1,7 +1,7 @@
 """Run by test_launcher.py: the GPU path on CPU tensors, through Triton's own driver and C launcher.
 
 Only libcuda is a stub. What reaches it is decoded by the parameter list in the kernel's PTX, and
-must be what the call's plan says: on the direct path, on Triton's public one, and in a replay.
+must be what the call's plan says: launched directly or by Triton's public call, and in a replay.
 """
 
 import contextlib
@@ -69,12 +69,15 @@ class Checked(mode.Mode):
         if self.replays:
             with mock.patch.object(plan, "allocate", return_value=buffers):
                 return self.launcher.replay(plan)(*args)
+        self.buffers, self.launcher.allocate = iter(buffers), self.allocate
         with (
             mock.patch.object(mode, "blocks", []),
             mock.patch.dict(launchers, {CPU: self.launcher}),
-            mock.patch.object(self.launcher, "allocate", side_effect=buffers),
         ):
             return getattr(torch.ops.tkernels, plan.name)(*args)
+
+    def allocate(self, shape, strides, dtype):
+        return next(self.buffers)
 
     def on_launch(self, config, params):
         sizes = [len(x) for x in self.expected[len(self.received)][-1]]
@@ -99,9 +102,9 @@ def calls():
     tkernels.box_iou(far_apart(boxes(3).byte()), boxes(70), offset=1)
     tkernels.bipartite_match(x, 0.3, row_offsets=[0, 7, 40])
     tkernels.scatter_nd(x.half(), index, x[:2].half(), "add")
-    for n in (0, 12):  # new sizes, for kernels that are loaded already
+    for n in (0, 12, 4):  # new sizes: for kernels that are loaded, and then for their templates
         tkernels.nms(boxes(70 + n), x.view(-1)[: 70 + n], 0.5)
-        tkernels.assign_boxes(boxes(3 + n), boxes(72 + n), force="ties")
+        tkernels.assign_boxes(boxes(3 + n), boxes(72 + n), 0.5 + n / 99, force="ties")
         tkernels.linear_assignment(x[: 5 + n])
         tkernels.scatter_max(x[: 8 + n], torch.zeros(8 + n, dtype=torch.int64), 0, 2 + n)
 
@@ -128,6 +131,7 @@ def main(library):
         active.expected.clear()
         calls()  # a load that failed is tried again
         launches = len(active.received)
+        assert {len(each.examples) for each in active.launcher.templates.values()} >= {2}
         active.device = 1  # another device is current, and must be so again afterwards
         calls()
         assert active.device == 1

@@ -18,6 +18,7 @@ from tkernels.ops.boxes import launch as box_launch
 from tkernels.ops.elementwise import dense
 from tkernels.runtime.arguments import Const, leaves
 from tkernels.runtime.call import Call
+from tkernels.runtime.operator import Operator
 from tkernels.runtime.plan import Operand
 from tkernels.testing.check.verdict import outputs
 from tkernels.tuning import store
@@ -47,7 +48,7 @@ def _passed(compiled_for, args):
         return [_passed(*pair) for pair in zip(compiled_for, args, strict=True)]
     if isinstance(compiled_for, Operand):
         x = args if isinstance(args, Operand) else Operand.of(args)
-        return x.shape, x.strides, x.dtype, x.aligned
+        return x.shape, x.strides, x.dtype.itemsize, x.aligned  # a kernel gets only the address
     return None if isinstance(compiled_for, Const) else args
 
 
@@ -70,8 +71,14 @@ def assert_launches_as_planned(run):
     )
 
 
+@pytest.fixture(params=["general", "short"])
+def path(request, monkeypatch):
+    for operator in Operator.by_name.values() if request.param == "general" else ():
+        monkeypatch.setattr(operator, "_short_path", None)
+
+
 @each(CASES)
-def test_every_operator_and_gradient(case):
+def test_every_operator_and_gradient(case, path):
     for n in (1, 13, 64, 65, 13):
         inputs = make(case, n)
         assert_launches_as_planned(lambda x=inputs: tuple(outputs(case.run, x).values()))

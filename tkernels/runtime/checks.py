@@ -96,7 +96,9 @@ def _held_number(fn: str, name: str, value: Tensor) -> float:
 
 
 def threshold(fn: str, name: str, value: Any) -> float:
-    number = value if type(value) is float else real(fn, name, value)
+    if type(value) is float and value == value:
+        return value
+    number = real(fn, name, value)
     if not is_traced_numpy_scalar(value) and number != number:
         raise ValueError(f"{fn}: {name} must be a number, got NaN")
     return number

@@ -3,12 +3,15 @@
 torch answers that only through private names. If one has gone, every call is dispatched.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from tkernels.runtime.layout import VECTOR_BYTES
 
 DISPATCHER, AUTOGRAD, DIRECT = range(3)
 
@@ -25,11 +28,16 @@ except AttributeError:
     _functorch = lambda: True  # noqa: E731 (it is always asked first)
 
 
+def is_intercepted() -> bool:
+    """Whether the dispatcher would act on a call, whatever its tensors."""
+    if is_dynamo_compiling() or _functorch() or _function_mode() or _dispatch_modes():
+        return True
+    return _is_tracing() or forward_ad._current_level >= 0
+
+
 def route(tensors: Iterable[Any]) -> int:
-    """DISPATCHER, AUTOGRAD or DIRECT. It runs on every call, so it calls only C functions."""
-    if _functorch() or _function_mode() or _dispatch_modes() or _is_tracing():
-        return DISPATCHER
-    if forward_ad._current_level >= 0:
+    """DISPATCHER, AUTOGRAD or DIRECT."""
+    if is_intercepted():
         return DISPATCHER
     way = DIRECT
     try:
@@ -45,6 +53,35 @@ def route(tensors: Iterable[Any]) -> int:
     except RuntimeError:  # it has no memory at all, as in a backward pass on batched gradients
         return DISPATCHER
     return way
+
+
+def is_dense(x: Any, differentiable: bool) -> bool:
+    """Whether `x` is contiguous and aligned, and lets a call that is not intercepted be DIRECT."""
+    if type(x) not in _PLAIN_TYPES or not (address := x.data_ptr()) or address % VECTOR_BYTES:
+        return False
+    if differentiable and x.requires_grad and torch.is_grad_enabled():
+        return False
+    return x.is_contiguous() and not x.is_neg()
+
+
+def matcher(tensors: Sequence[Any]) -> Callable[..., bool] | None:
+    """A test for tensors with the types, dtypes, devices, ranks, dispatch keys and `requires_grad`
+    of these, in one C call: the guard that `torch.compile` puts on its inputs.
+
+    None if these must be dispatched, if one is there twice, or if torch no longer has the guard.
+    """
+    if route(tensors) == DISPATCHER or len(set(map(id, tensors))) < len(tensors):
+        return None
+    if any(x.is_nested or x.layout is not torch.strided for x in tensors):
+        return None
+    dynamic: Any = [[None] * x.ndim for x in tensors]
+    try:
+        matches = torch._C._dynamo.guards.TensorGuards(
+            *tensors, dynamic_dims_sizes=dynamic, dynamic_dims_strides=dynamic
+        ).check
+    except (AttributeError, TypeError):
+        return None
+    return matches if matches(*tensors) else None
 
 
 def is_forward_mode() -> bool:

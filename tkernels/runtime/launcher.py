@@ -16,6 +16,7 @@ from tkernels.runtime.arguments import map_leaves
 from tkernels.runtime.call import Call, Gpu, launchers
 from tkernels.runtime.checks import Result
 from tkernels.runtime.plan import Launch, Operand, Plan
+from tkernels.runtime.template import Template
 
 DIRECT_LAUNCH = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "8"], ["3", "9"])
 """Whether `CompiledKernel.run` is known to take its arguments in the order that `Call` uses."""
@@ -34,6 +35,7 @@ class Launcher:
     def __init__(self, device: torch.device, gpu: Gpu, triton_driver: Any) -> None:
         self.gpu, self._index = gpu, device.index or 0
         self.kernels: dict[Hashable, Loaded] = {}
+        self.templates: dict[Hashable, Template] = {}
         self._knobs = triton.knobs.runtime if DIRECT_LAUNCH else _NO_KNOBS
         self.torch_step: Callable[..., object] = operator.call
         self.is_profiled = False
@@ -53,7 +55,7 @@ class Launcher:
         on_enter, on_exit = self._knobs.launch_enter_hook, self._knobs.launch_exit_hook
         has_hooks = getattr(on_enter, "calls", on_enter) or getattr(on_exit, "calls", on_exit)
         if bool(has_hooks) is not self.is_profiled:  # see `load`
-            self.is_profiled, self.kernels = not self.is_profiled, {}
+            self.is_profiled, self.kernels, self.templates = not self.is_profiled, {}, {}
         return self._current_stream(self._index) if self._current_device() == self._index else None
 
     def run(

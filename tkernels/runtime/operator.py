@@ -9,12 +9,12 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from tkernels.runtime import autograd, batching, guard, mode
 from tkernels.runtime.call import Gpu, launchers
 from tkernels.runtime.checks import Arguments, Result
-from tkernels.runtime.guard import AUTOGRAD, DISPATCHER, route
+from tkernels.runtime.dense import ShortPath, Sizes
+from tkernels.runtime.guard import AUTOGRAD, DISPATCHER, is_intercepted, route
 from tkernels.runtime.layout import dense_strides
 from tkernels.runtime.plan import Operand, Plan, Tracer, as_output
 
@@ -37,7 +37,9 @@ class Operator:
             It is asked for on first use, since kernels need Triton.
         prepare: Takes the name and the arguments, for what depends on addresses or on values on
             the host. It may return other arguments, with which the call starts again.
-        short_path: Takes the operator and the arguments, and makes the call or returns None.
+        sizes: Returns the size function, as `launch` does, for the short path in `dense.py`.
+        short_path: Another one. It takes the operator and the arguments, and makes the call or
+            returns None. It comes before `route`, so it must turn down what is not DIRECT.
         gradient: Without one, no gradient flows.
         batch: Makes one call of a batch under `vmap`. Without it there is a call for each entry.
     """
@@ -52,6 +54,7 @@ class Operator:
         reference: Callable[..., Any],
         launch: Callable[[], Callable[..., None]],
         prepare: Callable[[str, Arguments], Arguments | None] | None = None,
+        sizes: Callable[[], Callable[..., Sizes]] | None = None,
         short_path: Callable[..., Any] | None = None,
         gradient: autograd.Gradient | None = None,
         batch: batching.Rule | None = None,
@@ -59,9 +62,14 @@ class Operator:
         self.name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.op = getattr(torch.ops.tkernels, self.name).default
         self.by_name[self.name] = self
-        self._check, self._reference, self._prepare = check, reference, prepare
-        self._import_launch, self._short_path, self._batch = launch, short_path, batch
-        arguments = schema.partition(") ->")[0].split(",")
+        self.check, self._reference, self._prepare = check, reference, prepare
+        self._import_launch, self._batch = launch, batch
+        arguments = schema.partition("(")[2].partition(") ->")[0].split(",")
+        self._short_path: Callable[[Arguments], Any] | None = None
+        if short_path is not None:
+            self._short_path = functools.partial(short_path, self)
+        elif sizes is not None:
+            self._short_path = ShortPath(self, [x.split()[0] for x in arguments], sizes).run
         self._n_arguments = len(arguments)
         self._n_tensors = len([*itertools.takewhile(lambda x: "Tensor" in x, arguments)])
         self._defaults = [ast.literal_eval(x.partition("=")[2]) for x in arguments if "=" in x]
@@ -90,15 +98,19 @@ class Operator:
         return self._import_launch()
 
     def __call__(self, *args: Any) -> Any:
-        if is_dynamo_compiling() or (way := route(args[: self._n_tensors])) == DISPATCHER:
+        if is_intercepted():
+            return self._dispatch(args)
+        if self._short_path and (output := self._short_path(args)) is not None:
+            return output
+        if (way := route(args[: self._n_tensors])) == DISPATCHER:
             return self._dispatch(args)
         if way == AUTOGRAD and self.is_differentiable:
             return self._eager(*args)
-        return self._run(*args)
+        return self._run_general(args)
 
     def _dispatch(self, args: Arguments) -> Any:
         if not torch.compiler.is_compiling():
-            self._check(*args)  # before the dispatcher refuses a wrong type in its own words
+            self.check(*args)  # before the dispatcher refuses a wrong type in its own words
             if self.is_differentiable and guard.is_transformed():
                 return self._transformable(*args)
             if self._is_in_place and args[0].is_neg():  # torch's fallback cannot pass a None
@@ -112,9 +124,12 @@ class Operator:
 
     def _run(self, *args: Any) -> Any:
         """The call itself, below the operator boundary."""
-        if self._short_path and (output := self._short_path(self, *args)) is not None:
+        if self._short_path and (output := self._short_path(args)) is not None:
             return output
-        results = self._check(*args)
+        return self._run_general(args)
+
+    def _run_general(self, args: Arguments) -> Any:
+        results = self.check(*args)
         if self._prepare is not None and (replaced := self._prepare(self.name, args)) is not None:
             return self._run(*replaced)
         device = results[0].device if results else args[0].device
@@ -144,7 +159,7 @@ class Operator:
 
     def trace(self, args: Arguments, gpu: Gpu, **overrides: Any) -> Plan:
         """What the call would do on `gpu`. `overrides` forces configurations, by search space."""
-        results = self._check(*args)
+        results = self.check(*args)
         device = results[0].device if results else args[0].device
         described = [Operand.of(x, n) if isinstance(x, Tensor) else x for n, x in enumerate(args)]
         plan = Plan(self.name, gpu, device, described, (0,) * self._is_in_place, overrides)
@@ -174,7 +189,7 @@ class Operator:
         # torch sends meta tensors here too, and `record()` wants those launched.
         if guard.are_plain(args[: self._n_tensors]) and mode.current().stand_in(_META):
             return self._run(*args)
-        return as_output([result.empty() for result in self._check(*args)])
+        return as_output([result.empty() for result in self.check(*args)])
 
 
 def _as_promised(x: Tensor, result: Result) -> Tensor:

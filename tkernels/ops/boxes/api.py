@@ -19,6 +19,12 @@ def _launches() -> ModuleType:
     return launch
 
 
+def _sizes() -> ModuleType:
+    from tkernels.ops.boxes import dense
+
+    return dense
+
+
 _PAIRS = "Tensor boxes1, Tensor boxes2, Scalar? offset, Scalar eps, str fmt, str mode, str pairing"
 _BOX_IOU_BACKWARD = Operator(
     f"box_iou_backward(Tensor grad, {_PAIRS}, bool first, bool second) -> (Tensor, Tensor)",
@@ -32,6 +38,7 @@ _BOX_IOU = Operator(
     check=checks.box_iou,
     reference=reference.box_iou,
     launch=lambda: _launches().box_iou,
+    sizes=lambda: _sizes().box_iou,
     gradient=autograd.gradient(_BOX_IOU_BACKWARD),
 )
 _NMS = Operator(
@@ -40,6 +47,7 @@ _NMS = Operator(
     check=checks.nms,
     reference=nms_reference.nms,
     launch=lambda: _launches().nms,
+    sizes=lambda: _sizes().nms,
 )
 
 

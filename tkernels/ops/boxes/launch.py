@@ -17,10 +17,10 @@ from tkernels.runtime.call import Call, stable_sort
 from tkernels.runtime.layout import VECTOR_BYTES, Strided, cdiv, divisor
 from tkernels.tuning import Config, configure
 
-_NARROW = 64  # with fewer columns, over half of the smallest tile would be idle
+NARROW = 64  # with fewer columns, over half of the smallest tile would be idle
 _MIN_STEPS = 16  # tiles in a split of a gradient's sum, which keeps the partial sums small
-_WORD = WORD.value
-_whole_words = multiple_of(_WORD)
+WORD_BITS = WORD.value
+_whole_words = multiple_of(WORD_BITS)
 
 
 def measure_of(
@@ -67,6 +67,15 @@ def vector_of(count: int) -> int:
     return 4 if count == 4 else 1
 
 
+def row_tiles(config: Config, dtype: torch.dtype, rows: int, cols: int) -> tuple[int, int, int]:
+    """The skew that `iou_rows_kernel` describes, then one matrix's programs down and across."""
+    vector = VECTOR_BYTES // dtype.itemsize
+    skew = vector if cols % vector else 1
+    whole_groups, left_over = divmod(rows, skew * config["rows_each"])
+    row_groups = whole_groups * skew + (left_over if left_over < skew else skew)
+    return skew, row_groups, cdiv(cols + skew - 1, config["COLS"])
+
+
 def box_iou(
     call: Call, out: Tensor, boxes1: Tensor, boxes2: Tensor, offset: float | None, eps: float,
     fmt: str, mode: str, pairing: str, out_dtype: torch.dtype | None,
@@ -77,7 +86,7 @@ def box_iou(
     working = dtypes.working_float(boxes1.dtype, boxes2.dtype)
     measure = measure_of(call, working, fmt, mode, offset, eps, pairing == "loss")
 
-    if pairing != "pairwise" or shape[-1] < _NARROW:
+    if pairing != "pairwise" or shape[-1] < NARROW:
         config: Config = configs.ROTATED_PAIRS
         if not measure.is_rotated:
             config = configure(call, configs.IOU_PAIRS, dtype, n_pairs)
@@ -96,10 +105,7 @@ def box_iou(
     else:
         config = configure(call, configs.IOU_ROWS, dtype, n_pairs // cols, cols)
     vector, rows_each = VECTOR_BYTES // dtype.itemsize, config["rows_each"]
-    skew = vector if cols % vector else 1  # see the kernel
-    whole_groups, left_over = divmod(rows, skew * rows_each)
-    row_groups = whole_groups * skew + min(left_over, skew)
-    col_tiles = cdiv(cols + skew - 1, config["COLS"])
+    skew, row_groups, col_tiles = row_tiles(config, dtype, rows, cols)
     args = (
         out, call.matrix(boxes1, batch), call.matrix(boxes2, batch), measure,
         rows, call.index(cols, vector), rows_each, divisor(row_groups), divisor(col_tiles),
@@ -235,13 +241,13 @@ def nms(
     measure = measure_of(call, dtype, fmt if is_rotated else "xyxy", mode, None, NMS_EPS)
     rule = nms_kernels.Rule(measure, number_of(dtype)(iou_threshold), must_touch)
     side = min(longest, ordered.length)
-    words = call.empty((images, side // _WORD, side), torch.int32)
-    bits = Strided(words, _words(side // _WORD * side), _words(side), _words(1))
+    words = call.empty((images, side // WORD_BITS, side), torch.int32)
+    bits = Strided(words, _words(side // WORD_BITS * side), _words(side), _words(1))
 
     def compared(start: int, size: int, own_words: int) -> nms_kernels.Chunk:
         chunk = nms_kernels.Chunk(_whole_words(start), _whole_words(size), bits)
         tiles = cdiv(size, compare["COLS"])
-        rivals = own_words + cdiv(min(start, out.max_out), _WORD)
+        rivals = own_words + cdiv(min(start, out.max_out), WORD_BITS)
         call.launch(
             nms_kernels.compare_kernel, images * rivals * tiles, compare["num_warps"],
             (ordered, out, chunk, rule, own_words, divisor(tiles), divisor(rivals)),
@@ -251,7 +257,7 @@ def nms(
 
     for start in range(0, in_chunks, longest):
         size = min(longest, ordered.length - start)
-        args = ordered, out, compared(start, size, size // _WORD)
+        args = ordered, out, compared(start, size, size // WORD_BITS)
         call.launch(nms_kernels.suppress_kernel, images, warps, args, longest)
     if in_chunks < n:
         rest = compared(in_chunks, ordered.length - in_chunks, 0).start
@@ -262,14 +268,14 @@ def nms(
 
 def _words(stride: int) -> layout.Axes:
     """An axis of NMS's scratch, where every stride is 1 or a whole number of words."""
-    return layout.single_axis(stride, _WORD)[0]
+    return layout.single_axis(stride, WORD_BITS)[0]
 
 
 def _sorted_boxes(
     call: Call, keys: Tensor, dtype: torch.dtype, labels: Tensor | None, n_rotated: int
 ) -> SortedBoxes:
     images, n = keys.shape
-    length = cdiv(n, _WORD) * _WORD
+    length = cdiv(n, WORD_BITS) * WORD_BITS
 
     def by_number(count: int) -> Strided:
         scratch = call.empty((images, count, length), dtype)

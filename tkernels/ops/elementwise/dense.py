@@ -17,6 +17,7 @@ from tkernels.ops.elementwise import tiling
 from tkernels.ops.elementwise.configs import SHORT
 from tkernels.runtime import checks, mode
 from tkernels.runtime.call import launchers
+from tkernels.runtime.guard import is_dense
 from tkernels.runtime.layout import (
     NARROW_LIMIT,
     VECTOR_BYTES,
@@ -32,18 +33,19 @@ Shape = tuple[int, ...]
 _loaded: dict[Any, dict[Any, Any]] = collections.defaultdict(dict)
 
 
-def run(
-    operator: Operator, a: Any, b: Any, number: Any, alpha: Any, op: str, out_dtype: Any
-) -> Tensor | None:
+def run(operator: Operator, args: checks.Arguments) -> Tensor | None:
     """None if the call must take the general path, which also reports any error."""
+    a, b, number, alpha, op, out_dtype = args
     try:
-        if mode.blocks or alpha is not None or not (launcher := launchers.get(device := a.device)):
+        if mode.blocks or not launchers or alpha is not None:
             return None
-        if not a.is_contiguous() or a.data_ptr() % VECTOR_BYTES:
+        if not is_dense(a, differentiable := operator.is_differentiable):
+            return None
+        if not (launcher := launchers.get(device := a.device)):
             return None
         if b is None:
             b_kind, b_shape = type(number), None
-        elif b.is_contiguous() and not b.data_ptr() % VECTOR_BYTES and b.device == device:
+        elif is_dense(b, differentiable) and b.device == device:
             b_kind, b_shape = b.dtype, b.shape
         else:
             return None

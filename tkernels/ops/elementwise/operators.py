@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling
 
 from tkernels.ops.elementwise import (
     autograd,
@@ -20,7 +20,7 @@ from tkernels.ops.elementwise import (
 )
 from tkernels.runtime import checks as shared_checks
 from tkernels.runtime import guard
-from tkernels.runtime.guard import DIRECT, route
+from tkernels.runtime.guard import DIRECT, is_intercepted, route
 from tkernels.runtime.layout import dense_strides
 from tkernels.runtime.operator import Operator
 
@@ -102,9 +102,9 @@ def apply(
         return _into(out, (a, b, number, alpha, op), out_dtype)
     operator = ARITHMETIC if out_dtype is None else PREDICATE
     # The operator would come to the same, in a tenth more time.
-    if not is_dynamo_compiling() and route((a, b)) == DIRECT:
-        result = dense.run(operator, a, b, number, alpha, op, out_dtype)
-        if result is None:
+    if not is_intercepted():
+        result = dense.run(operator, (a, b, number, alpha, op, out_dtype))
+        if result is None and route((a, b)) == DIRECT:
             result = on_cpu.run(a, b, number, alpha, op, out_dtype)
         if result is not None:
             return result

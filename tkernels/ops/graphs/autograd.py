@@ -28,6 +28,12 @@ def _launches() -> ModuleType:
     return launch
 
 
+def _sizes() -> ModuleType:
+    from tkernels.ops.graphs import dense
+
+    return dense
+
+
 def _save(ctx: Any, edges: Edges, *tensors: Tensor | None) -> None:
     ctx.fn, ctx.options = checks.FN, tuple(edges[N_TENSORS:])
     ctx.save_for_backward(*edges[:N_TENSORS], *tensors)
@@ -105,6 +111,7 @@ GATHER_SCATTER = Operator(
     check=checks.gather_scatter,
     reference=reference.gather_scatter,
     launch=lambda: _launches().gather_scatter,
+    sizes=lambda: _sizes().gather_scatter,
     gradient=Gradient(_context, _backward),
     batch=batching.gather_scatter,
 )

@@ -36,6 +36,12 @@ def _launches() -> ModuleType:
     return launch
 
 
+def _sizes() -> ModuleType:
+    from tkernels.ops.matching import dense
+
+    return dense
+
+
 _PROBLEMS = "Tensor score, Tensor? row_offsets, Tensor? row_mask, Tensor? col_mask"
 _BIPARTITE_MATCH = Operator(
     f"bipartite_match({_PROBLEMS}, Scalar min_score, str order='score')"
@@ -44,6 +50,7 @@ _BIPARTITE_MATCH = Operator(
     prepare=checks.host_offsets,
     reference=reference.bipartite_match,
     launch=lambda: _launches().bipartite_match,
+    sizes=lambda: _sizes().bipartite_match,
 )
 _ARGMAX_MATCH = Operator(
     f"argmax_match({_PROBLEMS}, Scalar high, Scalar low, Scalar force_above, str force)"
@@ -59,6 +66,7 @@ _ASSIGN_BOXES = Operator(
     check=checks.assign_boxes,
     reference=reference.assign_boxes,
     launch=lambda: _launches().assign_boxes,
+    sizes=lambda: _sizes().assign_boxes,
 )
 _ASSIGN_TASK_ALIGNED = Operator(
     "assign_task_aligned(Tensor gt, Tensor gt_labels, Tensor points, Tensor pred_boxes,"
@@ -75,6 +83,7 @@ _LINEAR_ASSIGNMENT = Operator(
     prepare=checks.host_offsets,
     reference=hungarian_reference.linear_assignment,
     launch=lambda: _launches().linear_assignment,
+    sizes=lambda: _sizes().linear_assignment,
 )
 
 
@@ -229,11 +238,14 @@ def assign_boxes(
             [-1, -1]])
     """
     fn = "assign_boxes"
-    limits, offset = checks.thresholds(fn, high, low, force_above), real(fn, "offset", offset)
-    fmt = box_format(fmt)
-    gt, anchors, gt_mask, anchor_mask = lists.as_batch(gt, anchors, gt_mask, anchor_mask, fmt)
-    options = offset or None, *limits, force, fmt
-    return Assignment(*_ASSIGN_BOXES(gt, anchors, gt_mask, anchor_mask, *options))
+    high, low, force_above = checks.thresholds(fn, high, low, force_above)
+    offset, fmt = real(fn, "offset", offset), box_format(fmt)
+    if type(gt) is not Tensor or type(anchors) is not Tensor:
+        gt, anchors, gt_mask, anchor_mask = lists.as_batch(gt, anchors, gt_mask, anchor_mask, fmt)
+    indices, scores = _ASSIGN_BOXES(
+        gt, anchors, gt_mask, anchor_mask, offset or None, high, low, force_above, force, fmt
+    )
+    return Assignment(indices, scores)
 
 
 def assign_task_aligned(

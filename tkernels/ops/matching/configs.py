@@ -15,6 +15,8 @@ from tkernels.tuning import Config, Space
 HUNGARIAN_BLOCKS = (32, 128, 512, 1024, 2048, 4096)
 """Each is a compilation. While a program is small, idle lanes add little to a step's latency."""
 
+_SIDES = (*HUNGARIAN_BLOCKS, MAX_SIDE)
+
 HUNGARIAN_TILES = {"TILE": 2048, "num_warps": 8}
 """For longer sides, whose state is too large for the registers of one multiprocessor."""
 
@@ -64,7 +66,7 @@ def _task_aligned(gpu: Gpu, dtype: torch.dtype, boxes: int, points: int) -> Conf
 
 def hungarian_block(side: int) -> int:
     """The smallest that covers `side`, or else MAX_SIDE, which is solved in tiles."""
-    return (*HUNGARIAN_BLOCKS, MAX_SIDE)[bisect.bisect_left(HUNGARIAN_BLOCKS, side)]
+    return _SIDES[bisect.bisect_left(HUNGARIAN_BLOCKS, side)]
 
 
 def hungarian_warps(block: int, config: Config) -> int:
@@ -79,7 +81,7 @@ def hungarian_group(block: int, warps: int) -> int:
 
 def _hungarian(gpu: Gpu, dtype: torch.dtype, problems: int, side: int) -> Config:
     """Four tasks a thread, so up to 128 need no barrier. Over 8 warps would lack registers."""
-    return {"num_warps": min(hungarian_block(side) // (32 * 4) or 1, 8)}
+    return {"num_warps": 1 if side <= 128 else 4 if side <= 512 else 8}
 
 
 MATRIX_SCAN = Space(

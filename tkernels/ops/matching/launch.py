@@ -186,13 +186,18 @@ def _scan_config(call: Call, batch: _Batch) -> Config:
     return _configure(call, batch.scan_space, batch.dtype, _total_rows(problems), problems.n_cols)
 
 
+def chunks_of(cols: int, block: int) -> tuple[int, int]:
+    """The columns in each chunk of a row, and how many chunks that makes."""
+    chunk_cols = block * (cdiv(cols, block * MAX_CHUNKS.value) or 1)
+    return chunk_cols, cdiv(cols, chunk_cols)
+
+
 def _scan(
     call: Call, batch: _Batch, minimum: MinScore, config: Config, holders: Tensor
 ) -> Candidates:
     """Find each row's best column in each chunk of columns, and mark all `holders` as free."""
     problems, block, rows = batch.problems, config["BLOCK"], config.get("ROWS", 1)
-    chunk_cols = block * (cdiv(problems.n_cols, block * MAX_CHUNKS.value) or 1)
-    chunks, n_rows = cdiv(problems.n_cols, chunk_cols), _total_rows(problems)
+    (chunk_cols, chunks), n_rows = chunks_of(problems.n_cols, block), _total_rows(problems)
     call.key.append(block)
     candidates = Candidates(
         call.empty((n_rows, chunks), minimum.value.dtype),

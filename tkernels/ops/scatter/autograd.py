@@ -33,6 +33,12 @@ def launches() -> ModuleType:
     return launch
 
 
+def sizes() -> ModuleType:
+    from tkernels.ops.scatter import dense
+
+    return dense
+
+
 def _pair(operands: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
     return (*operands, None, None)[:2]
 
@@ -125,6 +131,7 @@ _SCATTER_TERM = Operator(
     check=checks.scatter_term,
     reference=reference.scatter_term,
     launch=lambda: launches().scatter_term,
+    sizes=lambda: sizes().scatter_term,
     gradient=Gradient(_scatter_term_context, _scatter_term_backward),
     batch=batching.along(index=0, dim=4),
 )
@@ -134,6 +141,7 @@ _GATHER_TERM = Operator(
     check=checks.gather_term,
     reference=reference.gather_term,
     launch=lambda: launches().gather_term,
+    sizes=lambda: sizes().gather_term,
     gradient=Gradient(_gather_term_context, _gather_term_backward),
     batch=batching.along(index=0, dim=5),
 )

@@ -85,6 +85,11 @@ TILES = Variants(
 GATHER_TILE = TILE.variant("gather")
 """For backward, which has no atomics."""
 
+
+def tile_space(kind: str, rows: int, slots: int) -> Space:
+    return TILES.get((kind, crowding(rows, slots)), GATHER_TILE)
+
+
 SEGMENT = Space(
     "scatter_owner",
     {"ROWS": (1, 2, 4, 8, 16, 32, 128), "COLS": _WIDTHS, "num_warps": (1, 4)},

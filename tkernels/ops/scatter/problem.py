@@ -205,8 +205,7 @@ class Problem:
         if config is None:
             if self._config is None:
                 n_rows = self.slots.n_rows
-                variant = self.kind, configs.crowding(n_rows, self.slots.n_slots)
-                space = configs.TILES.get(variant, configs.GATHER_TILE)
+                space = configs.tile_space(self.kind, n_rows, self.slots.n_slots)
                 self._config = configure(call, space, self.dtype, n_rows, cols)
             config = self._config
         height, width, warps = config["ROWS"], config["COLS"], config["num_warps"]

@@ -1,0 +1,36 @@
+"""The size function, for the short path of `runtime/dense.py`: edges that are not sorted."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tkernels.ops.graphs.edges import Edges
+from tkernels.ops.scatter.dense import have_shape, kind_of, tiles
+from tkernels.ops.scatter.problem import VECTOR
+from tkernels.ops.scatter.strategies import needs_order
+from tkernels.runtime.call import Call
+from tkernels.runtime.dense import MAX_ELEMENTS, Sizes
+from tkernels.runtime.layout import divisor
+
+
+def gather_scatter(
+    call: Call, _: torch.dtype, x: Tensor, weight: Tensor | None,
+    at_source: Tensor | None, at_target: Tensor | None, *rest: Any,
+) -> Sizes:  # fmt: skip
+    edges, (dim_size, reduce) = Edges(*rest[:-3]), rest[-3:-1]
+    dtype, (n_sources, *features), n_edges = x.dtype, x.shape, edges.source.shape[0]
+    if edges.source_order is not None or edges.target_order is not None:
+        return None
+    if needs_order(dtype, reduce, edges.deterministic) or x.numel() >= MAX_ELEMENTS:
+        return None
+    if n_sources < 2 or not have_shape((n_edges, *features[:-1]), weight):
+        return None
+    if not (have_shape(x.shape, at_source) and have_shape((dim_size, *features), at_target)):
+        return None
+    sizes = tiles(call, kind_of(dtype, reduce), dtype, edges.target, n_edges, dim_size, features)
+    if sizes is None:
+        return None
+    size_class, numbers = sizes
+    size_class += tuple([size % VECTOR == 0 for size in features])
+    return size_class, (*numbers, n_sources, *map(divisor, features[1:]))

@@ -1,0 +1,80 @@
+"""Size functions, for the short path of `runtime/dense.py`: one problem, or a padded batch."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tkernels.ops.matching import configs, launch
+from tkernels.ops.matching.checks import MAX_SIDE
+from tkernels.runtime.call import Call
+from tkernels.runtime.dense import MAX_ELEMENTS, Sizes
+from tkernels.runtime.layout import VECTOR_BYTES, cdiv, divisor
+from tkernels.tuning import configure
+
+
+def _count(
+    batch: Sequence[int], rows: int, cols: int, row_mask: Tensor | None, col_mask: Tensor | None
+) -> int:
+    """Of the problems, or 0 if they must take the general path."""
+    count = batch[0] if batch else 1
+    if len(batch) > 1 or not 0 < count * rows * cols < MAX_ELEMENTS:
+        return 0
+    if row_mask is not None and row_mask.shape != (*batch, rows):
+        return 0
+    return count if col_mask is None or col_mask.shape == (*batch, cols) else 0
+
+
+def bipartite_match(
+    call: Call, dtype: torch.dtype, score: Tensor,
+    offsets: Tensor | None, row_mask: Tensor | None, col_mask: Tensor | None,
+    min_score: float, order: str,
+) -> Sizes:  # fmt: skip
+    *batch, rows, cols = score.shape
+    if offsets is not None or not (count := _count(batch, rows, cols, row_mask, col_mask)):
+        return None
+    n_rows, area, vector = count * rows, rows * cols, VECTOR_BYTES // dtype.itemsize
+    config = configure(call, configs.MATRIX_SCAN, dtype, n_rows, cols)
+    block = config["BLOCK"]
+    chunk_cols, chunks = launch.chunks_of(cols, block)
+    scans, col_tiles = n_rows * chunks, cdiv(cols, block)
+    layout = count == 1, rows == 1, cols == 1, cols % vector == 0, area % vector == 0
+    return (block, config["num_warps"], *layout), (
+        count, rows, cols, n_rows, area, divisor(rows), chunk_cols, chunks, divisor(chunks),
+        scans, scans + cdiv(count * cols, block), divisor(col_tiles), count * col_tiles,
+    )  # fmt: skip
+
+
+def assign_boxes(
+    call: Call, dtype: torch.dtype, gt: Tensor, anchors: Tensor,
+    gt_mask: Tensor | None, anchor_mask: Tensor | None, offset: float | None,
+    high: float, low: float, force_above: float, force: str, fmt: str,
+) -> Sizes:  # fmt: skip
+    first, second = gt.shape, anchors.shape
+    batch, rows, cols = tuple(first)[:-2] if len(first) > 2 else (), first[-2], second[-2]
+    if first[-1] != 4 or second[-1] != 4 or (len(second) > 2 and second != (*batch, cols, 4)):
+        return None
+    if force == "bipartite" or not (count := _count(batch, rows, cols, gt_mask, anchor_mask)):
+        return None
+    config = configure(call, configs.BOX_ASSIGN, dtype, rows, cols)
+    width, warps = config["COLS"], config["num_warps"]
+    tiles = cdiv(cols, width)
+    numbers = rows, cols, tiles, divisor(tiles), force != "none" and divisor(rows)
+    if not batch:
+        return (width, warps), numbers
+    size_class = width, warps, count == 1, rows == 1, cols == 1
+    return size_class, (*numbers, count, count * rows, count * tiles, 4 * rows, 4 * cols)
+
+
+def linear_assignment(
+    call: Call, dtype: torch.dtype, cost: Tensor,
+    offsets: Tensor | None, row_mask: Tensor | None, col_mask: Tensor | None,
+    maximize: bool, limit: float | None,
+) -> Sizes:  # fmt: skip
+    *batch, rows, cols = cost.shape
+    if offsets is not None or not (count := _count(batch, rows, cols, row_mask, col_mask)):
+        return None
+    if (block := configs.hungarian_block(rows if rows > cols else cols)) == MAX_SIDE:
+        return None
+    warps = configure(call, configs.HUNGARIAN, dtype, count, block)["num_warps"]
+    return (block, warps, count == 1), (count, rows, cols, rows * cols, limit and -limit)
