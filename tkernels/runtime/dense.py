@@ -64,11 +64,12 @@ class ShortPath:
         """None if the call must take the general path."""
         if mode.blocks or not launchers:
             return None
-        given = 0
+        key = self._options(args)
         for n in self._optional:
-            given += given + (args[n] is None)
+            if args[n] is not None:
+                key += (n,)
         try:
-            kinds = self._kinds.get(key := (given, self._options(args)), ())
+            kinds = self._kinds.get(key, ())
         except TypeError:  # an option that the checks will refuse
             return None
         for kind in kinds:

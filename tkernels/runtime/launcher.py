@@ -53,8 +53,8 @@ class Launcher:
     def stream(self) -> int | None:
         """The stream to launch on, or None if another device is current."""
         on_enter, on_exit = self._knobs.launch_enter_hook, self._knobs.launch_exit_hook
-        has_hooks = getattr(on_enter, "calls", on_enter) or getattr(on_exit, "calls", on_exit)
-        if bool(has_hooks) is not self.is_profiled:  # see `load`
+        hooks = getattr(on_enter, "calls", on_enter) or getattr(on_exit, "calls", on_exit)
+        if not hooks if self.is_profiled else hooks:  # a profiler has gone or come: see `load`
             self.is_profiled, self.kernels, self.templates = not self.is_profiled, {}, {}
         return self._current_stream(self._index) if self._current_device() == self._index else None
 

@@ -27,7 +27,7 @@ def _flat(gpu: Gpu, dtype: torch.dtype, elements: int) -> Config:
 
 def _gathered(gpu: Gpu, dtype: torch.dtype, elements: int) -> Config:
     """One vector a thread: every element has an address of its own to keep in registers."""
-    return {"COLS": max(_block(dtype) // 2, 512), "num_warps": 4}
+    return {"COLS": 512 if dtype.itemsize >= 4 else _block(dtype) // 2, "num_warps": 4}
 
 
 def _rows(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:

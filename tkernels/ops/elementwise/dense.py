@@ -70,13 +70,14 @@ def run(operator: Operator, args: checks.Arguments) -> Tensor | None:
 @memoised
 def _launch(kind: Any, a: Shape, b: Shape | None, second: float) -> Any:
     """All that depends on the first size, which is the one that usually changes."""
+    a = tuple(a)  # which is quicker to slice than a torch.Size
     alike: tuple[Shape, Shape | None] = a, b  # tiled as these are, and likelier to recur
     if is_flat := b is None or a == b:
         alike = (SHORT,), b and (SHORT,)
     elif b and len(a) >= len(b) and a[0] > SHORT:
         alike = (SHORT, *a[1:]), (SHORT, *b[1:]) if len(a) == len(b) and a[0] == b[0] else b
     shape, dtype, widest, space, cols, views, kernels = _tiles(kind, *alike)
-    shape = (*a,) if is_flat else shape if alike[0] is a else (a[0], *shape[1:])
+    shape = a if is_flat else shape if alike[0] is a else (a[0], *shape[1:])
     if not (a and b != () and 1 < (n := math.prod(shape)) < NARROW_LIMIT):
         return None
     if cols is None:
