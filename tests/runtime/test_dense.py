@@ -5,6 +5,7 @@ later size. So each call is compared with its own plan: kernels, grids, argument
 """
 
 import contextlib
+import math
 import os
 import random
 import weakref
@@ -71,9 +72,8 @@ class Witness(Stub):
 
     def _compare(self, operator, args, output):
         self.served.append(operator.name)
-        device = operator.check(*args)[0].device
-        usual = [empty(x.shape, dtype=x.dtype, device=device) if torch.is_tensor(x) else x
-                 for x in args]  # fmt: skip
+        operator.check(*args)
+        usual = [x.view(-1).view(x.shape) if torch.is_tensor(x) else x for x in args]
         plan, values = operator.trace(usual, self.gpu), [*args, *self.buffers]
 
         def address(operand):
@@ -135,6 +135,11 @@ class Draw(random.Random):
         self.recent.append(min(max(self.choice(ways), least), most))
         return self.recent[-1]
 
+    def placed(self, *shape, dtype=torch.float32):
+        """A tensor that is now and then misaligned."""
+        skipped = self.random() < 0.15
+        return empty(math.prod(shape) + skipped, dtype=dtype)[int(skipped) :].view(shape)
+
     def threshold(self):
         return self.choice((0.5, 0.0, 1.0, 2.0, -0.25, self.random()))
 
@@ -148,7 +153,7 @@ def index(n, dtype=torch.int64):
 
 
 def overlap(draw, dtype=torch.float32, **options):
-    rows, cols = empty(draw.size(3000), 4, dtype=dtype), empty(draw.size(5000), 4)
+    rows, cols = draw.placed(draw.size(3000), 4, dtype=dtype), draw.placed(draw.size(5000), 4)
     tkernels.box_iou(rows, cols, eps=draw.threshold(), **options)
 
 
@@ -162,7 +167,7 @@ def nms(draw, batch=(), dtype=torch.float32, all_options=False):
     options = {}
     if all_options:
         options = {"labels": index(shape), "mask": mask(*shape), "max_out": draw.size(9000)}
-    tkernels.nms(empty(*shape, 4, dtype=dtype), empty(shape), draw.threshold(), **options)
+    tkernels.nms(draw.placed(*shape, 4, dtype=dtype), empty(shape), draw.threshold(), **options)
 
 
 def assign(draw, force, gt_batch=False, anchor_batch=False, masked=False, **options):
@@ -170,7 +175,7 @@ def assign(draw, force, gt_batch=False, anchor_batch=False, masked=False, **opti
     masks = {"gt_mask": mask(*batch, rows), "anchor_mask": mask(*batch, cols)} if masked else {}
     low, high = sorted((draw.threshold(), draw.threshold()))
     tkernels.assign_boxes(
-        empty(*batch, rows, 4), empty(*batch * anchor_batch, cols, 4), high, low,
+        draw.placed(*batch, rows, 4), empty(*batch * anchor_batch, cols, 4), high, low,
         force=force, force_above=draw.threshold(), **masks, **options,
     )  # fmt: skip
 
@@ -178,7 +183,7 @@ def assign(draw, force, gt_batch=False, anchor_batch=False, masked=False, **opti
 def matrices(draw, most_cols, batch=False, masked=False, dtype=torch.float32):
     *batch, rows, cols = shape = *[draw.size(5)] * batch, draw.size(150), draw.size(most_cols)
     masks = {"row_mask": mask(*batch, rows), "col_mask": mask(*batch, cols)} if masked else {}
-    return empty(shape, dtype=dtype), masks
+    return draw.placed(*shape, dtype=dtype), masks
 
 
 def greedy(draw, order="score", **layout):
@@ -200,16 +205,17 @@ def graph(draw, rank):
 def scatter(draw, function, *options, rank=2, dtype=torch.float32, **named):
     edges, nodes, features = graph(draw, rank)
     src = empty(edges, *features, dtype=dtype, requires_grad=dtype.is_floating_point)
-    out = next(leaves(function(src, index(edges), 0, nodes, *options, **named)))
+    out = next(leaves(function(src, index((2, edges))[1], 0, nodes, *options, **named)))
     if out.requires_grad:
         out.backward(torch.empty_like(out))
 
 
 def message_passing(draw, reduce, rank=2, weighted=False, dtype=torch.float32):
     edges, nodes, features = graph(draw, rank)
+    index_dtype = torch.int32 if rank == 3 else torch.int64
     x = empty(draw.size(700, 2), *features, dtype=dtype, requires_grad=dtype.is_floating_point)
     weight = empty(edges, *features[:-1]) if weighted else None
-    ends = index(edges, torch.int32), index(edges)
+    ends = index((2, edges), index_dtype)  # so the second is not always aligned
     out = tkernels.gather_scatter(x, *ends, nodes, reduce, weight=weight)
     if out.requires_grad:
         out.backward(torch.empty_like(out))
@@ -255,6 +261,7 @@ CASES = [
     case("gather_scatter", message_passing, "sum", weighted=True),
     case("gather_scatter", message_passing, "sum", rank=3, weighted=True, dtype=torch.float16),
     case("gather_scatter", message_passing, "mean"),
+    case("gather_scatter", message_passing, "mean", rank=3, weighted=True),
     case("gather_scatter", message_passing, "max", rank=3, weighted=True),
     case("gather_scatter", message_passing, "min", rank=1, dtype=torch.int64),
 ]
@@ -276,6 +283,22 @@ def test_new_sizes_and_thresholds_are_soon_traced_no_more(witness):
         tkernels.assign_boxes(empty(2 + n % 9, 4), empty(100 + n, 4), 0.5 + n / 999, force="ties")
     assert witness.served == ["assign_boxes"] * 300
     assert witness.traced <= 6
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
+def test_a_training_step_on_a_graph_stays_on_it(witness, monkeypatch, reduce):
+    monkeypatch.delattr(Operator, "_run_general")
+    for edges in (50, 51):
+        x, (source, target) = empty(20, 8, requires_grad=True), index((2, edges))
+        weight = tkernels.scatter_softmax(empty(edges), target, 0, 20)
+        out = tkernels.gather_scatter(x, source, target, 20, reduce, weight=weight)
+        out.backward(torch.empty_like(out))
+    assert len(witness.served) >= 6
+
+
+def test_so_do_lists_of_images_with_the_same_anchors(witness):
+    tkernels.assign_boxes([empty(3, 4), empty(5, 4)], [empty(70, 4)] * 2, force="ties")
+    assert witness.served == ["assign_boxes"]
 
 
 def test_a_number_that_a_size_function_forgets_is_caught(witness, monkeypatch):
@@ -325,7 +348,6 @@ class Marked(torch.Tensor):
 
 def unlike(x):
     """Tensors of the shape and dtype of `x`, whose memory is not laid out as a template's."""
-    yield empty(x.numel() + 1, dtype=x.dtype)[1:].view(x.shape)
     yield empty(x.shape[::-1], dtype=x.dtype).T
     yield x[:1].expand(x.shape)
 

@@ -1,4 +1,4 @@
-"""The short path, for contiguous and aligned tensors, where Python would cost more than the GPU.
+"""The short path, for contiguous tensors, where Python would cost more than the GPU.
 
 A family's `dense.py` has a *size function* for each operator that takes it. Its parameters are a
 `Call` that serves only to `configure`, the dtype of the last result, and the operator's own. It
@@ -21,7 +21,7 @@ from torch import Tensor
 from tkernels.runtime import guard, mode
 from tkernels.runtime.call import launchers
 from tkernels.runtime.checks import Arguments
-from tkernels.runtime.layout import NARROW_LIMIT, VECTOR_BYTES
+from tkernels.runtime.layout import NARROW_LIMIT, VECTOR_BYTES, dense_strides
 from tkernels.runtime.plan import Plan, Tracer
 from tkernels.runtime.template import Example, Picker, Template, picker
 
@@ -81,16 +81,19 @@ class ShortPath:
             return None
         if (launcher := launchers.get(kind.device)) is None:
             return None
+        aligned = None  # or else which are. An odd number of edges misaligns `edge_index[1]`
         for x in tensors:
-            if x.data_ptr() % VECTOR_BYTES or not x.is_contiguous():
+            if not x.is_contiguous():
                 return None
+            if x.data_ptr() % VECTOR_BYTES:
+                aligned = tuple([each.data_ptr() % VECTOR_BYTES == 0 for each in tensors])
         sizes = kind.sizes(launcher, kind.dtype, *args)
         if sizes is None or (stream := launcher.stream()) is None:
             return None
-        template = launcher.templates.get((kind, sizes[0]))
+        template = launcher.templates.get((kind, aligned, sizes[0]))
         if template is not None and (output := template.run(sizes[1], args, stream)) is not None:
             return output
-        return self._run_traced(launcher, kind, args, stream)
+        return self._run_traced(launcher, kind, aligned, args, stream)
 
     def _add_kind(self, key: Hashable, args: Arguments) -> bool:
         pick = picker([n for n in self._tensors if args[n] is not None])
@@ -104,7 +107,9 @@ class ShortPath:
         self._kinds[key] = *self._kinds.get(key, ()), kind
         return True
 
-    def _run_traced(self, launcher: Any, kind: Kind, args: Arguments, stream: int) -> Any:
+    def _run_traced(
+        self, launcher: Any, kind: Kind, aligned: Hashable, args: Arguments, stream: int
+    ) -> Any:
         """Make the call, with a template that has it for an example."""
         operator = self._operator
         operator.check(*args)
@@ -114,23 +119,21 @@ class ShortPath:
         if sizes is None or any(args[n] != args[n] for n in self._scalars):  # NaN equals no example
             return None
         size_class, numbers = sizes
-        known = launcher.templates.get((kind, size_class))
+        known = launcher.templates.get(key := (kind, aligned, size_class))
         if known and (output := known.run(numbers, args, stream)) is not None:
             return output
         configs = {choice.space.name: choice.config for choice in asked.choices}
-        plan = operator.trace(tuple(map(_stand_in, args)), launcher.gpu, **configs)
+        plan = operator.trace(tuple(map(_with_usual_strides, args)), launcher.gpu, **configs)
         if _problems(plan) != _problems(asked):
             raise AssertionError(f"{operator.name}: the size function configures other problems")
         examples = *(known.examples if known else ()), Example(numbers, plan)
-        template = launcher.templates[kind, size_class] = Template(
-            launcher, examples, self._scalars
-        )
+        template = launcher.templates[key] = Template(launcher, examples, self._scalars)
         return template.run(numbers, args, stream)
 
 
-def _stand_in(x: Any) -> Any:
-    """With the usual strides: along an axis of one element, a contiguous tensor may have any."""
-    return torch.empty(x.shape, dtype=x.dtype, device="meta") if isinstance(x, Tensor) else x
+def _with_usual_strides(x: Any) -> Any:
+    """Along an axis of one element, a contiguous tensor may have any stride."""
+    return x.detach().as_strided(x.shape, dense_strides(x.shape)) if isinstance(x, Tensor) else x
 
 
 def _problems(plan: Plan) -> list[object]:

@@ -1,7 +1,7 @@
 """A plan is the trace of one call: the buffers that it allocates, and the kernels that it launches.
 
 The general path to a GPU makes none. Plans serve the test modes, `explain`, the tuner and the short
-path of elementwise operators. A plan holds no tensor, and knows each by its *number*: first come
+paths. A plan holds no tensor, and knows each by its *number*: first come
 the call's arguments, then the buffers.
 """
 
@@ -144,14 +144,16 @@ class Tracer(Call):
     plan: Plan
 
     def __init__(self, plan: Plan, args: Sequence[Any]) -> None:
-        super().__init__(plan.name, types.SimpleNamespace(gpu=plan.gpu, allocate=self._allocate), 0)
-        self.plan, self._tensors = plan, list(args)
+        self.plan, self._tensors = plan, (tensors := list(args))
 
-    def _allocate(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-        x = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-        self.plan.buffers.append(Operand.of(x, len(self._tensors)))
-        self._tensors.append(x)
-        return x
+        # Not a method: that would make a cycle, and keep `args` until the collector runs.
+        def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+            x = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+            plan.buffers.append(Operand.of(x, len(tensors)))
+            tensors.append(x)
+            return x
+
+        super().__init__(plan.name, types.SimpleNamespace(gpu=plan.gpu, allocate=allocate), 0)
 
     def _describe(self, x: Tensor) -> Operand:
         """`x` is one of the call's tensors, or the same elements under another dtype."""

@@ -46,7 +46,8 @@ def nms(
         return None
     if (labels is not None and labels.shape != shape) or (mask is not None and mask.shape != shape):
         return None
-    if not 0 < images * n * wanted or images * max(n * n, wanted) >= MAX_ELEMENTS:
+    # The largest scratch has a bit for each box and each of up to 4,096 others.
+    if not 0 < images * n * wanted or images * (128 * n + wanted) >= MAX_ELEMENTS:
         return None
     dtype = working_float(boxes.dtype)
     compare = configure(call, configs.NMS_COMPARE, dtype, images, n)

@@ -26,7 +26,9 @@ def gather_scatter(
         return None
     if n_sources < 2 or not have_shape((n_edges, *features[:-1]), weight):
         return None
-    if not (have_shape(x.shape, at_source) and have_shape((dim_size, *features), at_target)):
+    if at_source is not None and at_source.shape not in (x.shape, (n_sources,)):
+        return None
+    if not have_shape((dim_size, *features), at_target):
         return None
     sizes = tiles(call, kind_of(dtype, reduce), dtype, edges.target, n_edges, dim_size, features)
     if sizes is None:

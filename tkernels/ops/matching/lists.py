@@ -29,7 +29,8 @@ def as_batch(gt: Any, anchors: Any, gt_mask: Any, anchor_mask: Any, fmt: Any) ->
         if not counts or min(counts) != max(counts):
             anchors, anchor_mask = _padded(anchors, counts, numbers, gt)
         elif all(each is anchors[0] for each in anchors):
-            anchors = anchors[0].expand(len(anchors), -1, -1)
+            has_batch = isinstance(gt, Tensor) and gt.shape[:-2] == (len(anchors),)
+            anchors = anchors[0] if has_batch else anchors[0].expand(len(anchors), -1, -1)
         else:
             anchors = torch.stack(list(anchors))
     return gt, anchors, gt_mask, anchor_mask
