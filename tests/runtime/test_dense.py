@@ -4,6 +4,7 @@ A size function that forgets a number or a size class makes a template that is w
 later size. So each call is compared with its own plan: kernels, grids, arguments and buffers.
 """
 
+import bisect
 import contextlib
 import math
 import os
@@ -18,6 +19,7 @@ pytest.importorskip("triton")
 
 import tkernels
 from perf.timing.stub import Stub
+from tests.support import meta, meta_indices
 from tests.tuning.fixtures import cache, entry  # noqa: F401
 from tkernels.ops.matching import dense as matching_sizes
 from tkernels.runtime import dense
@@ -312,8 +314,57 @@ def test_a_number_that_a_size_function_forgets_is_caught(witness, monkeypatch):
         lambda: forgetful,
     )
     short_path.run((empty(3, 5), None, None, None, False, None))
-    with pytest.raises(AssertionError, match=r"no number has been \(5, 7\)"):
+    with pytest.raises(AssertionError, match=r"size function lacks what was \(5, 7\)"):
         short_path.run((empty(4, 7), None, None, None, False, None))
+
+
+def test_a_threshold_that_equals_a_size_does_not_take_its_place(witness):
+    for n in (2, 3, 4, 2):
+        tkernels.nms(empty(9, 4), empty(9), float(n), max_out=n)
+        tkernels.bipartite_match(empty(n, 9), float(n))
+    assert len(witness.served) == 8
+
+
+def test_an_operator_may_be_given_an_int_for_a_float(witness):
+    for eps in (1, 2**53 + 1, 0.5, 0.25, 3):
+        args = empty(3, 4), empty(70, 4), None, eps, "xyxy", "diou", "pairwise", None
+        assert torch.ops.tkernels.box_iou(*args).shape == (3, 70)
+    assert len(witness.served) >= 2
+
+
+GROWN = {  # the smallest sizes, and the operator's arguments for any
+    "box_iou": ((1, 1), lambda n, m: (
+        meta(n, 4), meta(m, 4), None, 0.0, "xyxy", "iou", "pairwise", None)),
+    "nms": ((1, 1, 1), lambda b, n, most: (
+        meta(b, n, 4), meta(b, n), meta(b, n), None, 0.5, most, "xyxy", "iou")),
+    "assign_boxes": ((1, 1, 1), lambda b, n, m: (
+        meta(b, n, 4), meta(b, m, 4), None, None, None, 0.5, 0.5, 0.0, "ties", "xyxy")),
+    "bipartite_match": ((1, 1, 1), lambda *shape: (meta(*shape), None, None, None, 0.0, "score")),
+    "linear_assignment": ((1, 1, 1), lambda *shape: (meta(*shape), None, None, None, False, None)),
+    "scatter_arg": ((2, 2, 1), lambda e, n, f: (
+        meta(e, f), meta_indices(e), 0, n, "max", "error", None, None)),
+    "gather_scatter": ((2, 2, 2, 1), lambda s, e, n, f: (
+        meta(s, f), None, None, None, meta_indices(e), meta_indices(e), *[None] * 4,
+        "error", "error", False, n, "mean", "message")),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", GROWN)
+def test_the_largest_calls_that_it_takes_have_32_bit_indices(name):
+    (smallest, arguments), operator, stub = GROWN[name], Operator.by_name[name], Stub()
+    size_function = operator._short_path.__self__._import_size_function()
+    for axis, least in enumerate(smallest):
+
+        def grown(size, axis=axis):
+            return arguments(*smallest[:axis], size, *smallest[axis + 1 :])
+
+        def is_refused(size):
+            return size_function(stub, torch.float32, *grown(size)) is None
+
+        largest = bisect.bisect(range(2**33), False, lo=least, key=is_refused) - 1
+        assert largest >= 4096
+        plan = operator.trace(grown(largest), stub.gpu)
+        assert {launch.index_dtype for launch in plan.launches} == {torch.int32}
 
 
 def test_a_template_holds_no_tensor(witness):
@@ -442,10 +493,14 @@ def test_sizes_that_do_not_fit_are_refused_as_ever(witness, name):
         assert _outcome(run, args) == outcome
 
 
-def test_scalars_and_options_are_refused_as_ever(witness):
+@pytest.mark.filterwarnings("ignore:.*(prototype|beta):UserWarning")
+def test_scalars_options_and_layouts_are_refused_as_ever(witness):
     boxes, scores, at = empty(9, 4), empty(9), index(9)
+    nested = torch.nested.nested_tensor([scores, scores])
     for _ in range(2):
-        tkernels.nms(boxes, scores, 0.5, max_out=3), tkernels.scatter(scores, at, 0, 4)
+        tkernels.nms(boxes, scores, 0.5)
+        tkernels.nms(boxes, scores, 0.5, max_out=3)
+        tkernels.scatter(scores, at, 0, 4)
         for max_out in (-1, 2**31):
             with pytest.raises(ValueError, match="max_out must be from 0"):
                 tkernels.nms(boxes, scores, 0.5, max_out=max_out)
@@ -458,8 +513,9 @@ def test_scalars_and_options_are_refused_as_ever(witness):
             tkernels.nms(boxes, scores.to("meta"), 0.5)
         with pytest.raises(TypeError, match="scores must be a tensor, got NoneType"):
             tkernels.nms(boxes, None, 0.5)
-        with pytest.raises(TypeError, match="scores must be a dense tensor"):
-            tkernels.nms(boxes, scores.to_sparse(), 0.5)
+        for odd in (boxes.to_sparse(), boxes.to_sparse_csr(), boxes.to_mkldnn(), nested):
+            with pytest.raises(TypeError, match="boxes must be a dense tensor"):
+                tkernels.nms(odd, scores, 0.5)
         with pytest.raises(ValueError, match="dim_size must be at least 0"):
             tkernels.scatter(scores, at, 0, -4)
 

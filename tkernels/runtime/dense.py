@@ -1,14 +1,17 @@
 """The short path, for contiguous tensors, where Python would cost more than the GPU.
 
-A family's `dense.py` has a *size function* for each operator that takes it. Its parameters are a
-`Call` that serves only to `configure`, the dtype of the last result, and the operator's own. It
-returns None for the general path, or else two tuples:
+A call's options and tensors decide its `Kind`, and its sizes its *size class*. Each pair of the two
+has a `Template`, and only to make that do the checks and the launch function run. So no kernel's
+arguments are written down twice, and `tests/runtime/test_dense.py` can hold each call to its plan.
 
-    size class   all about the sizes that changes the checks' verdict, a kernel or the launches
-    numbers      every size, stride, grid and divisor that can differ within the class
+A family's `dense.py` has a *size function* for each operator. It takes a `Call` that serves only to
+`configure`, the dtype of the last result, and the operator's arguments. It returns two tuples:
 
-The checks and the launch function run only to make a `Template` for each class. So the short path
-knows no kernel's arguments, and `tests/runtime/test_dense.py` holds it to the general path's plans.
+    size class   all about the sizes that changes a kernel, or which kernels are launched
+    numbers      every size, stride, grid and divisor of the plan that varies within the class,
+                 in any fixed order. Spare ones do no harm
+
+Or it returns None, for the general path. It must for any sizes that the checks would refuse.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -21,113 +24,121 @@ from torch import Tensor
 from tkernels.runtime import guard, mode
 from tkernels.runtime.call import launchers
 from tkernels.runtime.checks import Arguments
+from tkernels.runtime.guard import PLAIN_TYPES
 from tkernels.runtime.layout import NARROW_LIMIT, VECTOR_BYTES, dense_strides
 from tkernels.runtime.plan import Plan, Tracer
-from tkernels.runtime.template import Example, Picker, Template, picker
+from tkernels.runtime.template import Example, Template, picker
 
 if TYPE_CHECKING:
     from tkernels.runtime.operator import Operator
 
 Sizes = tuple[tuple[Hashable, ...], tuple[Any, ...]] | None
+SizeFunction = Callable[..., Sizes]
 
 MAX_ELEMENTS = NARROW_LIMIT // 16
-"""Of a call's largest matrix, so that no tensor or scratch needs 64-bit indices."""
+"""Size functions turn down larger calls, so that no template meets 64-bit indices. The factor is
+for what they do not count, such as a box's coordinates."""
 
 
 @dataclass(eq=False, slots=True)
 class Kind:
-    """Calls of one operator that differ only in sizes, strides, addresses and scalars."""
+    """Calls of one operator that differ only in sizes, scalars and addresses."""
 
-    tensors: Picker  # from the arguments, those that are given
-    matches: Callable[..., bool]  # whether such tensors are of this kind
+    matches: Callable[..., bool]  # whether tensors have this kind's dtypes, devices and ranks
     device: torch.device
     dtype: torch.dtype  # of the last result
     needs_gradient: bool
-    sizes: Callable[..., Sizes]
+    size_function: SizeFunction
 
 
 class ShortPath:
-    """`types` are those in the schema. `sizes` returns the size function, which needs Triton."""
+    """`types` are those in the operator's schema."""
 
     def __init__(
-        self, operator: "Operator", types: Sequence[str], sizes: Callable[[], Callable[..., Sizes]]
-    ) -> None:
-        self._operator, self._import_sizes = operator, sizes
-        self._tensors = [n for n, name in enumerate(types) if name.startswith("Tensor")]
-        self._scalars = [n for n, x in enumerate(types) if x.rstrip("?") in ("Scalar", "SymInt")]
-        others = (*self._tensors, *self._scalars)
-        self._options = picker([n for n in range(len(types)) if n not in others])
-        self._optional = [n for n in others if types[n].endswith("?")]
+        self, operator: "Operator", types: Sequence[str],
+        import_size_function: Callable[[], SizeFunction],
+    ) -> None:  # fmt: skip
+        self._operator, self._import_size_function = operator, import_size_function
+        tensors, self._floats, counts = (
+            [n for n, name in enumerate(types) if name.rstrip("?") == wanted]
+            for wanted in ("Tensor", "Scalar", "SymInt")
+        )
+        self._scalars = self._floats + counts
+        self._optional_scalars = [n for n in self._scalars if types[n].endswith("?")]
+        options = [n for n in range(len(types)) if n not in (*tensors, *self._scalars)]
+        self._tensors, self._options = picker(tensors), picker(options)
         self._kinds: dict[Hashable, tuple[Kind, ...]] = {}
 
     def run(self, args: Arguments) -> Any:
         """None if the call must take the general path."""
         if mode.blocks or not launchers:
             return None
-        key = self._options(args)
-        for n in self._optional:
-            if args[n] is not None:
-                key += (n,)
+        tensors, given = [], ""  # a letter each: absent, aligned, or unaligned
         try:
-            kinds = self._kinds.get(key, ())
-        except TypeError:  # an option that the checks will refuse
+            for x in self._tensors(args):
+                if x is None:
+                    given += "-"
+                elif type(x) in PLAIN_TYPES and x.is_contiguous() and not x.is_nested:
+                    given += "u" if x.data_ptr() % VECTOR_BYTES else "a"
+                    tensors.append(x)
+                else:
+                    return None
+            for n in self._optional_scalars:
+                given += "-" if args[n] is None else "a"
+            kinds = self._kinds.get(key := (given, self._options(args)), ())
+        except (RuntimeError, TypeError):  # a tensor has no memory, or an option no hash
             return None
         for kind in kinds:
-            if kind.matches(*(tensors := kind.tensors(args))):
+            if kind.matches(*tensors):
                 break
         else:
-            return self.run(args) if self._add_kind(key, args) else None
+            return self.run(args) if self._add_kind(key, tensors, args) else None
         if kind.needs_gradient and torch.is_grad_enabled():
             return None
         if (launcher := launchers.get(kind.device)) is None:
             return None
-        aligned = None  # or else which are. An odd number of edges misaligns `edge_index[1]`
-        for x in tensors:
-            if not x.is_contiguous():
-                return None
-            if x.data_ptr() % VECTOR_BYTES:
-                aligned = tuple([each.data_ptr() % VECTOR_BYTES == 0 for each in tensors])
-        sizes = kind.sizes(launcher, kind.dtype, *args)
+        sizes = kind.size_function(launcher, kind.dtype, *args)
         if sizes is None or (stream := launcher.stream()) is None:
             return None
-        template = launcher.templates.get((kind, aligned, sizes[0]))
-        if template is not None and (output := template.run(sizes[1], args, stream)) is not None:
+        size_class, numbers = sizes
+        template = launcher.templates.get((kind, size_class))
+        if template is not None and (output := template.run(numbers, args, stream)) is not None:
             return output
-        return self._run_traced(launcher, kind, aligned, args, stream)
+        return self._run_traced(launcher, kind, args, stream)
 
-    def _add_kind(self, key: Hashable, args: Arguments) -> bool:
-        pick = picker([n for n in self._tensors if args[n] is not None])
-        if (matches := guard.matcher(tensors := pick(args))) is None:
+    def _add_kind(self, key: Hashable, tensors: Sequence[Tensor], args: Arguments) -> bool:
+        if (matches := guard.matcher(tensors)) is None:
             return False
-        result = self._operator.check(*args)[-1]
+        _, dtype, device, _ = self._operator.check(*args)[-1]
         needs_gradient = self._operator.is_differentiable and any(x.requires_grad for x in tensors)
-        kind = Kind(
-            pick, matches, result.device, result.dtype, needs_gradient, self._import_sizes()
-        )
+        kind = Kind(matches, device, dtype, needs_gradient, self._import_size_function())
         self._kinds[key] = *self._kinds.get(key, ()), kind
         return True
 
-    def _run_traced(
-        self, launcher: Any, kind: Kind, aligned: Hashable, args: Arguments, stream: int
-    ) -> Any:
+    def _run_traced(self, launcher: Any, kind: Kind, args: Arguments, stream: int) -> Any:
         """Make the call, with a template that has it for an example."""
         operator = self._operator
         operator.check(*args)
-        # The tuning cache may change at any moment, so the trace is given the same configurations.
+        # A template finds a scalar in the plan by its value, which it cannot for NaN or an int.
+        floats = [args[n] for n in self._floats if args[n] is not None]
+        if not all(type(x) is float and x == x for x in floats):
+            return None
+        # The tuning cache may change at any moment. So the size function is asked again, by a
+        # call that notes its configurations, and those are forced on the trace.
         asked = Plan(operator.name, launcher.gpu, kind.device, [])
-        sizes = kind.sizes(Tracer(asked, ()), kind.dtype, *args)
-        if sizes is None or any(args[n] != args[n] for n in self._scalars):  # NaN equals no example
+        if (sizes := kind.size_function(Tracer(asked, ()), kind.dtype, *args)) is None:
             return None
         size_class, numbers = sizes
-        known = launcher.templates.get(key := (kind, aligned, size_class))
-        if known and (output := known.run(numbers, args, stream)) is not None:
+        known = launcher.templates.get((kind, size_class))
+        if known and (output := known.run(numbers, args, stream)) is not None:  # it did change
             return output
         configs = {choice.space.name: choice.config for choice in asked.choices}
         plan = operator.trace(tuple(map(_with_usual_strides, args)), launcher.gpu, **configs)
         if _problems(plan) != _problems(asked):
             raise AssertionError(f"{operator.name}: the size function configures other problems")
         examples = *(known.examples if known else ()), Example(numbers, plan)
-        template = launcher.templates[key] = Template(launcher, examples, self._scalars)
+        template = Template(launcher, examples, self._scalars)
+        launcher.templates[kind, size_class] = template
         return template.run(numbers, args, stream)
 
 

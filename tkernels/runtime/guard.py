@@ -15,7 +15,7 @@ from tkernels.runtime.layout import VECTOR_BYTES
 
 DISPATCHER, AUTOGRAD, DIRECT = range(3)
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 _functorch: Callable[[], bool]
 try:
@@ -44,7 +44,7 @@ def route(tensors: Iterable[Any]) -> int:
         for x in tensors:
             if x is not None:
                 # The memory of a negative view or a zero tensor does not hold its values.
-                if type(x) not in _PLAIN_TYPES or x.is_neg():
+                if type(x) not in PLAIN_TYPES or x.is_neg():
                     return DISPATCHER
                 if not x.data_ptr() and _is_zero_tensor(x):
                     return DISPATCHER
@@ -57,7 +57,7 @@ def route(tensors: Iterable[Any]) -> int:
 
 def is_dense(x: Any, differentiable: bool) -> bool:
     """Whether `x` is contiguous and aligned, and lets a call that is not intercepted be DIRECT."""
-    if type(x) not in _PLAIN_TYPES or not (address := x.data_ptr()) or address % VECTOR_BYTES:
+    if type(x) not in PLAIN_TYPES or not (address := x.data_ptr()) or address % VECTOR_BYTES:
         return False
     if differentiable and x.requires_grad and torch.is_grad_enabled():
         return False
@@ -68,11 +68,11 @@ def matcher(tensors: Sequence[Any]) -> Callable[..., bool] | None:
     """A test for tensors with the types, dtypes, devices, ranks, dispatch keys and `requires_grad`
     of these, in one C call: the guard that `torch.compile` puts on its inputs.
 
-    None if these must be dispatched, if one is there twice, or if torch no longer has the guard.
+    Give it only tensors that have memory and are not nested: it reads their strides, and a failure
+    aborts the process. None if these must be dispatched, if one is there twice, which the guard
+    never accepts, or if torch no longer has it.
     """
     if route(tensors) == DISPATCHER or len(set(map(id, tensors))) < len(tensors):
-        return None
-    if any(x.is_nested or x.layout is not torch.strided for x in tensors):
         return None
     dynamic: Any = [[None] * x.ndim for x in tensors]
     try:
@@ -95,7 +95,7 @@ def is_transformed() -> bool:
 
 def are_plain(tensors: Iterable[object]) -> bool:
     """Whether none is of a subclass, as fake tensors are."""
-    return all(x is None or type(x) in _PLAIN_TYPES for x in tensors)
+    return all(x is None or type(x) in PLAIN_TYPES for x in tensors)
 
 
 def wants_gradient(tensors: Iterable[object]) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 from tkernels.runtime import autograd, batching, guard, mode
 from tkernels.runtime.call import Gpu, launchers
 from tkernels.runtime.checks import Arguments, Result
-from tkernels.runtime.dense import ShortPath, Sizes
+from tkernels.runtime.dense import ShortPath, SizeFunction
 from tkernels.runtime.guard import AUTOGRAD, DISPATCHER, is_intercepted, route
 from tkernels.runtime.layout import dense_strides
 from tkernels.runtime.plan import Operand, Plan, Tracer, as_output
@@ -37,9 +37,9 @@ class Operator:
             It is asked for on first use, since kernels need Triton.
         prepare: Takes the name and the arguments, for what depends on addresses or on values on
             the host. It may return other arguments, with which the call starts again.
-        sizes: Returns the size function, as `launch` does, for the short path in `dense.py`.
-        short_path: Another one. It takes the operator and the arguments, and makes the call or
-            returns None. It comes before `route`, so it must turn down what is not DIRECT.
+        size_function: Returns that of the short path in `dense.py`, on first use as `launch` does.
+        short_path: One of the operator's own. It takes the operator and the arguments, and makes
+            the call or returns None. It comes before `route`, so it turns down all but DIRECT.
         gradient: Without one, no gradient flows.
         batch: Makes one call of a batch under `vmap`. Without it there is a call for each entry.
     """
@@ -54,7 +54,7 @@ class Operator:
         reference: Callable[..., Any],
         launch: Callable[[], Callable[..., None]],
         prepare: Callable[[str, Arguments], Arguments | None] | None = None,
-        sizes: Callable[[], Callable[..., Sizes]] | None = None,
+        size_function: Callable[[], SizeFunction] | None = None,
         short_path: Callable[..., Any] | None = None,
         gradient: autograd.Gradient | None = None,
         batch: batching.Rule | None = None,
@@ -68,8 +68,9 @@ class Operator:
         self._short_path: Callable[[Arguments], Any] | None = None
         if short_path is not None:
             self._short_path = functools.partial(short_path, self)
-        elif sizes is not None:
-            self._short_path = ShortPath(self, [x.split()[0] for x in arguments], sizes).run
+        elif size_function is not None:
+            types = [argument.split()[0] for argument in arguments]
+            self._short_path = ShortPath(self, types, size_function).run
         self._n_arguments = len(arguments)
         self._n_tensors = len([*itertools.takewhile(lambda x: "Tensor" in x, arguments)])
         self._defaults = [ast.literal_eval(x.partition("=")[2]) for x in arguments if "=" in x]

@@ -23,6 +23,8 @@ from tkernels.runtime.plan import Launch, Operand, Plan
 
 Picker = Callable[[Sequence[Any]], tuple[Any, ...]]
 
+_NO_PROFILER = None, None, None  # its metadata and two hooks, in the arguments of `start`
+
 History = tuple[Any, ...]
 """What one thing has been in each example."""
 
@@ -43,8 +45,8 @@ class Example(NamedTuple):
 
 
 class Template:
-    """Steps over a list of *values*: a call's numbers, arguments and stream, then constants and
-    places for what the steps make. Each step picks a tuple, and may pass it to a function.
+    """Steps over the *values* `[*numbers, *args, stream, *rest]`, where `rest` has the constants
+    and a place for what each step makes. A step picks a tuple, and may pass it to a function.
 
     `scalars` are the positions of the operator's arguments that count as numbers too.
     """
@@ -56,7 +58,7 @@ class Template:
             raise AssertionError(f"{self._name}: one size class stands for different kernels")
         first_argument = len(examples[0].numbers)
         self._stream = first_argument + len(plans[0].arguments)
-        self._tensors = [*range(first_argument, self._stream)]  # by `Operand.number`
+        self._by_operand_number = [*range(first_argument, self._stream)]
         self._rest: list[Any] = []
         self._constants: dict[int, int] = {}  # by id
         self._tuples: dict[tuple[int, ...], int] = {}  # by their items' positions
@@ -64,28 +66,30 @@ class Template:
 
         numbers = dict(enumerate(zip(*(example.numbers for example in examples), strict=True)))
         numbers |= {first_argument + n: tuple(x.arguments[n] for x in plans) for n in scalars}
-        self._numbers = {history: at for at, history in reversed(numbers.items())}
-        equals = {at: to for at, history in numbers.items() if (to := self._leaf(history)) != at}
-        self._assumed, self._to_equal = picker([*equals]), picker([*equals.values()])
+        self._numbers = {_typed(history): at for at, history in numbers.items()}
+        # One number stands for all that have been equal to it, and a constant for one that has
+        # never changed. So `run` checks that each still equals what stands for it.
+        replaced = {at: by for at, history in numbers.items() if (by := self._leaf(history)) != at}
+        self._replaced, self._replacements = picker([*replaced]), picker([*replaced.values()])
 
         for buffers in zip(*(plan.buffers for plan in plans), strict=True):
             described = self._items([(x.shape, x.strides, x.dtype) for x in buffers])
-            self._tensors.append(self._step(described, launcher.allocate))
+            self._by_operand_number.append(self._step(described, launcher.allocate))
         for steps in zip(*(plan.steps for plan in plans), strict=True):
             if isinstance(steps[0], Launch):
                 start, *handles = launcher.prepare(steps[0])
                 grid = self._items([(x.programs, 1, 1) for x in steps])
-                rest = self._items([(*handles, None, None, None, *x.args) for x in steps])
+                rest = self._items([(*handles, *_NO_PROFILER, *x.args) for x in steps])
                 self._step((*grid, self._stream, *rest), start)
             else:
                 described = self._items([(x.fn, *x.writes, *x.reads) for x in steps])
                 self._step(described, launcher.torch_step)
-        self._output = itemgetter(*[self._tensors[x.number] for x in plans[0].results])
+        self._output = itemgetter(*[self._by_operand_number[x.number] for x in plans[0].results])
 
     def run(self, numbers: tuple[Any, ...], args: tuple[Any, ...], stream: int) -> Any:
         """The call's results, or None if its numbers differ where the examples' never did."""
         values = [*numbers, *args, stream, *self._rest]
-        if self._assumed(values) != self._to_equal(values):
+        if self._replaced(values) != self._replacements(values):
             return None
         for at, pick, function in self._steps:
             values[at] = pick(values) if function is None else function(*pick(values))
@@ -98,8 +102,8 @@ class Template:
         """Where the values will hold a tensor, a number, a constant or a tuple of them."""
         first = history[0]
         if type(first) is Operand:
-            return self._tensors[first.number]
-        if not isinstance(first, tuple) or type(first) is Divisor:
+            return self._by_operand_number[first.number]
+        if not isinstance(first, tuple) or type(first) is Divisor:  # which is listed as one number
             return self._leaf(history)
         if _is_constant(history) and Operand not in map(type, leaves(first)):
             return self._leaf(history)
@@ -109,9 +113,9 @@ class Template:
 
     def _leaf(self, history: History) -> int:
         if not _is_constant(history):
-            if history not in self._numbers:
-                raise AssertionError(f"{self._name}: no number has been {history}")
-            return self._numbers[history]
+            if _typed(history) not in self._numbers:
+                raise AssertionError(f"{self._name}: the size function lacks what was {history}")
+            return self._numbers[_typed(history)]
         if id(history[0]) not in self._constants:
             self._constants[id(history[0])] = self._append(history[0])
         return self._constants[id(history[0])]
@@ -123,6 +127,11 @@ class Template:
     def _append(self, value: Any) -> int:
         self._rest.append(value)
         return self._stream + len(self._rest)
+
+
+def _typed(history: History) -> tuple[bool, History]:
+    """A threshold may equal a size, but cannot take its place."""
+    return isinstance(history[0], float), history
 
 
 def _is_constant(history: History) -> bool:

@@ -19,7 +19,7 @@ def _launches() -> ModuleType:
     return launch
 
 
-def _sizes() -> ModuleType:
+def _size_functions() -> ModuleType:
     from tkernels.ops.boxes import dense
 
     return dense
@@ -38,7 +38,7 @@ _BOX_IOU = Operator(
     check=checks.box_iou,
     reference=reference.box_iou,
     launch=lambda: _launches().box_iou,
-    sizes=lambda: _sizes().box_iou,
+    size_function=lambda: _size_functions().box_iou,
     gradient=autograd.gradient(_BOX_IOU_BACKWARD),
 )
 _NMS = Operator(
@@ -47,7 +47,7 @@ _NMS = Operator(
     check=checks.nms,
     reference=nms_reference.nms,
     launch=lambda: _launches().nms,
-    sizes=lambda: _sizes().nms,
+    size_function=lambda: _size_functions().nms,
 )
 
 

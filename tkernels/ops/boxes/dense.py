@@ -27,7 +27,8 @@ def box_iou(
         config = configure(call, configs.IOU_PAIRS, dtype, n_pairs)
         block = config["BLOCK"]
         size_class = block, config["num_warps"], rows == 1, cols == 1
-        return size_class, (rows, cols, n_pairs, cdiv(n_pairs, block), is_matrix and divisor(cols))
+        row_length = divisor(cols) if is_matrix else None
+        return size_class, (rows, cols, n_pairs, cdiv(n_pairs, block), row_length)
     config = configure(call, configs.IOU_ROWS, dtype, rows, cols)
     skew, row_groups, col_tiles = launch.row_tiles(config, dtype, rows, cols)
     return (config["COLS"], config["num_warps"], skew), (

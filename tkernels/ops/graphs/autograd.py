@@ -28,7 +28,7 @@ def _launches() -> ModuleType:
     return launch
 
 
-def _sizes() -> ModuleType:
+def _size_functions() -> ModuleType:
     from tkernels.ops.graphs import dense
 
     return dense
@@ -111,7 +111,7 @@ GATHER_SCATTER = Operator(
     check=checks.gather_scatter,
     reference=reference.gather_scatter,
     launch=lambda: _launches().gather_scatter,
-    sizes=lambda: _sizes().gather_scatter,
+    size_function=lambda: _size_functions().gather_scatter,
     gradient=Gradient(_context, _backward),
     batch=batching.gather_scatter,
 )

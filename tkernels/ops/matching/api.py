@@ -36,7 +36,7 @@ def _launches() -> ModuleType:
     return launch
 
 
-def _sizes() -> ModuleType:
+def _size_functions() -> ModuleType:
     from tkernels.ops.matching import dense
 
     return dense
@@ -50,7 +50,7 @@ _BIPARTITE_MATCH = Operator(
     prepare=checks.host_offsets,
     reference=reference.bipartite_match,
     launch=lambda: _launches().bipartite_match,
-    sizes=lambda: _sizes().bipartite_match,
+    size_function=lambda: _size_functions().bipartite_match,
 )
 _ARGMAX_MATCH = Operator(
     f"argmax_match({_PROBLEMS}, Scalar high, Scalar low, Scalar force_above, str force)"
@@ -66,7 +66,7 @@ _ASSIGN_BOXES = Operator(
     check=checks.assign_boxes,
     reference=reference.assign_boxes,
     launch=lambda: _launches().assign_boxes,
-    sizes=lambda: _sizes().assign_boxes,
+    size_function=lambda: _size_functions().assign_boxes,
 )
 _ASSIGN_TASK_ALIGNED = Operator(
     "assign_task_aligned(Tensor gt, Tensor gt_labels, Tensor points, Tensor pred_boxes,"
@@ -83,7 +83,7 @@ _LINEAR_ASSIGNMENT = Operator(
     prepare=checks.host_offsets,
     reference=hungarian_reference.linear_assignment,
     launch=lambda: _launches().linear_assignment,
-    sizes=lambda: _sizes().linear_assignment,
+    size_function=lambda: _size_functions().linear_assignment,
 )
 
 

@@ -1,4 +1,7 @@
-"""Size functions, for the short path of `runtime/dense.py`: one problem, or a padded batch."""
+"""Size functions, for the short path of `runtime/dense.py`: one problem, or a padded batch.
+
+Strides of 0 and 1 are compiled in, so a size of 1 often makes a class of its own.
+"""
 
 from collections.abc import Sequence
 
@@ -16,7 +19,7 @@ from tkernels.tuning import configure
 def _count(
     batch: Sequence[int], rows: int, cols: int, row_mask: Tensor | None, col_mask: Tensor | None
 ) -> int:
-    """Of the problems, or 0 if they must take the general path."""
+    """How many problems there are. 0 if they are not for the short path, or a mask misfits."""
     count = batch[0] if batch else 1
     if len(batch) > 1 or not 0 < count * rows * cols < MAX_ELEMENTS:
         return 0
@@ -33,15 +36,16 @@ def bipartite_match(
     *batch, rows, cols = score.shape
     if offsets is not None or not (count := _count(batch, rows, cols, row_mask, col_mask)):
         return None
-    n_rows, area, vector = count * rows, rows * cols, VECTOR_BYTES // dtype.itemsize
+    n_rows, batch_stride, vector = count * rows, rows * cols, VECTOR_BYTES // dtype.itemsize
     config = configure(call, configs.MATRIX_SCAN, dtype, n_rows, cols)
     block = config["BLOCK"]
     chunk_cols, chunks = launch.chunks_of(cols, block)
     scans, col_tiles = n_rows * chunks, cdiv(cols, block)
-    layout = count == 1, rows == 1, cols == 1, cols % vector == 0, area % vector == 0
+    layout = count == 1, rows == 1, cols == 1, cols % vector == 0, batch_stride % vector == 0
     return (block, config["num_warps"], *layout), (
-        count, rows, cols, n_rows, area, divisor(rows), chunk_cols, chunks, divisor(chunks),
-        scans, scans + cdiv(count * cols, block), divisor(col_tiles), count * col_tiles,
+        count, rows, cols, n_rows, batch_stride, divisor(rows), chunk_cols, chunks,
+        divisor(chunks), scans, scans + cdiv(count * cols, block),
+        divisor(col_tiles), count * col_tiles,
     )  # fmt: skip
 
 
@@ -51,7 +55,8 @@ def assign_boxes(
     high: float, low: float, force_above: float, force: str, fmt: str,
 ) -> Sizes:  # fmt: skip
     first, second = gt.shape, anchors.shape
-    batch, rows, cols = tuple(first)[:-2] if len(first) > 2 else (), first[-2], second[-2]
+    batch = first[:-2] if len(first) > 2 else ()  # a torch.Size is slow to slice
+    rows, cols = first[-2], second[-2]
     if first[-1] != 4 or second[-1] != 4 or (len(second) > 2 and second != (*batch, cols, 4)):
         return None
     if force == "bipartite" or not (count := _count(batch, rows, cols, gt_mask, anchor_mask)):
@@ -59,11 +64,12 @@ def assign_boxes(
     config = configure(call, configs.BOX_ASSIGN, dtype, rows, cols)
     width, warps = config["COLS"], config["num_warps"]
     tiles = cdiv(cols, width)
-    numbers = rows, cols, tiles, divisor(tiles), force != "none" and divisor(rows)
+    numbers = rows, cols, tiles, divisor(tiles), None if force == "none" else divisor(rows)
     if not batch:
         return (width, warps), numbers
     size_class = width, warps, count == 1, rows == 1, cols == 1
-    return size_class, (*numbers, count, count * rows, count * tiles, 4 * rows, 4 * cols)
+    batch_strides = 4 * rows, 4 * cols
+    return size_class, (*numbers, *batch_strides, count, count * rows, count * tiles)
 
 
 def linear_assignment(
@@ -75,6 +81,7 @@ def linear_assignment(
     if offsets is not None or not (count := _count(batch, rows, cols, row_mask, col_mask)):
         return None
     if (block := configs.hungarian_block(rows if rows > cols else cols)) == MAX_SIDE:
-        return None
+        return None  # it is solved in tiles, or refused
     warps = configure(call, configs.HUNGARIAN, dtype, count, block)["num_warps"]
-    return (block, warps, count == 1), (count, rows, cols, rows * cols, limit and -limit)
+    negated = None if limit is None else -limit  # as the kernel takes it for a maximum
+    return (block, warps, count == 1), (count, rows, cols, rows * cols, negated)

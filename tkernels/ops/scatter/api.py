@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tkernels.ops.scatter import autograd, batching, checks, on_cpu, reference
-from tkernels.ops.scatter.autograd import SORTING, launches, sizes
+from tkernels.ops.scatter.autograd import SORTING, launches, size_functions
 from tkernels.ops.scatter.sorted_index import SortedIndex
 from tkernels.runtime import checks as shared_checks
 from tkernels.runtime import dtypes, guard
@@ -40,7 +40,7 @@ _SCATTER = Operator(
     check=checks.scatter,
     reference=reference.scatter,
     launch=lambda: launches().scatter,
-    sizes=lambda: sizes().scatter,
+    size_function=lambda: size_functions().scatter,
     gradient=autograd.SCATTER,
     batch=batching.along(index=1, dim=2),
 )
@@ -58,7 +58,7 @@ _SCATTER_ARG = Operator(
     check=checks.scatter_arg,
     reference=reference.scatter_arg,
     launch=lambda: launches().scatter_arg,
-    sizes=lambda: sizes().scatter_arg,
+    size_function=lambda: size_functions().scatter_arg,
     gradient=autograd.SCATTER_ARG,
     batch=batching.along(index=1, dim=2),
 )
@@ -68,7 +68,7 @@ _SCATTER_EXP = Operator(
     check=checks.scatter_exp,
     reference=reference.scatter_exp,
     launch=lambda: launches().scatter_exp,
-    sizes=lambda: sizes().scatter_exp,
+    size_function=lambda: size_functions().scatter_exp,
     gradient=autograd.SCATTER_EXP,
     batch=batching.along(index=1, dim=2),
 )

@@ -33,7 +33,7 @@ def launches() -> ModuleType:
     return launch
 
 
-def sizes() -> ModuleType:
+def size_functions() -> ModuleType:
     from tkernels.ops.scatter import dense
 
     return dense
@@ -131,7 +131,7 @@ _SCATTER_TERM = Operator(
     check=checks.scatter_term,
     reference=reference.scatter_term,
     launch=lambda: launches().scatter_term,
-    sizes=lambda: sizes().scatter_term,
+    size_function=lambda: size_functions().scatter_term,
     gradient=Gradient(_scatter_term_context, _scatter_term_backward),
     batch=batching.along(index=0, dim=4),
 )
@@ -141,7 +141,7 @@ _GATHER_TERM = Operator(
     check=checks.gather_term,
     reference=reference.gather_term,
     launch=lambda: launches().gather_term,
-    sizes=lambda: sizes().gather_term,
+    size_function=lambda: size_functions().gather_term,
     gradient=Gradient(_gather_term_context, _gather_term_backward),
     batch=batching.along(index=0, dim=5),
 )
