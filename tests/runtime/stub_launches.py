@@ -144,6 +144,11 @@ def main(library):
             hooks.remove(profiled.append)
             assert len(profiled) == launches
 
+        profiled = []
+        with mock.patch.object(knobs, "launch_exit_hook", profiled.append):  # in place of the chain
+            calls()
+        assert len(profiled) == launches
+
         active.replays = True
         calls()
 

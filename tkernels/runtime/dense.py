@@ -59,33 +59,32 @@ class ShortPath:
         import_size_function: Callable[[], SizeFunction],
     ) -> None:  # fmt: skip
         self._operator, self._import_size_function = operator, import_size_function
-        tensors, self._floats, counts = (
+        self._tensors, self._floats, counts = (
             [n for n, name in enumerate(types) if name.rstrip("?") == wanted]
             for wanted in ("Tensor", "Scalar", "SymInt")
         )
         self._scalars = self._floats + counts
         self._optional_scalars = [n for n in self._scalars if types[n].endswith("?")]
-        options = [n for n in range(len(types)) if n not in (*tensors, *self._scalars)]
-        self._tensors, self._options = picker(tensors), picker(options)
+        options = [n for n in range(len(types)) if n not in self._tensors + self._scalars]
+        self._options = picker(options)
         self._kinds: dict[Hashable, tuple[Kind, ...]] = {}
 
     def run(self, args: Arguments) -> Any:
         """None if the call must take the general path."""
         if mode.blocks or not launchers:
             return None
-        tensors, given = [], ""  # a letter each: absent, aligned, or unaligned
+        key, tensors = self._options(args), []
         try:
-            for x in self._tensors(args):
-                if x is None:
-                    given += "-"
-                elif type(x) in PLAIN_TYPES and x.is_contiguous() and not x.is_nested:
-                    given += "u" if x.data_ptr() % VECTOR_BYTES else "a"
+            for n in self._tensors:
+                if (x := args[n]) is not None:
+                    if type(x) not in PLAIN_TYPES or x.is_nested or not x.is_contiguous():
+                        return None
+                    key += n, not x.data_ptr() % VECTOR_BYTES
                     tensors.append(x)
-                else:
-                    return None
             for n in self._optional_scalars:
-                given += "-" if args[n] is None else "a"
-            kinds = self._kinds.get(key := (given, self._options(args)), ())
+                if args[n] is not None:
+                    key += n, None
+            kinds = self._kinds.get(key, ())
         except (RuntimeError, TypeError):  # a tensor has no memory, or an option no hash
             return None
         for kind in kinds:

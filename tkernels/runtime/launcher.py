@@ -21,7 +21,8 @@ from tkernels.runtime.template import Template
 DIRECT_LAUNCH = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "8"], ["3", "9"])
 """Whether `CompiledKernel.run` is known to take its arguments in the order that `Call` uses."""
 
-_NO_KNOBS = SimpleNamespace(launch_enter_hook=None, launch_exit_hook=None)
+_NO_HOOKS = SimpleNamespace(calls=())
+_NO_KNOBS = SimpleNamespace(launch_enter_hook=_NO_HOOKS, launch_exit_hook=_NO_HOOKS)
 
 Loaded = tuple[Callable[..., object], object, object]
 """A kernel on its device: `CompiledKernel.run`, and the function and metadata to give it."""
@@ -53,7 +54,10 @@ class Launcher:
     def stream(self) -> int | None:
         """The stream to launch on, or None if another device is current."""
         on_enter, on_exit = self._knobs.launch_enter_hook, self._knobs.launch_exit_hook
-        hooks = getattr(on_enter, "calls", on_enter) or getattr(on_exit, "calls", on_exit)
+        try:
+            hooks = on_enter.calls or on_exit.calls
+        except AttributeError:  # a chain of hooks has been replaced by one function, or by None
+            hooks = getattr(on_enter, "calls", on_enter) or getattr(on_exit, "calls", on_exit)
         if not hooks if self.is_profiled else hooks:  # a profiler has gone or come: see `load`
             self.is_profiled, self.kernels, self.templates = not self.is_profiled, {}, {}
         return self._current_stream(self._index) if self._current_device() == self._index else None

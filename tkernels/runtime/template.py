@@ -65,7 +65,8 @@ class Template:
         self._steps: list[tuple[int, Picker, Callable[..., Any] | None]] = []
 
         numbers = dict(enumerate(zip(*(example.numbers for example in examples), strict=True)))
-        numbers |= {first_argument + n: tuple(x.arguments[n] for x in plans) for n in scalars}
+        given = [n for n in scalars if plans[0].arguments[n] is not None]
+        numbers |= {first_argument + n: tuple(x.arguments[n] for x in plans) for n in given}
         self._numbers = {_typed(history): at for at, history in numbers.items()}
         # One number stands for all that have been equal to it, and a constant for one that has
         # never changed. So `run` checks that each still equals what stands for it.

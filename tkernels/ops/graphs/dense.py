@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tkernels.ops.graphs.edges import Edges
-from tkernels.ops.scatter.dense import have_shape, kind_of, tiles
+from tkernels.ops.scatter.dense import have_shape, sum_or_max, tiles
 from tkernels.ops.scatter.problem import VECTOR
 from tkernels.ops.scatter.strategies import needs_order
 from tkernels.runtime.call import Call
@@ -30,7 +30,7 @@ def gather_scatter(
         return None
     if not have_shape((dim_size, *features), at_target):
         return None
-    sizes = tiles(call, kind_of(dtype, reduce), dtype, edges.target, n_edges, dim_size, features)
+    sizes = tiles(call, sum_or_max(dtype, reduce), dtype, edges.target, n_edges, dim_size, features)
     if sizes is None:
         return None
     size_class, numbers = sizes

@@ -27,6 +27,7 @@ from tkernels.ops.matching import (
 )
 from tkernels.ops.matching.checks import Offsets
 from tkernels.runtime.checks import real, threshold
+from tkernels.runtime.layout import new
 from tkernels.runtime.operator import Operator, exportable
 
 
@@ -173,7 +174,9 @@ def linear_assignment(
     limit = None if limit is None else threshold(fn, "limit", limit)
     if limit == (-math.inf if maximize else math.inf):
         limit = None
-    return Matching(*_LINEAR_ASSIGNMENT(cost, offsets, row_mask, col_mask, bool(maximize), limit))
+    return new(
+        Matching, _LINEAR_ASSIGNMENT(cost, offsets, row_mask, col_mask, bool(maximize), limit)
+    )
 
 
 def argmax_match(
@@ -242,10 +245,10 @@ def assign_boxes(
     offset, fmt = real(fn, "offset", offset), box_format(fmt)
     if type(gt) is not Tensor or type(anchors) is not Tensor:
         gt, anchors, gt_mask, anchor_mask = lists.as_batch(gt, anchors, gt_mask, anchor_mask, fmt)
-    indices, scores = _ASSIGN_BOXES(
+    results = _ASSIGN_BOXES(
         gt, anchors, gt_mask, anchor_mask, offset or None, high, low, force_above, force, fmt
     )
-    return Assignment(indices, scores)
+    return new(Assignment, results)
 
 
 def assign_task_aligned(

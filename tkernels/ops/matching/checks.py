@@ -28,6 +28,8 @@ Offsets = Tensor | Sequence[int] | None
 
 
 def thresholds(fn: str, high: float, low: float | None, force_above: float) -> tuple[float, ...]:
+    if low is None and type(high) is type(force_above) is float and high >= force_above:
+        return high, high, force_above  # the usual case, and neither is NaN
     high = threshold(fn, "high", high)
     low = high if low is None else threshold(fn, "low", low)
     if low > high:

@@ -55,21 +55,26 @@ def assign_boxes(
     high: float, low: float, force_above: float, force: str, fmt: str,
 ) -> Sizes:  # fmt: skip
     first, second = gt.shape, anchors.shape
-    batch = first[:-2] if len(first) > 2 else ()  # a torch.Size is slow to slice
-    rows, cols = first[-2], second[-2]
-    if first[-1] != 4 or second[-1] != 4 or (len(second) > 2 and second != (*batch, cols, 4)):
+    if first[-1] != 4 or second[-1] != 4 or force == "bipartite":
         return None
-    if force == "bipartite" or not (count := _count(batch, rows, cols, gt_mask, anchor_mask)):
+    rows, cols, count = first[-2], second[-2], 1
+    is_lone = len(first) == len(second) == 2 and gt_mask is anchor_mask is None
+    if not is_lone:
+        batch = first[:-2]
+        fits = len(second) == 2 or second[:-2] == batch
+        count = _count(batch, rows, cols, gt_mask, anchor_mask) if fits else 0
+    if not 0 < count * rows * cols < MAX_ELEMENTS:
         return None
     config = configure(call, configs.BOX_ASSIGN, dtype, rows, cols)
     width, warps = config["COLS"], config["num_warps"]
     tiles = cdiv(cols, width)
-    numbers = rows, cols, tiles, divisor(tiles), None if force == "none" else divisor(rows)
-    if not batch:
-        return (width, warps), numbers
-    size_class = width, warps, count == 1, rows == 1, cols == 1
+    if is_lone and force == "none":
+        return (width, warps), (rows, cols, tiles, divisor(tiles))
     batch_strides = 4 * rows, 4 * cols
-    return size_class, (*numbers, *batch_strides, count, count * rows, count * tiles)
+    return (width, warps, count == 1, rows == 1, cols == 1), (
+        count, rows, cols, *batch_strides, count * rows, divisor(rows),
+        tiles, divisor(tiles), count * tiles,
+    )  # fmt: skip
 
 
 def linear_assignment(

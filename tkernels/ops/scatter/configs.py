@@ -69,15 +69,15 @@ def crowding(rows: int, slots: int) -> str:
     return "sparse" if rows < slots else "hot" if rows >= 64 * slots else ""
 
 
-def _variant(kind: str, crowded: str) -> Space:
-    """Those of one kind share their kernels, and so their 12 compilations."""
-    label = ":".join(filter(None, [kind.replace("sum", ""), crowded]))
+def _variant(tuned_as: str, crowded: str) -> Space:
+    """Those that differ only in crowding share their kernels, and so their 12 compilations."""
+    label = ":".join(filter(None, [tuned_as.replace("sum", ""), crowded]))
     return TILE.variant(label, 1 if crowded else None) if label else TILE
 
 
 TILES = Variants(
-    ((kind, crowded), _variant(kind, crowded))
-    for kind in ("sum", "max", "softmax")
+    ((tuned_as, crowded), _variant(tuned_as, crowded))
+    for tuned_as in ("sum", "max", "softmax")
     for crowded in ("", "sparse", "hot")
 )
 """Float sums have vector atomics. "max" stands for all that use integer ones to pick a winner."""
@@ -86,8 +86,8 @@ GATHER_TILE = TILE.variant("gather")
 """For backward, which has no atomics."""
 
 
-def tile_space(kind: str, rows: int, slots: int) -> Space:
-    return TILES.get((kind, crowding(rows, slots)), GATHER_TILE)
+def tile_space(tuned_as: str, rows: int, slots: int) -> Space:
+    return TILES.get((tuned_as, crowding(rows, slots)), GATHER_TILE)
 
 
 SEGMENT = Space(

@@ -19,16 +19,16 @@ _INDEX_ROWS = configs.INDICES_ONLY["ROWS"]
 
 
 def tiles(
-    call: Call, kind: str, dtype: torch.dtype, index: Tensor,
+    call: Call, tuned_as: str, dtype: torch.dtype, index: Tensor,
     n_rows: int, n_slots: int, features: Sequence[int],
 ) -> Sizes:  # fmt: skip
-    """For passes over `[n_rows, *features]` and `[n_slots, *features]`. `kind` is a Problem's."""
+    """For passes over `[n_rows, *features]` and `[n_slots, *features]`."""
     cols = math.prod(features)
     if n_rows < 2 or n_slots < 2 or not 0 < (n_rows + n_slots) * cols < MAX_ELEMENTS:
         return None
     if index.shape != (n_rows,) or len(features) > 2 or (len(features) == 2 and 1 in features):
         return None
-    config = configure(call, configs.tile_space(kind, n_rows, n_slots), dtype, n_rows, cols)
+    config = configure(call, configs.tile_space(tuned_as, n_rows, n_slots), dtype, n_rows, cols)
     height, width = config["ROWS"], config["COLS"]
     col_tiles = cdiv(cols, width)
     return (cols == 1, cols % VECTOR == 0, height, width, config["num_warps"]), (
@@ -38,7 +38,7 @@ def tiles(
     )  # fmt: skip
 
 
-def kind_of(dtype: torch.dtype, reduce: str) -> str:
+def sum_or_max(dtype: torch.dtype, reduce: str) -> str:
     """Bools are added by a maximum."""
     return "max" if reduce in ("max", "min") or dtype is torch.bool else "sum"
 
@@ -51,7 +51,7 @@ def scatter(
     n_rows, *features = src.shape
     if dim or order is not None or needs_order(dtype, reduce, deterministic):
         return None
-    return tiles(call, kind_of(dtype, reduce), dtype, index, n_rows, dim_size, features)
+    return tiles(call, sum_or_max(dtype, reduce), dtype, index, n_rows, dim_size, features)
 
 
 def scatter_arg(
@@ -94,7 +94,7 @@ def scatter_term(
     n_rows, *features = shape = like.shape
     if not (have_shape(shape, b) and have_shape((dim_size, *features), p)):
         return None
-    return tiles(call, kind_of(dtype, reduce), like.dtype, index, n_rows, dim_size, features)
+    return tiles(call, sum_or_max(dtype, reduce), like.dtype, index, n_rows, dim_size, features)
 
 
 def gather_term(

@@ -57,7 +57,7 @@ def scatter_nd_(
     if reduce != "update":
         _reduce(problem, data, updates, reduce, deterministic, in_place=True)
         return
-    bits, slots, problem.kind = strategies.SIGNED[data.itemsize], problem.slots, "max"
+    bits, slots, problem.tuned_as = strategies.SIGNED[data.itemsize], problem.slots, "max"
     matrices = problem.per_slot(data.view(bits)), problem.per_row(updates.view(bits))
     if strategies.is_sparse(slots, 1):
         _, *in_order = strategies.sort_slots(call, slots)
@@ -80,7 +80,7 @@ def scatter_arg(
     problem = Problem.along(
         call, src.dtype, src.shape, index, dim, dim_size, out_of_range, *sorting
     )
-    problem.kind = "max"
+    problem.tuned_as = "max"
     rows, winners, keys = [problem.per_row(src)], problem.scratch(torch.int64), None
     if src.itemsize < 8:
         start_totals(problem, (winners, "min"))
@@ -105,7 +105,7 @@ def scatter_exp(
     problem = Problem.along(
         call, src.dtype, src.shape, index, dim, dim_size, out_of_range, *sorting
     )
-    rows, problem.kind = [problem.per_row(src)], "softmax"
+    rows, problem.tuned_as = [problem.per_row(src)], "softmax"
     maxima = problem.scratch(accumulator_dtype(src.dtype, "max"))
     totals = problem.scratch(accumulator_dtype(src.dtype, "add"))
     start_totals(problem, (maxima, "max"), (totals, "add"))
@@ -155,7 +155,7 @@ def scatter_term(
         call, like.dtype, like.shape, index, dim, dim_size, out_of_range, *sorting
     )
     term, totals = _named_term(problem, name, (a, b), (p,)), problem.per_slot(out)
-    problem.kind = "max" if reduce == "max" else "sum"
+    problem.tuned_as = "max" if reduce == "max" else "sum"
     if problem.segments is None and strategies.needs_order(out.dtype, reduce, deterministic):
         strategies.by_segments(problem, strategies.sort(problem), totals, term, reduce, "totals")
     else:
@@ -171,7 +171,7 @@ def gather_term(
     """Give each row the term `name` of its `a` and `b`, and of its slot's `p` and `q`."""
     shape = axis.resized(p.shape, dim, length)
     problem = Problem.along(call, out.dtype, shape, index, dim, p.shape[dim], out_of_range)
-    problem.kind = "gather"
+    problem.tuned_as = "gather"
     _gather(problem, out, _named_term(problem, name, (a, b), (p, q)))
 
 

@@ -84,7 +84,7 @@ class Problem:
     """
 
     segments: Segments | None = None
-    kind = "sum"  # of reduction, as `configs.TILES` has them, or "gather"
+    tuned_as = "sum"  # a reduction that `configs.TILES` has, or "gather"
 
     def __init__(
         self, call: Call, dtype: torch.dtype, row_shape: Sequence[int], slot_shape: Sequence[int],
@@ -205,7 +205,7 @@ class Problem:
         if config is None:
             if self._config is None:
                 n_rows = self.slots.n_rows
-                space = configs.tile_space(self.kind, n_rows, self.slots.n_slots)
+                space = configs.tile_space(self.tuned_as, n_rows, self.slots.n_slots)
                 self._config = configure(call, space, self.dtype, n_rows, cols)
             config = self._config
         height, width, warps = config["ROWS"], config["COLS"], config["num_warps"]

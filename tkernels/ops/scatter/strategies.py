@@ -51,7 +51,7 @@ def reduce_term(
         role = "target" if in_place else "result"
         by_segments(problem, segments, problem.per_slot(out), term, reduce, role, counts)
     else:
-        problem.kind = "max" if reduce in ("max", "min") else "sum"
+        problem.tuned_as = "max" if reduce in ("max", "min") else "sum"
         _by_atomics(problem, out, term, reduce, in_place, counts)
 
 
