@@ -44,8 +44,9 @@ class View(NamedTuple):
 
     @property
     def current_runs(self) -> list[Run]:
-        """Those that some figure still comes from."""
-        return [run for run in self.runs if any(run is x for x, _ in self.measured.values())]
+        """Those that some speed-up still comes from. The host cost has a section of its own."""
+        sources = [run for run, each in self.measured.values() if each.family != HOST]
+        return [run for run in self.runs if any(run is source for source in sources)]
 
     @property
     def curves(self) -> Iterator[Curve]:
