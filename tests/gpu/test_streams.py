@@ -28,6 +28,14 @@ def test_no_call_waits_for_the_gpu(case):
 
 
 @each()
+def test_sizes_that_change(case):
+    """The last reuses the short path's template, which calls under the `backend` fixture skip."""
+    for size in (SIZE, SIZE + 8, SIZE + 4):
+        inputs = make(case, size, "cuda")
+        assert_right(case, outputs(case.run, inputs), inputs)
+
+
+@each()
 def test_a_side_stream(case):
     """The inputs are written late, so a kernel on any other stream would read zeros."""
     late = make(case, SIZE, "cuda", gradients=False)
