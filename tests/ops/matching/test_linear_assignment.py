@@ -54,12 +54,15 @@ def by_exhaustion(cost):
 @pytest.fixture(params=["registers", "tiles"])
 def solver(request, backend, monkeypatch):
     """`backend`, and again with small problems sent to the kernel for the longest sides."""
+    kernel = "hungarian_kernel"
     if request.param == "tiles":
         if backend.name == "reference":
             pytest.skip("the CPU path has one solver")
         monkeypatch.setattr(configs, "HUNGARIAN_BLOCKS", ())
         monkeypatch.setattr(configs, "HUNGARIAN_TILES", {"TILE": 64, "num_warps": 2})
-    return backend
+        kernel = "tiled_hungarian_kernel"
+    yield backend
+    assert {launch.name for launch in backend.launches} <= {kernel}
 
 
 def test_beats_the_greedy_choice(backend):

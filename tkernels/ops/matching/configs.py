@@ -15,8 +15,6 @@ from tkernels.tuning import Config, Space
 HUNGARIAN_BLOCKS = (32, 128, 512, 1024, 2048, 4096)
 """Each is a compilation. While a program is small, idle lanes add little to a step's latency."""
 
-_SIDES = (*HUNGARIAN_BLOCKS, MAX_SIDE)
-
 HUNGARIAN_TILES = {"TILE": 2048, "num_warps": 8}
 """For longer sides, whose state is too large for the registers of one multiprocessor."""
 
@@ -66,7 +64,8 @@ def _task_aligned(gpu: Gpu, dtype: torch.dtype, boxes: int, points: int) -> Conf
 
 def hungarian_block(side: int) -> int:
     """The smallest that covers `side`, or else MAX_SIDE, which is solved in tiles."""
-    return _SIDES[bisect.bisect_left(HUNGARIAN_BLOCKS, side)]
+    too_small = bisect.bisect_left(HUNGARIAN_BLOCKS, side)
+    return HUNGARIAN_BLOCKS[too_small] if too_small < len(HUNGARIAN_BLOCKS) else MAX_SIDE
 
 
 def hungarian_warps(block: int, config: Config) -> int:
