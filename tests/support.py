@@ -27,6 +27,12 @@ def boxes(*shape, scale=100.0):
     return random_boxes(*shape, sides=(0.05, 0.55)) * (2 * scale)
 
 
+def scrambled(boxes, mask):
+    """With what unwritten memory may hold in place of each masked box."""
+    junk = torch.tensor([NAN, INF, -INF, 3e38, -3e38, 1e-44, 0.0, 50.0])
+    return boxes.where(mask[..., None], junk[torch.randint(len(junk), boxes.shape)])
+
+
 def meta(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 

@@ -48,7 +48,7 @@ CALLS = {
     "assign_boxes/image": HostCall(
         tkernels.assign_boxes, lambda n: (_empty(2, 4), _empty(n, 4)), 1
     ),
-    "assign_boxes/list": HostCall(tkernels.assign_boxes, _listed, 6),
+    "assign_boxes/list": HostCall(tkernels.assign_boxes, _listed, 3),
     "bipartite_match/matrix": HostCall(tkernels.bipartite_match, lambda n: (_empty(2, n),), 3),
     "linear_assignment/matrix": HostCall(
         tkernels.linear_assignment, lambda n: (_empty(2 + n // 4096, 1 + n % 4096),), 1

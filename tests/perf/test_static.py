@@ -79,7 +79,7 @@ def test_machine_code(key, recorded, request):
 
 @pytest.mark.parametrize(
     ("case", "launches"),
-    [("retinanet", 3), ("ssd300-lists@8", 8), ("ssd300-lists@64", 8), ("retinanet-lists", 9)],
+    [("retinanet", 3), ("ssd300-lists@8", 5), ("ssd300-lists@64", 5), ("retinanet-lists", 6)],
 )
 def test_lists_are_counted_with_the_operators_that_pad_them(case, launches):
     counts = recording(f"assign_boxes/{case}:float32").counts

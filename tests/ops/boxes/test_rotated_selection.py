@@ -6,7 +6,7 @@ import torch
 import tkernels
 from tests.ops.boxes.polygons import FORMATS, in_format, scattered
 from tests.ops.boxes.test_rotated import on_cpu
-from tests.support import NAN, assert_equal, boxes, meta
+from tests.support import NAN, assert_equal, boxes, meta, scrambled
 from tkernels import assign_boxes, nms
 from tkernels.runtime import mode as modes
 
@@ -87,6 +87,10 @@ def compare_assignments(backend, fmt, force, n_anchors):
         each = [tkernels.argmax_match(on_cpu(x, anchors, fmt), 0.3, 0.1, force=force) for x in gt]
     assert (actual.indices >= 0).any()
     assert_equal(tuple(actual), tuple(map(torch.stack, zip(*each, strict=True))))
+    mask = torch.arange(5) < torch.tensor([[5], [0], [3]])
+    padded = scrambled(torch.nn.utils.rnn.pad_sequence(gt, batch_first=True), mask)
+    options = {"force": force, "fmt": fmt, "gt_mask": mask}
+    assert_equal(backend(assign_boxes, padded, anchors, 0.3, 0.1, **options), actual)
 
 
 def test_assignment(backend):

@@ -6,7 +6,8 @@ from torchvision import ops
 import tkernels
 from tests.ops.matching import serial
 from tests.ops.matching.test_argmax import forces
-from tests.support import INF, NAN, assert_equal, boxes, meta
+from tests.support import INF, NAN, assert_equal, boxes, meta, scrambled
+from tkernels.ops.matching import lists
 
 
 def coarse(*shape):
@@ -62,6 +63,8 @@ def test_padded_batch(backend, force):
     images = zip(gt, anchors, gt_mask, anchor_mask, strict=True)
     wanted = serial.stack(expected(g, a, force, 0.0, *masks) for g, a, *masks in images)
     assert_equal(tuple(backend(tkernels.assign_boxes, gt, anchors, 0.6, 0.3, **options)), wanted)
+    gt, anchors = scrambled(gt, gt_mask), scrambled(anchors, anchor_mask)
+    assert_equal(tuple(backend(tkernels.assign_boxes, gt, anchors, 0.6, 0.3, **options)), wanted)
 
 
 @pytest.mark.parametrize("counts", [(3, 0, 9), (0, 0, 0)])
@@ -78,6 +81,14 @@ def test_lists(backend, counts, anchors):
     for image, (g, a) in enumerate(zip(gt, each, strict=True)):
         assert_equal(tuple(x[image, : len(a)] for x in actual), expected(g, a, "ties"))
         assert (actual.indices[image, len(a) :] == -2).all()
+
+
+@pytest.mark.parametrize("beyond", [0, 1])
+def test_a_list_is_masked_alike_on_the_host_and_on_the_device(beyond):
+    width = lists.HOST_MASK_ELEMENTS // 4 + beyond
+    images = [boxes(n) for n in (0, width, 1, width - 1)]
+    padded, _, mask, _ = lists.as_batch(images, boxes(1), None, None, "xyxy")
+    assert_equal([each[real] for each, real in zip(padded, mask, strict=True)], images)
 
 
 @pytest.mark.may_launch_nothing

@@ -19,15 +19,13 @@ _LARGER_THAN_ANY_AREA = 1e8  # FCOS subtracts areas from this in float32, which 
 
 def assign(matcher: Matcher, boxes: Sequence[Tensor], anchors: list[Tensor]) -> Tensor:
     """`[B, A]`, where A is the most anchors that an image has."""
-    rows = padded_rows(boxes := [each.reshape(-1, 4) for each in boxes])
     return tkernels.assign_boxes(
-        joined(boxes)[rows],
+        [each.reshape(-1, 4) for each in boxes],
         anchors,
         matcher.high_threshold,
         matcher.low_threshold,
         force=matcher.force,
         force_above=matcher.force_above,
-        gt_mask=rows >= 0,
     ).indices
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,9 @@ from tkernels.runtime.host import send
 
 _FN = "assign_boxes"
 _LISTS = (list, tuple)
+
+HOST_MASK_ELEMENTS = 2**14
+"""A mask up to this size is made on the host, which saves two launches."""
 
 
 def as_batch(gt: Any, anchors: Any, gt_mask: Any, anchor_mask: Any, fmt: Any) -> tuple[Any, ...]:
@@ -55,7 +59,10 @@ def _counts(
 def _padded(
     images: Sequence[Tensor], counts: list[int], numbers: int, other: Any
 ) -> tuple[Tensor, Tensor]:
-    """Boxes `[B, most, numbers]` and their mask. `other` lends its device to an empty list."""
+    """Boxes `[B, most, numbers]` and their mask. `other` lends its device to an empty list.
+
+    The padding is not filled: a masked box may hold anything.
+    """
     width = max([0, *counts])
     like = images[0] if images else other if isinstance(other, Tensor) else torch.empty(0)
     if width == 0:
@@ -64,7 +71,13 @@ def _padded(
     if len(kinds := {each.dtype for each in images}) > 1:  # cat could round integers to a half type
         images = [each.to(dtypes.working_float(*kinds)) for each in images]
     missing = [width - count for count in counts]
-    padding = images[0].new_zeros(sum(missing), numbers).split_with_sizes(missing)
+    padding = images[0].new_empty(sum(missing), numbers).split_with_sizes(missing)
     boxes = torch.cat([part for pair in zip(images, padding, strict=True) for part in pair])
-    ends = send(torch.tensor(counts, device="cpu").unsqueeze(1), like.device)
-    return boxes.view(len(counts), width, numbers), torch.arange(width, device=like.device) < ends
+    return boxes.view(len(counts), width, numbers), _mask(counts, width, like.device)
+
+
+def _mask(counts: list[int], width: int, device: torch.device) -> Tensor:
+    if torch.compiler.is_compiling() or len(counts) * width > HOST_MASK_ELEMENTS:
+        ends = send(torch.tensor(counts, device="cpu").unsqueeze(1), device)
+        return torch.arange(width, device=device) < ends
+    return send(torch.from_numpy(np.arange(width) < np.array(counts)[:, None]), device)
