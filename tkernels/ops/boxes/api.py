@@ -10,6 +10,7 @@ from tkernels.ops.boxes import autograd, checks, gradient_reference, nms_referen
 from tkernels.ops.boxes.checks import Format, box_format
 from tkernels.runtime.autograd import refused
 from tkernels.runtime.checks import at_least, option, real, threshold
+from tkernels.runtime.layout import new
 from tkernels.runtime.operator import Operator, exportable
 
 
@@ -159,5 +160,5 @@ def nms(
     Kept(indices=tensor([ 1,  2, -1]), counts=tensor(2))
     """
     iou_threshold = threshold("nms", "iou_threshold", iou_threshold)
-    options = iou_threshold, checks.max_out(max_out), box_format(fmt), mode
-    return Kept(*_NMS(boxes, scores, labels, mask, *options))
+    limit, fmt = checks.max_out(max_out), box_format(fmt)
+    return new(Kept, _NMS(boxes, scores, labels, mask, iou_threshold, limit, fmt, mode))

@@ -41,6 +41,7 @@ def nms(
     call: Call, _: torch.dtype, boxes: Tensor, scores: Tensor, labels: Tensor | None,
     mask: Tensor | None, iou_threshold: float, max_out: int | None, fmt: str, mode: str,
 ) -> Sizes:  # fmt: skip
+    """Conditionals stand for `min` and `max`, whose calls would be a tenth of its time."""
     *batch, n = shape = scores.shape
     images, wanted = batch[0] if batch else 1, n if max_out is None else max_out
     if len(batch) > 1 or boxes.shape != (*shape, 4) or n > configs.NMS_LEADING:
@@ -54,17 +55,17 @@ def nms(
     compare = configure(call, configs.NMS_COMPARE, dtype, images, n)
     suppress = configure(call, configs.NMS_SUPPRESS, dtype, images, n)
     width, longest, total = compare["COLS"], suppress["CHUNK"], images * n
-    length, chunks = cdiv(n, WORD_BITS) * WORD_BITS, cdiv(max(n, wanted), longest)
-    side = min(longest, length)
+    length, chunks = cdiv(n, WORD_BITS) * WORD_BITS, cdiv(n if n > wanted else wanted, longest)
+    side = length if length < longest else longest
     numbers: tuple[object, ...] = (
         images, n, 4 * n, total, divisor(n), cdiv(total, configs.NMS_KEYS["BLOCK"]),
         length, 4 * length, divisor(chunks), images * chunks,
         side, side // WORD_BITS, side // WORD_BITS * side,
     )  # fmt: skip
     for start in range(0, n, longest):
-        size = min(longest, length - start)
+        size = longest if start + longest < length else length - start
         words, tiles = size // WORD_BITS, cdiv(size, width)
-        rivals = words + cdiv(min(start, wanted), WORD_BITS)
+        rivals = words + cdiv(start if start < wanted else wanted, WORD_BITS)
         numbers += size, words, divisor(tiles), divisor(rivals), images * rivals * tiles
     return (
         images == 1, n == 1, iou_threshold >= 0, len(numbers),

@@ -9,6 +9,7 @@ from tkernels.ops.scatter.autograd import SORTING, launches, size_functions
 from tkernels.ops.scatter.sorted_index import SortedIndex
 from tkernels.runtime import checks as shared_checks
 from tkernels.runtime import dtypes, guard
+from tkernels.runtime.layout import new
 from tkernels.runtime.operator import Operator, exportable
 
 _ARGUMENTS = (
@@ -204,13 +205,14 @@ def scatter(
     out = on_cpu.scatter(src, index, dim, dim_size, out_of_range) if is_plain_sum else None
     if out is not None:
         return out
-    index, dim_size, out_of_range, sorting = checks.unpack("scatter", index, dim_size, out_of_range)
-    src, index, dim = checks.along("scatter", src, index, dim, into)
-    options = reduce, out_of_range, checks.is_deterministic(deterministic), *sorting
+    src, index, dim, slots, out_of_range, order, offsets = checks.along(
+        "scatter", src, index, dim, dim_size, out_of_range, into
+    )
+    deterministic = checks.is_deterministic(deterministic)
     if into is None:
-        return _SCATTER(src, index, dim, checks.size("scatter", index, dim_size), *options)
-    checks.into(into, src, dim, dim_size)
-    _SCATTER_INTO(into, src, index, dim, *options)
+        return _SCATTER(src, index, dim, slots, reduce, out_of_range, deterministic, order, offsets)
+    checks.into(into, src, dim, slots)
+    _SCATTER_INTO(into, src, index, dim, reduce, out_of_range, deterministic, order, offsets)
     return into
 
 
@@ -218,11 +220,10 @@ def _extremes(
     reduce: str, src: Tensor, index: Tensor | SortedIndex, dim: int, dim_size: int | None,
     out_of_range: str,
 ) -> Extremes:  # fmt: skip
-    fn = f"scatter_{reduce}"
-    index, dim_size, out_of_range, sorting = checks.unpack(fn, index, dim_size, out_of_range)
-    src, index, dim = checks.along(fn, src, index, dim)
-    dim_size = checks.size(fn, index, dim_size)
-    return Extremes(*_SCATTER_ARG(src, index, dim, dim_size, reduce, out_of_range, *sorting))
+    src, index, dim, slots, out_of_range, order, offsets = checks.along(
+        f"scatter_{reduce}", src, index, dim, dim_size, out_of_range
+    )
+    return new(Extremes, _SCATTER_ARG(src, index, dim, slots, reduce, out_of_range, order, offsets))
 
 
 def scatter_max(
@@ -264,11 +265,11 @@ def _exponential(
     function: str, src: Tensor, index: Tensor | SortedIndex, dim: int, dim_size: int | None,
     out_of_range: str, deterministic: bool | None,
 ) -> Tensor:  # fmt: skip
-    fn = f"scatter_{function}"
-    index, dim_size, out_of_range, sorting = checks.unpack(fn, index, dim_size, out_of_range)
-    rows, index, dim = checks.along(fn, src, index, dim)
-    options = function, checks.is_deterministic(deterministic), out_of_range, *sorting
-    out = _SCATTER_EXP(rows, index, dim, checks.size(fn, index, dim_size), *options)
+    rows, index, dim, slots, out_of_range, order, offsets = checks.along(
+        f"scatter_{function}", src, index, dim, dim_size, out_of_range
+    )
+    options = function, checks.is_deterministic(deterministic), out_of_range, order, offsets
+    out = _SCATTER_EXP(rows, index, dim, slots, *options)
     return out[0] if src.dim() == 0 and function != "logsumexp" else out
 
 

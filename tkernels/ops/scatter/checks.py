@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tkernels.ops.scatter import axis
 from tkernels.ops.scatter.formulas import FORMULAS
@@ -33,7 +34,8 @@ class DimensionError(ValueError, IndexError):
 
 def reduction(fn: str, reduce: str, allowed: tuple[str, ...]) -> str:
     """The reduction under its one internal name."""
-    checks.option(fn, "reduce", reduce, allowed)
+    if reduce not in allowed:
+        checks.option(fn, "reduce", reduce, allowed)
     return _ALIASES.get(reduce, reduce)
 
 
@@ -146,9 +148,18 @@ def sorted_like(
 
 
 def along(
-    fn: str, src: Tensor, index: Tensor, dim: int, into: Tensor | None = None
-) -> tuple[Tensor, Tensor, int]:
-    """The arguments as the operators take them: on one device, with an axis, `dim` from 0 up."""
+    fn: str, src: Tensor, index: Any, dim: int, dim_size: Any, out_of_range: str,
+    into: Tensor | None = None,
+) -> tuple[Tensor, Tensor, int, Any, str, *Sorting]:  # fmt: skip
+    """The arguments as the operators take them: on one device, with an axis, `dim` from 0 up.
+
+    `dim_size` stays None only if there is `into`.
+    """
+    if into is None and not is_dynamo_compiling() and type(src) is type(index) is Tensor:
+        is_in_range = type(dim) is type(dim_size) is int and 0 <= dim_size < 2**63
+        if is_in_range and 0 <= dim < src.ndim and index.ndim:  # the operator checks the rest
+            return src, index, dim, dim_size, out_of_range, None, None
+    index, dim_size, out_of_range, sorting = unpack(fn, index, dim_size, out_of_range)
     checks.tensor(fn, "src", src, DTYPES)
     checks.tensor(fn, "index", index, dtypes.INDICES)
     if isinstance(into, Tensor) and into.device != src.device and checks.is_host_scalar(src):
@@ -158,7 +169,8 @@ def along(
             index = send(index, src.device)
         elif checks.is_host_scalar(src):
             src = send(src, index.device)
-    return src[None] if src.dim() == 0 else src, index, dimension(fn, src, dim)
+    dim, dim_size = dimension(fn, src, dim), size(fn, index, dim_size) if into is None else dim_size
+    return src[None] if src.dim() == 0 else src, index, dim, dim_size, out_of_range, *sorting
 
 
 def size(fn: str, index: Tensor, dim_size: int | None) -> int:
@@ -184,6 +196,8 @@ def _scattered(
     fn: str, src: Tensor, index: Tensor, dim: int, dim_size: int, out_of_range: str,
     order: Tensor | None, offsets: Tensor | None,
 ) -> Result:  # fmt: skip
+    checks.tensor(fn, "src", src, DTYPES)
+    checks.tensor(fn, "index", index, dtypes.INDICES)
     checks.option(fn, "out_of_range", out_of_range, OUT_OF_RANGE)
     shape = src.shape
     if order is not None:
