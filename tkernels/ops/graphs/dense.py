@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from tkernels.ops.graphs.edges import Edges
-from tkernels.ops.scatter.dense import have_shape, sum_or_max, tiles
+from tkernels.ops.scatter.dense import have_shape, tiles
 from tkernels.ops.scatter.problem import VECTOR
-from tkernels.ops.scatter.strategies import needs_order
+from tkernels.ops.scatter.strategies import needs_order, sum_or_max
 from tkernels.runtime.call import Call
 from tkernels.runtime.dense import MAX_ELEMENTS, Sizes
 from tkernels.runtime.layout import divisor

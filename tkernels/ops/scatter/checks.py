@@ -34,8 +34,7 @@ class DimensionError(ValueError, IndexError):
 
 def reduction(fn: str, reduce: str, allowed: tuple[str, ...]) -> str:
     """The reduction under its one internal name."""
-    if reduce not in allowed:
-        checks.option(fn, "reduce", reduce, allowed)
+    checks.option(fn, "reduce", reduce, allowed)
     return _ALIASES.get(reduce, reduce)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from tkernels.ops.scatter import configs
 from tkernels.ops.scatter.formulas import FORMULAS
 from tkernels.ops.scatter.problem import VECTOR
-from tkernels.ops.scatter.strategies import needs_order
+from tkernels.ops.scatter.strategies import needs_order, sum_or_max
 from tkernels.runtime.call import Call
 from tkernels.runtime.dense import MAX_ELEMENTS, Sizes
 from tkernels.runtime.layout import cdiv, divisor
@@ -36,11 +36,6 @@ def tiles(
         cdiv(n_rows, height) * col_tiles, cdiv(n_slots, height) * col_tiles,
         cdiv(n_rows, _INDEX_ROWS),
     )  # fmt: skip
-
-
-def sum_or_max(dtype: torch.dtype, reduce: str) -> str:
-    """Bools are added by a maximum."""
-    return "max" if reduce in ("max", "min") or dtype is torch.bool else "sum"
 
 
 def scatter(

@@ -155,7 +155,7 @@ def scatter_term(
         call, like.dtype, like.shape, index, dim, dim_size, out_of_range, *sorting
     )
     term, totals = _named_term(problem, name, (a, b), (p,)), problem.per_slot(out)
-    problem.tuned_as = "max" if reduce == "max" else "sum"
+    problem.tuned_as = strategies.sum_or_max(out.dtype, reduce)
     if problem.segments is None and strategies.needs_order(out.dtype, reduce, deterministic):
         strategies.by_segments(problem, strategies.sort(problem), totals, term, reduce, "totals")
     else:

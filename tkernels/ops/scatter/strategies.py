@@ -51,7 +51,7 @@ def reduce_term(
         role = "target" if in_place else "result"
         by_segments(problem, segments, problem.per_slot(out), term, reduce, role, counts)
     else:
-        problem.tuned_as = "max" if reduce in ("max", "min") else "sum"
+        problem.tuned_as = sum_or_max(out.dtype, reduce)
         _by_atomics(problem, out, term, reduce, in_place, counts)
 
 
@@ -73,6 +73,11 @@ def needs_order(dtype: torch.dtype, reduce: str, deterministic: bool) -> bool:
     return reduce == "mul" or (
         deterministic and dtype.is_floating_point and reduce in ("add", "mean")
     )
+
+
+def sum_or_max(dtype: torch.dtype, reduce: str) -> str:
+    """What a reduction is tuned as. Bools are added by a maximum."""
+    return "max" if reduce in ("max", "min") or dtype is torch.bool else "sum"
 
 
 def is_sparse(slots: Slots, width: int) -> bool:
