@@ -77,7 +77,7 @@ def _of_matrix(
     if offsets is not None:
         batch = [offsets.numel() - 1]
     return _Batch(
-        Scores(matrix, problems.matrix_columns, problems.matrix_scores),
+        Scores(matrix, problems.matrix_columns, problems.matrix_scores, is_computed=False),
         _problems(call, batch, rows, call.index(cols, vector), offsets, row_mask, col_mask),
         score.dtype, configs.MATRIX_SCAN, configs.MATRIX_ASSIGN,
     )  # fmt: skip
@@ -128,7 +128,7 @@ def assign_boxes(
     if measure.is_rotated:
         spaces = configs.ROTATED_SCAN, {"COLS": rotated_cols(fmt, dtype, 2), "num_warps": 1}
     batch = _Batch(
-        Scores(pairs, box_scores.anchor_columns, box_scores.iou_scores),
+        Scores(pairs, box_scores.anchor_columns, box_scores.iou_scores, is_computed=True),
         _problems(call, images, gt.shape[-2], n_anchors, None, gt_mask, anchor_mask),
         dtype, *spaces,
     )  # fmt: skip

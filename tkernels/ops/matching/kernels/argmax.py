@@ -6,7 +6,8 @@
     force="bipartite"   scan -> bid -> assign
 
 For "best" and "ties" the first pass notes each row's best score in each tile of columns, which
-tells the later ones the few places where to compute scores again.
+tells the later ones the few places where to compute scores again. An IoU is tested for
+equality only with those of its own launch, since another kernel might round it differently.
 """
 
 from typing import Any, NamedTuple
@@ -110,8 +111,11 @@ def _near_rows(
         if tl.max(present.to(tl.int32)) > 0:
             flat_rows = batch_row(problems, tile.problem, rows)
             near = present & may_overlap(scores.source, tile.problem, rows, present, hull)
-            if PASS == "ties":  # a box that meets no anchor ties with them all
-                near |= tl.load(forcing.row_best_ptr + flat_rows, present, 1) == 0
+            at = flat_rows * tile.count + tile.number
+            if PASS == "ties":
+                row_best = tl.load(forcing.row_best_ptr + flat_rows, present, 1)
+                near |= row_best == 0  # a box that meets no anchor ties with them all
+                has_best = tl.load(forcing.tile_best_ptr + at, near, float("nan")) == row_best
             first_far = tl.where(present & ~near, rows, first_far)
             tops, row = tl.zeros([GROUP], DTYPE), tl.max(tl.where(near, rows, -1))
             while row >= 0:
@@ -121,11 +125,10 @@ def _near_rows(
                 if PASS == "note":
                     tops = tl.where(rows == row, _top(score, tile.real), tops)
                 elif PASS == "ties":
-                    flat_row = batch_row(problems, tile.problem, row)
-                    tied |= score == tl.load(forcing.row_best_ptr + flat_row)
+                    if tl.max((has_best & (rows == row)).to(tl.int32)) > 0:
+                        tied |= score == _top(score, tile.real)
                 row = tl.max(tl.where(near & (rows < row), rows, -1))
             if PASS == "note":
-                at = flat_rows * tile.count + tile.number
                 tl.store(forcing.tile_best_ptr + at, tops, present)
     # No IoU is below 0, so the first row that was passed over can only tie with a best of 0.
     far = tl.min(first_far)
@@ -211,8 +214,9 @@ def row_best_kernel(
             col = best_tile.to(problem.dtype) * COLS + tl.arange(0, COLS)
             real = real_columns(problems, problem, col)
             columns = scores.of_columns(scores.source, problem, col, real)
-            holds = real & (scores.in_row(scores.source, columns, problem, row, real) == best)
-            best_col = tl.min(tl.where(holds, col.to(tl.int32), NONE))
+            score = scores.in_row(scores.source, columns, problem, row, real)
+            top = _top(score, real) if scores.is_computed else best
+            best_col = tl.min(tl.where(real & (score == top), col.to(tl.int32), NONE))
         tl.store(forcing.row_col_ptr + flat_row, best_col)
 
 

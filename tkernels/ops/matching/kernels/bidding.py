@@ -10,6 +10,10 @@ score in as well would allow an atomic max, but has no room for float64.
 
 The first scan leaves each row one *candidate* in each chunk of columns. Columns only get harder
 to win, so a candidate is an upper bound for its chunk, and a lost bid rescans that chunk alone.
+
+Under "score", each bid of a program ranks below its last one: a displaced row ranks below the row
+that took its column, and has already lost every column that it likes better. If scores are
+computed, a `Ceiling` enforces that, so bidding ends even if two places round a score differently.
 """
 
 from typing import Any, NamedTuple
@@ -48,6 +52,18 @@ class MinScore(NamedTuple):
     strict: Any
 
 
+class Ceiling(NamedTuple):
+    """A row may bid only below this score, or at this score for a later column."""
+
+    score: Any
+    col: Any
+
+
+@triton.jit
+def _is_below(ceiling: Ceiling, score: tl.tensor, col: tl.tensor) -> tl.tensor:
+    return beats(ceiling.score, ceiling.col, score, col)
+
+
 @triton.jit
 def eligible(score: tl.tensor, min_score: MinScore) -> tl.tensor:
     return score > min_score.value if min_score.strict else score >= min_score.value
@@ -70,7 +86,7 @@ def _claim(
     """Take `col` unless a better row holds it. Returns whether it did, and the row displaced.
 
     The holder is learnt from the swap itself, whose result all warps share. A retry means that
-    the column went to a better row than before, which can happen only so often.
+    another program has just won the column, and each program makes only so many bids.
     """
     expected = tl.full([], NONE, tl.int32)
     won, trying = False, True
@@ -87,7 +103,7 @@ def _claim(
 @triton.jit
 def _rescan(
     scores: Scores, problems: Problems, min_score: MinScore, holder_ptr: tl.tensor,
-    problem: tl.tensor, row: tl.tensor, start: tl.tensor, end: tl.tensor,
+    problem: tl.tensor, row: tl.tensor, start: tl.tensor, end: tl.tensor, ceiling: Ceiling,
     ORDER: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The best column from `start` to `end` that `row` could win now."""
@@ -102,6 +118,8 @@ def _rescan(
         if ORDER == "rows":
             wanted &= row < holder
         else:
+            if scores.is_computed:
+                wanted &= _is_below(ceiling, score, col)
             held = wanted & (holder != NONE)
             rival = scores.in_row(scores.source, columns, problem, holder, held)
             wanted &= ~held | beats(score, row, rival, holder)
@@ -119,8 +137,10 @@ def bid(
 ) -> None:  # fmt: skip
     """Bid as `row`, then as each row displaced in turn. `holder_ptr` is this problem's.
 
-    Every pass either improves a column's holder or rules a column out for a row, so it ends.
+    Every pass either improves a column's holder or rules a column out for a row, so it ends. With
+    computed scores, every pass either lowers the ceiling or brings one candidate below it.
     """
+    ceiling = Ceiling(tl.full([], float("inf"), min_score.value.dtype), tl.full([], -1, tl.int32))
     options, option_cols = load_candidates(candidates, batch_row(problems, problem, row))
     while row != NONE:
         score, col = first_best(options, option_cols, option_cols != NONE)
@@ -131,8 +151,15 @@ def bid(
             if ORDER == "rows":
                 displaced = tl.atomic_min(holder_ptr + at, row, sem="relaxed")
                 won = row < displaced
-            else:
+            elif not scores.is_computed:
                 won, displaced = _claim(scores, holder_ptr, problem, row, at, score)
+            else:
+                won, displaced = False, row
+                if _is_below(ceiling, score, col):
+                    won, displaced = _claim(scores, holder_ptr, problem, row, at, score)
+                    # Ties go to the lower row: a later row may bid this score, an earlier may not.
+                    for_displaced = tl.where(displaced > row, -1, NONE)
+                    ceiling = Ceiling(score, tl.where(won, for_displaced, col))
             if won:
                 row = displaced
                 if row != NONE:
@@ -143,7 +170,17 @@ def bid(
                 start = col // candidates.chunk_cols * candidates.chunk_cols
                 end = tl.minimum(start + candidates.chunk_cols, problems.n_cols)
                 best, best_col = _rescan(
-                    scores, problems, min_score, holder_ptr, problem, row, start, end, ORDER, BLOCK
+                    scores,
+                    problems,
+                    min_score,
+                    holder_ptr,
+                    problem,
+                    row,
+                    start,
+                    end,
+                    ceiling,
+                    ORDER,
+                    BLOCK,
                 )
                 stale = option_cols == col
                 options, option_cols = (

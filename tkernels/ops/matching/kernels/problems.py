@@ -35,6 +35,7 @@ class Scores(NamedTuple):
     source: Any
     of_columns: Any  # (source, problem, col, mask) -> what the columns contribute
     in_row: Any  # (source, columns, problem, row, mask) -> scores, in float32 or float64
+    is_computed: Any  # rather than loaded, so that two places could round one score differently
 
 
 @triton.jit
