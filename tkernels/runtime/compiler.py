@@ -13,18 +13,19 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from tkernels.runtime import cubin, dtypes
+from tkernels.runtime import cubin, dtypes, unfused
 from tkernels.runtime.arguments import Const, Multiple, Number, map_leaves
 from tkernels.runtime.layout import VECTOR_BYTES
 from tkernels.runtime.plan import Launch, Operand
 
 LANGUAGE_LOCK = threading.RLock()
 """Held to compile and to interpret: the interpreter patches `triton.language` while it runs."""
-os.register_at_fork(  # so that no child starts with the language patched
-    before=LANGUAGE_LOCK.acquire,
-    after_in_parent=LANGUAGE_LOCK.release,
-    after_in_child=LANGUAGE_LOCK.release,
-)
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(  # so that no child starts with the language patched
+        before=LANGUAGE_LOCK.acquire,
+        after_in_parent=LANGUAGE_LOCK.release,
+        after_in_child=LANGUAGE_LOCK.release,
+    )
 
 OPTIONS = {
     "enable_fp_fusion": False,  # the same formula gives the same bits in every kernel

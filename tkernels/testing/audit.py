@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 from triton.compiler import CompiledKernel
 
-from tkernels.runtime import cubin
+from tkernels.runtime import cubin, unfused
 from tkernels.testing.faults import KernelFault
 
 _INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)(.*?);")
 _LABEL = re.compile(r"\.L_x_\d+")
+_PTX_LINE = re.compile(r'//## File "\.nv_debug_ptx_txt[^"]*", line (\d+)')
+_ONE_OPERATION = re.compile(r"\b(add|sub|mul)(\.rn)?\.f(32|64)")
 _ASSERTION = re.compile(r"tt\.assert %(?!true\b)")  # Triton's library leaves some that always hold
 _FENCED_ATOMIC = re.compile(r"tt\.atomic_\w+ .*\b(acq_rel|acquire|release)\b")
 _VOLATILE_LOAD = re.compile(r"tt\.load .*isVolatile = true.*: (?:tensor<((?:\d+x)+))?")
@@ -68,6 +70,28 @@ class MachineCode:
     def opcodes(self) -> collections.Counter[str]:
         return collections.Counter(instruction.opcode for instruction in self.instructions)
 
+    @functools.cached_property
+    def fusions(self) -> list[str]:
+        """The PTX adds, subtractions and multiplies that the assembler made into multiply-adds.
+
+        Divisions and library functions have multiply-adds of their own, so each one is traced to
+        the line of PTX that it came from. The binary holds that text.
+        """
+        listing = cubin.dump(self._cubin, "nvdisasm", "--print-line-info-ptx")
+        text = re.search(r"^\.nv_debug_ptx_txt.*:\n((?:.*\.byte.*\n)+)", listing, re.MULTILINE)
+        if text is None:
+            raise ValueError("MachineCode: finding fusions needs TRITON_DISABLE_LINE_INFO unset")
+        ptx = bytes.fromhex("".join(re.findall(r"0x(\w\w)", text[1]))).decode().split("\0")
+        found, origin = [], ""
+        for line in listing.splitlines():
+            if number := _PTX_LINE.search(line):
+                origin = ptx[int(number[1]) - 1]
+            elif line.startswith("$"):  # a routine of the assembler's own, which has no PTX
+                origin = ""
+            elif re.search(r"\b[FD]FMA", line) and _ONE_OPERATION.search(origin):
+                found.append(" ".join(origin.split()))
+        return found
+
     def widest(self, kind: str) -> int:
         """Bits in the widest access of a kind ("LDG", "STG" or "REDG"); 0 if there is none."""
         return max((access_bits(op) for op in self.opcodes if op.startswith(kind)), default=0)
@@ -82,8 +106,12 @@ def access_bits(opcode: str) -> int:
 def audit(compiled: CompiledKernel) -> None:
     """Raise `KernelFault` if a kernel, compiled for an NVIDIA or AMD GPU, breaks a house rule."""
     ttir, warps = compiled.asm["ttir"], compiled.metadata.num_warps
+    fused = False
     if "ptx" in compiled.asm:
-        spills = MachineCode(compiled).spilled_bytes > 0
+        code = MachineCode(compiled)
+        spills = code.spilled_bytes > 0
+        # Disassembling is slow, so it is kept for the GPUs whose assembler has been seen to fuse.
+        fused = compiled.metadata.target.arch >= unfused.FIRST_PACKED_ARCH and bool(code.fusions)
         asserts = "__assertfail" in compiled.asm["ptx"]
     else:
         spills = re.search(r"\.vgpr_spill_count:\s+[1-9]", compiled.asm["amdgcn"]) is not None
@@ -98,6 +126,7 @@ def audit(compiled: CompiledKernel) -> None:
         "fences an atomic: pass sem='relaxed'": _FENCED_ATOMIC.search(ttir),
         "divides approximately: use tl.div_rn": re.search(r"arith\.divf .*f32\b", ttir),
         "may fuse a multiply and an add": compiled.metadata.enable_fp_fusion,
+        "has a multiply and an add that the assembler fused": fused,
         "adds floats in an order of LLVM's choosing: cut the chain of four sums": (
             "vector.reduce.fadd" in compiled.asm["llir"]
         ),

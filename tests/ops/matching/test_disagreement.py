@@ -8,7 +8,6 @@ import itertools
 import re
 
 import pytest
-import torch
 
 import tkernels
 from tests.support import assert_equal, boxes
