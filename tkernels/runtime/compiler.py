@@ -107,12 +107,12 @@ def _compile(launch: Launch, arch: int | str) -> CompiledKernel:
     if not isinstance(arch, int):
         return triton.compile(source(launch), target(arch), options)
     options.update(NVIDIA_OPTIONS)
-    kernel = triton.compile(source(launch), target(arch), options)
+    kernel = unfused.compile(source(launch), target(arch), options)
     # ptxas will spill a few registers to fit one more program on a multiprocessor, unless it is
     # given a limit. Given one always, it would be needlessly lavish with the other kernels.
     limit = min(255, 2048 // launch.num_warps)
     with contextlib.suppress(OSError, RuntimeError, subprocess.CalledProcessError):  # no cuobjdump
         registers, stack_bytes = cubin.resources(kernel.asm["cubin"])
         if stack_bytes > 0 and registers < limit:
-            return triton.compile(source(launch), target(arch), {**options, "maxnreg": limit})
+            return unfused.compile(source(launch), target(arch), {**options, "maxnreg": limit})
     return kernel

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 import triton
@@ -14,10 +15,10 @@ class Resources(NamedTuple):
 
 
 def dump(cubin: bytes, tool: str, flag: str) -> str:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        command = [getattr(triton.knobs.nvidia, tool).path, flag, file.name]
+    with tempfile.TemporaryDirectory() as folder:  # on Windows a tool cannot read an open file
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        command = [getattr(triton.knobs.nvidia, tool).path, flag, str(path)]
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 

@@ -15,8 +15,11 @@ from tkernels.tuning.search import one_line
 _T = TypeVar("_T")
 
 # Forked from a server that has imported torch but never touched a GPU, so a restart is cheap.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tkernels.testing"])
+# Windows can neither fork nor group processes.
+_IS_UNIX = "forkserver" in multiprocessing.get_all_start_methods()
+_CONTEXT: Any = multiprocessing.get_context("forkserver" if _IS_UNIX else "spawn")
+if _IS_UNIX:
+    _CONTEXT.set_forkserver_preload(["tkernels.testing"])
 
 
 class Failure(Exception):
@@ -44,8 +47,7 @@ class Worker:
     def close(self) -> None:
         running, self._running = self._running, None
         if running is not None and (pid := running[0].pid) and running[0].is_alive():
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(pid, signal.SIGKILL)  # with any compiler that it has started
+            _kill_group(pid)
             running[0].kill()
             running[0].join()
 
@@ -62,7 +64,8 @@ def _start() -> tuple[BaseProcess, Connection]:
 
 
 def _serve(pipe: Connection, environment: dict[str, str]) -> None:
-    os.setpgid(0, 0)
+    if _IS_UNIX:
+        os.setpgid(0, 0)
     os.environ.update(environment)  # the server's may be older, and name another GPU
     threading.Thread(target=_die_with_parent, daemon=True).start()
     with contextlib.suppress(EOFError, ConnectionError):
@@ -80,4 +83,12 @@ def _die_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()
-    os.killpg(0, signal.SIGKILL)
+    _kill_group(os.getpid())
+    os._exit(1)
+
+
+def _kill_group(pid: int) -> None:
+    """The worker, with any compiler that it has started."""
+    if _IS_UNIX:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)
