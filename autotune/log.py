@@ -43,10 +43,6 @@ class Subject:
     def without_launch(self) -> "Subject":
         return dataclasses.replace(self, launch_hash="")
 
-    def migrated(self) -> "Subject":
-        kernels, digest = provenance.migrated(self.kernels, self.kernel_hash)
-        return dataclasses.replace(self, kernels=kernels, kernel_hash=digest)
-
     @property
     def problem(self) -> Problem:
         return self.case.on(Gpu(self.gpu, self.arch, self.multiprocessors))
@@ -106,9 +102,7 @@ def _lines(path: Path) -> list[tuple[str, Record]]:
             record = files.build(Record, files.parse(line), "record")
         except files.FormatError as error:
             raise UsageError(f"{path}, line {number}: {error}") from None
-        parsed.append(
-            (line.strip(), dataclasses.replace(record, subject=record.subject.migrated()))
-        )
+        parsed.append((line.strip(), record))
     return parsed
 
 

@@ -1,4 +1,4 @@
-"""Files that the release wrote are still read, and their timings are not taken for stale."""
+"""Files that the release wrote are still read. Its kernels have moved, so its timings are stale."""
 
 import json
 import shutil
@@ -17,48 +17,39 @@ ENTRIES = [
     for entry in json.loads((DATA / "interpreter.json").read_text())["entries"]
     if entry["triton"] == TRITON
 ]
-CHANGED = {
-    *("iou_pairs", "iou_pairs_backward", "nms_compare", "nms_settle", "scatter_tile"),
-    *("assign", "augment", "bidding", "box_assign", "box_bidding", "scatter_owner", "iou_rows"),
-}
-"""Their kernels differ from the release's, so their timings are stale."""
 
 same_triton = pytest.mark.skipif(not ENTRIES, reason="timings hold only for their own Triton")
 
 
 @same_triton
-def test_the_tuning_cache_is_still_used(cache):
+def test_the_tuning_cache_opens_and_is_stale(cache):
     shutil.copy(DATA / "interpreter.json", cache)
     with tkernels.testing.interpret(), pytest.warns(TuningWarning, match="retune") as told:
         explanation = tkernels.explain(calls.reach_every_space)
     assert len(told) == 1
-    used = [
-        (choice.space.name, choice.sizes, choice.config)
-        for choice in explanation.choices
-        if choice.source == "cache"
-    ]
-    stored = [(entry["space"], entry["sizes"], entry["config"]) for entry in ENTRIES]
-    assert {entry[0] for entry in stored if entry not in used} == CHANGED, explanation
+    assert not [choice for choice in explanation.choices if choice.source == "cache"]
     stale = {
         x.space.name for x in explanation.choices if "kernel has changed" in str(x.passed_over)
     }
-    assert stale == CHANGED
+    assert stale == {entry["space"] for entry in ENTRIES}
 
 
 @same_triton
-def test_a_sweep_of_the_shapes_file_finds_its_work_done_in_the_log(tmp_path):
+def test_a_sweep_of_the_shapes_file_times_again_and_keeps_the_log(tmp_path):
     shutil.copy(DATA / "sweep.jsonl", tmp_path)
     chosen = "--shapes", DATA / "shapes.json", "--spaces", "elementwise_flat"
     options = "--interpret", "--jobs", 1, "--results", tmp_path
     assert run_module("autotune", "sweep", *chosen, *options) == 0
-    assert (tmp_path / "sweep.jsonl").read_text() == (DATA / "sweep.jsonl").read_text()
+    before, after = ((folder / "sweep.jsonl").read_text() for folder in (DATA, tmp_path))
+    assert after.startswith(before)
+    assert "elementwise.kernels.binary:binary_kernel" in after.removeprefix(before)
 
 
 @same_triton
-def test_the_sweep_log_is_reported(tmp_path, capsys):
+def test_the_sweep_log_is_read_and_has_nothing_current_to_report(tmp_path, capsys):
     shutil.copy(DATA / "sweep.jsonl", tmp_path)
-    assert run_module("autotune", "report", "--results", tmp_path) == 0
-    assert "elementwise_flat" in capsys.readouterr().out
+    assert run_module("autotune", "report", "--results", tmp_path) == 1
+    assert "no finished results for today's kernels" in capsys.readouterr().err
 
 
 def test_benchmark_results_are_compared(capsys):

@@ -204,17 +204,6 @@ def test_the_hash_covers_the_operator_that_is_passed_to_a_kernel():
     assert "tkernels.ops.elementwise.kernels.functions:maximum" in provenance.kernels_of(plan)
 
 
-FORMER = "tkernels.ops.elementwise.functions:add", "tkernels.ops.elementwise.kernels:binary_kernel"
-
-
-def test_a_timing_outlives_the_renaming_of_its_kernels_but_not_a_change_to_them(monkeypatch):
-    names, kernel_hash = provenance.migrated(FORMER, "as it was")
-    assert names == provenance.kernels_of(tkernels.explain(tkernels.add, meta(2), meta(2)).plans[0])
-    assert kernel_hash == provenance.digest(names)
-    monkeypatch.setattr(provenance, "digest", lambda kernels: "changed since")
-    assert provenance.migrated.__wrapped__(FORMER, "as it was") == (FORMER, "as it was")
-
-
 def test_import_needs_no_triton_cuda_or_cache(cache):
     check = (
         "import sys, torch, tkernels; tkernels.tune, tkernels.explain;"

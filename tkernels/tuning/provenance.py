@@ -7,11 +7,9 @@ docstrings: only a change to the code itself costs a table its entries.
 import ast
 import functools
 import hashlib
-import json
 import pkgutil
 import types
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from tkernels.runtime.arguments import Const, leaves
@@ -65,27 +63,10 @@ def digest(kernels: tuple[str, ...]) -> str:
     return hashlib.sha256(source(kernels).encode()).hexdigest()[:16]
 
 
-@functools.cache
-def migrated(kernels: tuple[str, ...], kernel_hash: str) -> tuple[tuple[str, ...], str]:
-    """Today's names and hash for a timing of kernels that have only been moved or renamed since.
-
-    `renamed.json` gives each former name its new one, and its digest just after the move: one for
-    each Triton, where a constant depends on that.
-    """
-    renamed = json.loads(Path(__file__).with_name("renamed.json").read_bytes())
-    moves = [renamed[name] for name in kernels if name in renamed]
-    unchanged = all(digest((name,)) in digests for name, *digests in moves)
-    if not moves or len(moves) < len(kernels) or not unchanged:
-        return kernels, kernel_hash
-    names = tuple(sorted(name for name, *_ in moves))
-    return names, digest(names)
-
-
 def staleness(triton: str, kernels: tuple[str, ...], kernel_hash: str) -> str | None:
     """Why a timing no longer holds, or None if it does."""
     if triton != triton_version():
         return f"stale: timed with Triton {triton}"
-    kernels, kernel_hash = migrated(kernels, kernel_hash)
     if not kernels or kernel_hash != digest(kernels):
         return "stale: the kernel has changed"
     return None
