@@ -104,6 +104,12 @@ def test_the_short_path_of_elementwise_operators(dtypes):
     assert dense._launch.cache_info().currsize > 300
 
 
+@pytest.mark.parametrize(("a", "b"), [((17,), (16,)), ((20, 4), (16, 4)), ((20, 4), (16, 1))])
+def test_a_first_size_of_16_does_not_broadcast_to_a_longer_one(a, b):
+    with STUB.installed(), pytest.raises(ValueError, match="add: the shapes of a and b must"):
+        tkernels.add(torch.zeros(a), torch.zeros(b))
+
+
 def test_what_the_short_path_must_leave_alone():
     x = torch.ones(40, 8)
     for a, b in [(x.view(-1)[1:], 1.0), (x[0, :7], x[0, 1:]), (x.T, x.T), (x, x[:, :1]), (2, x)]:

@@ -75,6 +75,8 @@ def _launch(kind: Any, a: Shape, b: Shape | None, second: float) -> Any:
     if is_flat := b is None or a == b:
         alike = (SHORT,), b and (SHORT,)
     elif b and len(a) >= len(b) and a[0] > SHORT:
+        if len(a) == len(b) and b[0] not in (1, a[0]):  # once `a[0]` is replaced, it might fit
+            return None
         alike = (SHORT, *a[1:]), (SHORT, *b[1:]) if len(a) == len(b) and a[0] == b[0] else b
     shape, dtype, widest, space, cols, views, kernels = _tiles(kind, *alike)
     shape = a if is_flat else shape if alike[0] is a else (a[0], *shape[1:])
