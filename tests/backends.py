@@ -5,6 +5,7 @@ import contextlib
 import torch
 from torch.utils._pytree import tree_map_only
 
+import tkernels
 from tkernels.runtime import mode
 from tkernels.runtime.arguments import Const
 
@@ -43,15 +44,10 @@ class Backend:
             yield
             return
         if self.name == "cuda":
-            self._blocks.append([])
-            with mode.use(
-                _Forced(self._blocks[-1], configs) if configs else _Watch(self._blocks[-1])
-            ):
-                yield
-            return
-        from tkernels import testing
-
-        with getattr(testing, self.name)(seed=seed, configs=configs) as launches:
+            block = watching(torch.device("cuda", torch.cuda.current_device()), configs)
+        else:
+            block = getattr(tkernels.testing, self.name)(seed=seed, configs=configs)
+        with block as launches:
             self._blocks.append(launches)
             yield
 
@@ -84,35 +80,15 @@ def loses_constants(argument):
     return is_stale or any(map(loses_constants, argument))
 
 
-def _recorded(plan):
-    from tkernels.testing import RecordedLaunch
+@contextlib.contextmanager
+def watching(device, configs):
+    """Yields the launches on a GPU, whose calls take their usual routes with `configs` forced."""
+    from triton.runtime import driver
 
-    return [RecordedLaunch(launch, plan.gpu.arch) for launch in plan.launches]
+    from tkernels.testing.launchers import Watched
+    from tkernels.testing.modes import Launching
 
-
-class _Watch:
-    """Notes the launches of calls that take the ordinary path to a GPU."""
-
-    def __init__(self, launches):
-        self._launches = launches
-
-    def notice(self, planner, device, args):
-        if device.type == "cuda":
-            self._launches += _recorded(planner(mode.ORDINARY.target(device).gpu))
-
-
-class _Forced(mode.Mode):
-    """Runs calls on a GPU with the given configurations, and notes their launches."""
-
-    is_shared, is_observed = True, False
-
-    def __init__(self, launches, configs):
-        self._launches, self._configs = launches, configs
-
-    def stand_in(self, device):
-        target = mode.ORDINARY.target(device)
-        return target and target._replace(configs=self._configs)
-
-    def run(self, plan, args):
-        self._launches += _recorded(plan)
-        return mode.launcher_for(plan.device).replay(plan)(*args)
+    ordinary = mode.launcher_for(device)
+    launcher = Watched(device, ordinary.gpu, driver.active, configs)
+    with mode.use(Launching(device, launcher, ordinary.replay)):
+        yield launcher.launches

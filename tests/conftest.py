@@ -1,3 +1,4 @@
+import logging.handlers
 import zlib
 
 import hypothesis
@@ -59,6 +60,19 @@ def pytest_runtest_setup(item):
 def _seed(request):
     """The same inputs on every backend and every run."""
     torch.manual_seed(zlib.crc32(request.node.originalname.encode()))
+
+
+@pytest.fixture(autouse=True)
+def failed_templates():
+    """A call gets by without a template that cannot be made, and only logs it. A test may not."""
+    log, noted = (
+        logging.getLogger("tkernels.runtime.dense"),
+        logging.handlers.BufferingHandler(1000),
+    )
+    log.addHandler(noted)
+    yield noted.buffer
+    log.removeHandler(noted)
+    assert not [record.getMessage() for record in noted.buffer]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -10,8 +10,8 @@ import torch
 from tkernels.runtime.mode import has_triton
 
 from .. import workloads
-from ..report import tables, terminal, units
-from ..results import Measurement, Run
+from ..report import terminal, units
+from ..results import Measurement
 from ..timing import contest, environment
 from ..timing.benches import Bench
 from ..workloads import host
@@ -43,10 +43,8 @@ def run(args: argparse.Namespace) -> int:
         }
         for each in found
     )
-    result = Run(environment.describe(bench, args.command_line), {}, [], found)
-    terminal.show(rows, f"Host cost of one call on {result.environment.cpu}")
-    judged = tables.judge(chosen, {each.key: (result, each) for each in found})
-    terminal.show(tables.target_rows(judged), "Targets")
+    cpu = environment.describe(bench, args.command_line).cpu
+    terminal.show(rows, f"Host cost of one call on {cpu}")
     if args.shapes and has_triton():
         calls = [name for name in host.CALLS if f"{name}-new-shape" in names]
         terminal.show(_growth(calls, args.shapes), f"Left behind by {args.shapes:,} new shapes")

@@ -72,7 +72,7 @@ def steps(workloads: Sequence[Workload]) -> list[tables.Row]:
 
 
 def performance(runs: Sequence[Run], workloads: Sequence[Workload]) -> str:
-    """The targets of a GPU are judged on the first H100, and the host's on its latest run."""
+    """Targets are judged on the first H100. The host's figures are those of its latest run."""
     found, known = views(runs), budgets.load_all()
     h100 = next((view for view in found if view.is_h100), None)
     on_gpu = [each for each in workloads if each.family != HOST]
@@ -84,10 +84,6 @@ def performance(runs: Sequence[Run], workloads: Sequence[Workload]) -> str:
         targets=[*tables.target_rows(tables.judge(on_gpu, h100.measured if h100 else {}))],
         host=of_host[0].environment if of_host else None,
         host_rows=[tables.host_row(x) for _, x in host_costs.values() if x.family == HOST],
-        host_verdicts=[
-            each.verdict.outcome
-            for each in tables.judge([x for x in workloads if x.family == HOST], host_costs)
-        ],
         tritons=[each.triton for each in known],
         limits=[*limits.rows(workloads, known)],
         steps=steps(workloads),

@@ -1,19 +1,13 @@
 """The whole host path of a GPU call, on CPU tensors, up to launches that do nothing."""
 
 import contextlib
-from collections.abc import Iterator
-from types import SimpleNamespace
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
-from tkernels.runtime.call import launchers
 from tkernels.runtime.launcher import Launcher, Loaded
+from tkernels.runtime.mode import launchers
+from tkernels.testing.launchers import CPU, NO_DRIVER
 from tkernels.tuning.gpus import stand_in
-
-_CPU = torch.device("cpu")
-
-_DRIVER = SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda device: 0)
 
 
 def idle(*args: Any) -> None:
@@ -24,8 +18,11 @@ class Stub(Launcher):
     """Kernels are still compiled and looked up. Results are allocated and never written."""
 
     def __init__(self) -> None:
-        super().__init__(_CPU, stand_in(90), _DRIVER)
-        self.torch_step, self.is_reached = idle, False
+        super().__init__(CPU, stand_in(90), NO_DRIVER)
+        self.is_reached = False
+
+    def torch_step(self, fn: Callable[..., object], n_written: int) -> Callable[..., object]:
+        return idle
 
     def load(self, kernel: Any) -> Loaded:
         self.is_reached = True
@@ -34,8 +31,8 @@ class Stub(Launcher):
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         """CPU tensors take the path of GPU tensors, in every thread."""
-        launchers[_CPU] = self
+        launchers[CPU] = self
         try:
             yield
         finally:
-            del launchers[_CPU]
+            del launchers[CPU]

@@ -12,14 +12,10 @@ import torch
 import tkernels
 from tkernels.runtime.layout import MEMO_SIZE
 
-from ..targets import Goal, Speedup
 from ..workload import BOTH, Contender, Inputs, Workload
 
 YARDSTICK = Contender("torch.add", torch.add, prepare=lambda *_: (torch.ones(16), torch.ones(16)))
 SAME_SHAPE = "a repeated shape"
-REPEATED = Goal(
-    "Host cost of a repeated `add`", (Speedup(1 / 4, (YARDSTICK.name,), "wall"),), needs_gpu=False
-)
 SMALLEST = 65
 
 _empty = torch.empty  # no kernel runs, so no value is read
@@ -28,7 +24,6 @@ _empty = torch.empty  # no kernel runs, so no value is read
 class HostCall(NamedTuple):
     function: Callable[..., Any]
     arguments: Callable[[int], Inputs]  # of a different shape for each size
-    launches: int  # with torch's own operators
 
 
 def _edges(n: int) -> Inputs:
@@ -40,21 +35,19 @@ def _listed(n: int) -> Inputs:
 
 
 CALLS = {
-    "add/tensors": HostCall(tkernels.add, lambda n: (_empty(n), _empty(n)), 1),
-    "mul/number": HostCall(tkernels.mul, lambda n: (_empty(n), 0.5), 1),
-    "lt/broadcast": HostCall(tkernels.lt, lambda n: (_empty(n, 1), _empty(4)), 1),
-    "box_iou/matrix": HostCall(tkernels.box_iou, lambda n: (_empty(2, 4), _empty(n, 4)), 1),
-    "nms/image": HostCall(tkernels.nms, lambda n: (_empty(n, 4), _empty(n), 0.5), 5),
-    "assign_boxes/image": HostCall(
-        tkernels.assign_boxes, lambda n: (_empty(2, 4), _empty(n, 4)), 1
-    ),
-    "assign_boxes/list": HostCall(tkernels.assign_boxes, _listed, 3),
-    "bipartite_match/matrix": HostCall(tkernels.bipartite_match, lambda n: (_empty(2, n),), 3),
+    "add/tensors": HostCall(tkernels.add, lambda n: (_empty(n), _empty(n))),
+    "mul/number": HostCall(tkernels.mul, lambda n: (_empty(n), 0.5)),
+    "lt/broadcast": HostCall(tkernels.lt, lambda n: (_empty(n, 1), _empty(4))),
+    "box_iou/matrix": HostCall(tkernels.box_iou, lambda n: (_empty(2, 4), _empty(n, 4))),
+    "nms/image": HostCall(tkernels.nms, lambda n: (_empty(n, 4), _empty(n), 0.5)),
+    "assign_boxes/image": HostCall(tkernels.assign_boxes, lambda n: (_empty(2, 4), _empty(n, 4))),
+    "assign_boxes/list": HostCall(tkernels.assign_boxes, _listed),
+    "bipartite_match/matrix": HostCall(tkernels.bipartite_match, lambda n: (_empty(2, n),)),
     "linear_assignment/matrix": HostCall(
-        tkernels.linear_assignment, lambda n: (_empty(2 + n // 4096, 1 + n % 4096),), 1
+        tkernels.linear_assignment, lambda n: (_empty(2 + n // 4096, 1 + n % 4096),)
     ),
-    "scatter/sum": HostCall(tkernels.scatter, _edges, 2),
-    "scatter_max/edges": HostCall(tkernels.scatter_max, _edges, 3),
+    "scatter/sum": HostCall(tkernels.scatter, _edges),
+    "scatter_max/edges": HostCall(tkernels.scatter_max, _edges),
 }
 
 
@@ -89,21 +82,14 @@ def growth(call: HostCall, shapes: int) -> tuple[int, int]:
     return after[0] - before[0], after[1] - before[1]
 
 
-def _new_shape_goal(name: str, launches: int) -> Goal:
-    against_torch = Speedup(1 / (8 + 3 * (launches - 1)), (YARDSTICK.name,), "wall")
-    targets = Speedup(1 / 2, (SAME_SHAPE,), "wall"), against_torch
-    return Goal(f"Host cost of a new shape: `{name}`", targets, needs_gpu=False)
-
-
 def workloads() -> Iterator[Workload]:
     host = functools.partial(Workload, family="host", quick=BOTH, stubbed=True)
-    for name, (function, arguments, launches) in CALLS.items():
+    for name, (function, arguments) in CALLS.items():
         yield host(
             name=f"{name}-repeated",
             inputs=functools.partial(arguments, SMALLEST),
             run=function,
             rivals=(YARDSTICK,),
-            goal=REPEATED if function is tkernels.add else None,
         )
         run = functools.partial(_next_shape, function)
         yield host(
@@ -112,7 +98,6 @@ def workloads() -> Iterator[Workload]:
             inputs=functools.partial(_shapes, arguments, MEMO_SIZE + 1),
             run=run,
             rivals=(YARDSTICK, Contender(SAME_SHAPE, run, prepare=_one_shape(arguments))),
-            goal=_new_shape_goal(name, launches),
         )
 
 

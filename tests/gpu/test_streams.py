@@ -29,7 +29,6 @@ def test_no_call_waits_for_the_gpu(case):
 
 @each()
 def test_sizes_that_change(case):
-    """The last reuses the short path's template, which calls under the `backend` fixture skip."""
     for size in (SIZE, SIZE + 8, SIZE + 4):
         inputs = make(case, size, "cuda")
         assert_right(case, outputs(case.run, inputs), inputs)

@@ -135,6 +135,6 @@ def test_no_gpu_is_an_error_and_not_a_cpu_run(monkeypatch, capsys):
 def test_host_cost(capsys):
     assert main(["host", "add", "--rounds", "3", "--shapes", "500"]) == 0
     printed = capsys.readouterr().out
-    for text in ("add/tensors-repeated", "add/tensors-new-shape", "within 4x of torch.add"):
+    for text in ("add/tensors-repeated", "add/tensors-new-shape", "Left behind by 500 new shapes"):
         assert text in printed
     assert "not measured" not in printed

@@ -10,7 +10,7 @@ from perf.results import COMPILED
 from perf.timing import contest
 from perf.workload import Contender
 from tests.perf.samples import BriefBench, workload
-from tkernels.runtime.call import launchers
+from tkernels.runtime.mode import launchers
 from tkernels.tuning.copies import copy_tensors
 
 RIGHT = Contender("torch", torch.neg)

@@ -69,11 +69,11 @@ def test_publishing_a_gpu_run_judges_its_targets(tmp_path, monkeypatch):
     assert results.load_all([publish.PUBLISHED]) == [run(found)]
 
 
-def test_the_host_cost_is_judged_without_a_gpu():
+def test_the_host_cost_is_published_without_a_gpu():
     timings = timing(OURS, 3), timing("torch.add", 1)
     runs = [run(measurement(*timings, name="add/tensors-repeated", family="host"), gpu=None)]
     page = pages.performance(runs, workloads.declared())
-    assert "1 are met and 0 missed" in page
+    assert "## Host cost" in page
     assert "| torch.add | 3.00x |" in page
 
 

@@ -17,10 +17,11 @@ import triton
 from triton.backends.nvidia.driver import CudaDriver
 
 import tkernels
+from tests.backends import watching
 from tests.support import boxes, far_apart
 from tkernels.runtime import compiler, launcher, mode
 from tkernels.runtime.arguments import Const, Number, leaves
-from tkernels.runtime.call import Gpu, launchers
+from tkernels.runtime.call import Gpu
 from tkernels.runtime.plan import Operand
 
 STREAM, GPU, CPU = 0x1234, Gpu("stub", 90, 132), torch.device("cpu")
@@ -55,7 +56,7 @@ class Checked(mode.Mode):
         return mode.Target(GPU, None)
 
     def run(self, plan, args):
-        buffers = plan.allocate()
+        buffers = [torch.empty_strided(x.shape, x.strides, dtype=x.dtype) for x in plan.buffers]
         for launch in plan.launches:
             ptx = compiler.compile_launch(launch, 90, 0).asm["ptx"]
             entry = re.search(r"\.entry .*?\)", ptx, re.S)[0]
@@ -66,13 +67,12 @@ class Checked(mode.Mode):
             self.expected.append(
                 ([launch.programs, 1, 1, 32 * launch.num_warps], STREAM, 0, values)
             )
-        if self.replays:
-            with mock.patch.object(plan, "allocate", return_value=buffers):
-                return self.launcher.replay(plan)(*args)
         self.buffers, self.launcher.allocate = iter(buffers), self.allocate
+        if self.replays:
+            return self.launcher.replay(plan)(*args)
         with (
             mock.patch.object(mode, "blocks", []),
-            mock.patch.dict(launchers, {CPU: self.launcher}),
+            mock.patch.dict(mode.launchers, {CPU: self.launcher}),
         ):
             return getattr(torch.ops.tkernels, plan.name)(*args)
 
@@ -80,7 +80,8 @@ class Checked(mode.Mode):
         return next(self.buffers)
 
     def on_launch(self, config, params):
-        sizes = [len(x) for x in self.expected[len(self.received)][-1]]
+        expected = self.expected[len(self.received) :]
+        sizes = [len(x) for x in expected[0][-1]] if expected else []
         values = [ctypes.string_at(params[i], size) for i, size in enumerate(sizes)]
         self.received.append(
             (config.contents.dims[:4], config.contents.stream, self.device, values)
@@ -109,6 +110,21 @@ def calls():
         tkernels.scatter_max(x[: 8 + n], torch.zeros(8 + n, dtype=torch.int64), 0, 2 + n)
 
 
+def check_the_gpu_fixture(active):
+    """What `backend` does on a GPU: it notes what the driver gets, and forces configurations."""
+    grids = []
+    for active.device, configs in enumerate(
+        [{}, {"elementwise_flat": {"COLS": 512, "num_warps": 2}}]
+    ):
+        before = len(active.received)
+        with watching(CPU, configs) as launches:
+            calls()
+        grids.append([[*each.grid, 1, 1, 32 * each.launch.num_warps] for each in launches])
+        assert grids[-1] == [dims for dims, *_ in active.received[before:]]
+        assert len(launches) == sum(len(plan.launches) for plan in launches.plans)
+    assert (grids[0][0], grids[1][0]) == ([3, 1, 1, 128], [5, 1, 1, 64])
+
+
 def main(library):
     active = Checked()
     callback = ctypes.CFUNCTYPE(None, ctypes.POINTER(Config), ctypes.POINTER(ctypes.c_void_p))(
@@ -131,7 +147,8 @@ def main(library):
         active.expected.clear()
         calls()  # a load that failed is tried again
         launches = len(active.received)
-        assert {len(each.examples) for each in active.launcher.templates.values()} >= {2}
+        templates = active.launcher.templates.values()
+        assert {len(each.examples) for each in templates if each is not None} >= {2}
         active.device = 1  # another device is current, and must be so again afterwards
         calls()
         assert active.device == 1
@@ -152,10 +169,12 @@ def main(library):
         active.replays = True
         calls()
 
-        launcher.DIRECT_LAUNCH = False
         active.launcher, active.replays = launcher.Launcher(CPU, GPU, driver), False
-        calls()
+        with mock.patch.object(launcher, "DIRECT_LAUNCH", False):
+            calls()
     assert active.received == active.expected
+    with mock.patch.dict(mode.launchers, {CPU: active.launcher}):
+        check_the_gpu_fixture(active)
     print(len(active.received), "launches")
 
 

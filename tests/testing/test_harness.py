@@ -1,7 +1,6 @@
 """The interpreter, the emulator and the audit must catch each fault planted in a kernel's source,
 and pass the same kernel without it."""
 
-import random
 import types
 
 import pytest
@@ -42,16 +41,15 @@ def planned(kernel, programs, x, out_dtype, *args, size=8):
     return plan
 
 
-def runner(run_plan):
+def runner(launcher_type):
     def run(kernel, programs, x, out_dtype, *args, seed=None, size=8):
         plan = planned(kernel, programs, x, out_dtype, *args, size=size)
-        return run_plan(plan, [x], None if seed is None else random.Random(seed))
+        return launcher_type(plan.gpu, seed).replay(plan)(x)
 
     return run
 
 
-interpreted = runner(interpreter.run_plan)
-executed = runner(lambda *args: executor.run_plan(*args, report=lambda launch, work: None))
+interpreted, executed = runner(interpreter.Interpreter), runner(executor.Emulator)
 
 
 @pytest.fixture(params=[interpreted, executed], ids=["interpreted", "executed"])

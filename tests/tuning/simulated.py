@@ -43,7 +43,7 @@ class Simulated(mode.Mode):
         return self._load(plan)(*args)
 
     def _load(self, plan):
-        from tkernels.testing import interpreter
+        from tkernels.testing.interpreter import Interpreter
 
         assert self.cuda.capturing not in self.cuda.graphs, "loading a kernel ends a capture"
         config = plan.choices[-1].config if plan.choices else {}
@@ -53,7 +53,10 @@ class Simulated(mode.Mode):
 
         def run(*args):
             if self.cuda.capturing in self.cuda.graphs:
-                values = [*args, *plan.allocate()]
+                buffers = [
+                    torch.empty_strided(x.shape, x.strides, dtype=x.dtype) for x in plan.buffers
+                ]
+                values = [*args, *buffers]
                 self.cuda.capturing.runs.append(
                     types.SimpleNamespace(
                         microseconds=lambda: self._microseconds(config),
@@ -63,7 +66,7 @@ class Simulated(mode.Mode):
                 return plan.collect(values)
             self.ran.append(config)
             _misbehave(fault)
-            output = interpreter.run_plan(plan, args, None)
+            output = Interpreter(self._gpu).replay(plan)(*args)
             if fault == "wrong":
                 (args[plan.mutated[0]] if plan.mutated else output).view(-1)[-1] += 1
             return output

@@ -135,7 +135,7 @@ def test_a_forced_configuration_beats_the_cache():
 
 def configured(space, *sizes):
     """What a call on its way to a GPU gets."""
-    call = types.SimpleNamespace(plan=None, gpu=stand_in(90))
+    call = types.SimpleNamespace(overrides=None, gpu=stand_in(90))
     return lookup.configure(call, space, torch.float32, *sizes)
 
 

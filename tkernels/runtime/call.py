@@ -7,8 +7,8 @@ fails if one key ever stands for two different kernels, so the tests prove that 
 """
 
 import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,14 +17,7 @@ from tkernels.runtime import layout
 from tkernels.runtime.arguments import multiple_of
 from tkernels.runtime.layout import NARROW_LIMIT, VECTOR_BYTES, Layout, Strided, dense_strides, new
 
-if TYPE_CHECKING:
-    from tkernels.runtime.launcher import Launcher
-    from tkernels.runtime.plan import Plan
-
 MAX_PROGRAMS = 2**31 - 1
-
-launchers: dict[torch.device, "Launcher"] = {}
-"""For each GPU that has been used."""
 
 
 class Gpu(NamedTuple):
@@ -36,12 +29,12 @@ class Gpu(NamedTuple):
 class Call:
     """One call of an operator, on its way to a GPU."""
 
-    __slots__ = ("_launcher", "_stream", "gpu", "key", "name", "wide")
-    plan: "Plan | None" = None  # if the call is only being traced
+    __slots__ = ("_launcher", "_stream", "gpu", "key", "name", "overrides", "wide")
 
     def __init__(self, name: str, launcher: Any, stream: int) -> None:
         self.name, self._launcher, self._stream = name, launcher, stream
         self.gpu: Gpu = launcher.gpu
+        self.overrides: Mapping[str, Any] | None = launcher.overrides
         self.key: list[Hashable] = []
         self.wide = False  # whether indices need 64 bits
 
@@ -108,7 +101,7 @@ class Call:
         self, fn: Callable[..., object], writes: Sequence[Tensor], reads: Sequence[Tensor] = ()
     ) -> None:
         """`fn(*writes, *reads)`, for what torch does at full speed: a copy, a fill or a sort."""
-        self._launcher.torch_step(fn, *writes, *reads)
+        self._launcher.torch_step(fn, len(writes))(*writes, *reads)
 
     def _widen_for(self, x: Tensor) -> None:
         """The sizes of an empty tensor count too: they may be passed as bounds."""

@@ -14,23 +14,23 @@ A family's `dense.py` has a *size function* for each operator. It takes a `Call`
 Or it returns None, for the general path. It must for any sizes that the checks would refuse.
 """
 
+import logging
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from operator import itemgetter
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_default_dtype
 
 from tkernels.runtime import guard, mode
-from tkernels.runtime.call import launchers
 from tkernels.runtime.checks import Arguments
 from tkernels.runtime.guard import PLAIN_TYPES
 from tkernels.runtime.layout import NARROW_LIMIT, VECTOR_BYTES, dense_strides
 from tkernels.runtime.plan import Plan, Tracer
-from tkernels.runtime.template import Example, Template, picker
+from tkernels.runtime.template import Example, Template
 
-if TYPE_CHECKING:
-    from tkernels.runtime.operator import Operator
+_log = logging.getLogger(__name__)
 
 Sizes = tuple[tuple[Hashable, ...], tuple[Any, ...]] | None
 SizeFunction = Callable[..., Sizes]
@@ -52,38 +52,43 @@ class Kind:
 
 
 class ShortPath:
-    """`types` are those in the operator's schema."""
+    """Of an `Operator`. `types` are those in its schema."""
 
     def __init__(
-        self, operator: "Operator", types: Sequence[str],
+        self,
+        operator: Any,
+        types: Sequence[str],
         import_size_function: Callable[[], SizeFunction],
-    ) -> None:  # fmt: skip
+    ) -> None:
         self._operator, self._import_size_function = operator, import_size_function
-        self._tensors, self._floats, counts = (
-            [n for n, name in enumerate(types) if name.rstrip("?") == wanted]
-            for wanted in ("Tensor", "Scalar", "SymInt")
-        )
-        self._scalars = self._floats + counts
+        self._tensors = [n for n, name in enumerate(types) if name.rstrip("?") == "Tensor"]
+        self._scalars = [n for n, x in enumerate(types) if x.rstrip("?") in ("Scalar", "SymInt")]
         self._optional_scalars = [n for n in self._scalars if types[n].endswith("?")]
+        self._floats = [n for n in self._scalars if types[n] == "Scalar"]
         options = [n for n in range(len(types)) if n not in self._tensors + self._scalars]
-        self._options = picker(options)
+        self._options = itemgetter(*options)
         self._kinds: dict[Hashable, tuple[Kind, ...]] = {}
 
     def run(self, args: Arguments) -> Any:
         """None if the call must take the general path."""
-        if mode.blocks or not launchers:
+        if not (launchers := mode.unobserved_launchers() if mode.blocks else mode.launchers):
             return None
-        key, tensors = self._options(args), []
+        key: tuple[Hashable, ...] = self._options(args), get_default_dtype()
+        tensors, previous = [], None
         try:
             for n in self._tensors:
-                if (x := args[n]) is not None:
-                    if type(x) not in PLAIN_TYPES or x.is_nested or not x.is_contiguous():
-                        return None
-                    key += n, not x.data_ptr() % VECTOR_BYTES
-                    tensors.append(x)
-            for n in self._optional_scalars:
-                if args[n] is not None:
+                if (x := args[n]) is None:
+                    continue
+                if x is previous:  # as in `mul(x, x)`. The guard takes no tensor twice
                     key += n, None
+                    continue
+                if type(x) not in PLAIN_TYPES or x.is_nested or not x.is_contiguous():
+                    return None
+                key += n, not x.data_ptr() % VECTOR_BYTES
+                tensors.append(previous := x)
+            for n in self._optional_scalars:
+                if (x := args[n]) is not None:
+                    key += n, type(x)
             kinds = self._kinds.get(key, ())
         except (RuntimeError, TypeError):  # a tensor has no memory, or an option no hash
             return None
@@ -118,27 +123,36 @@ class ShortPath:
         """Make the call, with a template that has it for an example."""
         operator = self._operator
         operator.check(*args)
-        # A template finds a scalar in the plan by its value, which it cannot for NaN or an int.
-        floats = [args[n] for n in self._floats if args[n] is not None]
-        if not all(type(x) is float and x == x for x in floats):
+        # A template finds a scalar in the plan by its value. NaN equals nothing, and an int that is
+        # given for a float is converted on its way there.
+        has_nan = any(args[n] != args[n] for n in self._scalars)
+        if has_nan or any(type(args[n]) is not float for n in self._floats):
             return None
         # The tuning cache may change at any moment. So the size function is asked again, by a
         # call that notes its configurations, and those are forced on the trace.
-        asked = Plan(operator.name, launcher.gpu, kind.device, [])
+        asked = Plan(operator.name, launcher.gpu, kind.device, [], (), launcher.overrides or {})
         if (sizes := kind.size_function(Tracer(asked, ()), kind.dtype, *args)) is None:
             return None
         size_class, numbers = sizes
-        known = launcher.templates.get((kind, size_class))
+        known: Template | None = launcher.templates.get((kind, size_class))
+        if known is None and (kind, size_class) in launcher.templates:  # making it failed before
+            return None
         if known and (output := known.run(numbers, args, stream)) is not None:  # it did change
             return output
-        configs = {choice.space.name: choice.config for choice in asked.choices}
-        plan = operator.trace(tuple(map(_with_usual_strides, args)), launcher.gpu, **configs)
-        if _problems(plan) != _problems(asked):
-            raise AssertionError(f"{operator.name}: the size function configures other problems")
-        examples = *(known.examples if known else ()), Example(numbers, plan)
-        template = Template(launcher, examples, self._scalars)
+        try:
+            configs = {choice.space.name: choice.config for choice in asked.choices}
+            plan = operator.trace(tuple(map(_with_usual_strides, args)), launcher.gpu, **configs)
+            if _problems(plan) != _problems(asked):
+                raise ValueError("the size function configures other problems")
+            examples = *(known.examples if known else ()), Example(numbers, plan)
+            template = launcher.template(examples, self._scalars)
+        except Exception as error:  # if the call itself is at fault, the general path will raise
+            _log.warning(
+                "%s: such calls will cost more, with no template: %r", operator.name, error
+            )
+            template = None
         launcher.templates[kind, size_class] = template
-        return template.run(numbers, args, stream)
+        return template and template.run(numbers, args, stream)
 
 
 def _with_usual_strides(x: Any) -> Any:

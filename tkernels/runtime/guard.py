@@ -11,8 +11,6 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from tkernels.runtime.layout import VECTOR_BYTES
-
 DISPATCHER, AUTOGRAD, DIRECT = range(3)
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -53,15 +51,6 @@ def route(tensors: Iterable[Any]) -> int:
     except RuntimeError:  # it has no memory at all, as in a backward pass on batched gradients
         return DISPATCHER
     return way
-
-
-def is_dense(x: Any, differentiable: bool) -> bool:
-    """Whether `x` is contiguous and aligned, and lets a call that is not intercepted be DIRECT."""
-    if type(x) not in PLAIN_TYPES or not (address := x.data_ptr()) or address % VECTOR_BYTES:
-        return False
-    if differentiable and x.requires_grad and torch.is_grad_enabled():
-        return False
-    return x.is_contiguous() and not x.is_neg()
 
 
 def matcher(tensors: Sequence[Any]) -> Callable[..., bool] | None:

@@ -1,8 +1,8 @@
 """The one door to the GPU: runs a call on its tensors' device and that device's current stream."""
 
 import functools
-import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,10 +13,10 @@ from triton.runtime import driver
 
 from tkernels.runtime import compiler
 from tkernels.runtime.arguments import map_leaves
-from tkernels.runtime.call import Call, Gpu, launchers
+from tkernels.runtime.call import Call, Gpu
 from tkernels.runtime.checks import Result
 from tkernels.runtime.plan import Launch, Operand, Plan
-from tkernels.runtime.template import Template
+from tkernels.runtime.template import Example, Template
 
 DIRECT_LAUNCH = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "8"], ["3", "9"])
 """Whether `CompiledKernel.run` is known to take its arguments in the order that `Call` uses."""
@@ -29,16 +29,18 @@ Loaded = tuple[Callable[..., object], object, object]
 
 
 class Launcher:
-    """One device, and the kernels that are loaded on it, by cache key."""
+    """One device, with the kernels that are loaded on it, by cache key, and its templates.
 
-    plan = None  # with `gpu`, all that `tuning.configure` reads of a call
+    All that reaches the device comes from `allocate`, `prepare` and `torch_step`. The emulator and
+    the interpreter are launchers that replace those three.
+    """
 
     def __init__(self, device: torch.device, gpu: Gpu, triton_driver: Any) -> None:
         self.gpu, self._index = gpu, device.index or 0
         self.kernels: dict[Hashable, Loaded] = {}
-        self.templates: dict[Hashable, Template] = {}
+        self.templates: dict[Hashable, Template | None] = {}  # None where making one has failed
+        self.overrides: Mapping[str, Any] | None = None  # forced configurations, by search space
         self._knobs = triton.knobs.runtime if DIRECT_LAUNCH else _NO_KNOBS
-        self.torch_step: Callable[..., object] = operator.call
         self.is_profiled = False
         self._current_stream = triton_driver.get_current_stream
         self._current_device = triton_driver.get_current_device
@@ -62,13 +64,17 @@ class Launcher:
             self.is_profiled, self.kernels, self.templates = not self.is_profiled, {}, {}
         return self._current_stream(self._index) if self._current_device() == self._index else None
 
+    def _as_current(self) -> AbstractContextManager[Any]:
+        is_current = self._current_device() == self._index
+        return nullcontext() if is_current else torch.cuda.device(self._index)
+
     def run(
         self, name: str, launch: Callable[..., None], results: list[Result], args: Sequence[Any]
     ) -> Any:
         """Allocate the results, and call `launch(call, *results, *args)`."""
         if (stream := self.stream()) is None:
-            with torch.cuda.device(self._index):
-                return self.run(name, launch, results, args)
+            with self._as_current():
+                return Launcher.run(self, name, launch, results, args)
         call = Call(name, self, stream)
         if len(results) == 1:
             shape, dtype, _, order = results[0]
@@ -89,6 +95,13 @@ class Launcher:
         )
         return loaded
 
+    def template(self, examples: Sequence[Example], scalars: Sequence[int]) -> Template:
+        return Template(self, examples, scalars)
+
+    def torch_step(self, fn: Callable[..., object], n_written: int) -> Callable[..., object]:
+        """What to call in place of `fn`, which writes the first `n_written` of its tensors."""
+        return fn
+
     def prepare(self, launch: Launch) -> Loaded:
         return self.load(compiler.compile_launch(launch, self.gpu.arch, self._index))
 
@@ -107,15 +120,19 @@ class Launcher:
 
     def replay(self, plan: Plan) -> Callable[..., Any]:
         """Load a plan's kernels, and return a function that runs it on tensors like its own."""
-        with torch.cuda.device(self._index):
+        with self._as_current():
             loaded = {id(launch): self.prepare(launch) for launch in plan.launches}
 
         def run(*args: Any) -> Any:
-            values = [*args, *plan.allocate()]
-            with torch.cuda.device(self._index), torch.no_grad():
+            with self._as_current(), torch.no_grad():
+                values = [
+                    *args,
+                    *[self.allocate(x.shape, x.strides, x.dtype) for x in plan.buffers],
+                ]
                 for step in plan.steps:
                     if not isinstance(step, Launch):
-                        step(values)
+                        tensors = [values[x.number] for x in (*step.writes, *step.reads)]
+                        self.torch_step(step.fn, len(step.writes))(*tensors)
                         continue
                     start, *handles = loaded[id(step)]
                     passed = map_leaves(functools.partial(_tensor_for, values), step.args)
@@ -131,10 +148,8 @@ def _tensor_for(values: Sequence[Any], leaf: Any) -> Any:
 
 
 def for_device(device: torch.device) -> Launcher:
-    if device not in launchers:
-        properties = torch.cuda.get_device_properties(device)
-        with torch.cuda.device(device):
-            arch = driver.active.get_current_target().arch
-        gpu = Gpu(properties.name, arch, properties.multi_processor_count)
-        launchers[device] = Launcher(device, gpu, driver.active)
-    return launchers[device]
+    properties = torch.cuda.get_device_properties(device)
+    with torch.cuda.device(device):
+        arch = driver.active.get_current_target().arch
+    gpu = Gpu(properties.name, arch, properties.multi_processor_count)
+    return Launcher(device, gpu, driver.active)

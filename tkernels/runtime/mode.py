@@ -16,11 +16,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from tkernels.runtime.call import Gpu, launchers
+from tkernels.runtime.call import Gpu
 from tkernels.runtime.plan import Plan
 
 if TYPE_CHECKING:
     from tkernels.runtime.launcher import Launcher
+
+launchers: dict[torch.device, "Launcher"] = {}
+"""For each GPU that has been used."""
 
 
 class Planner(Protocol):
@@ -42,13 +45,15 @@ class Mode:
 
     is_shared = False  # with threads that are in no mode of their own; never if values are made up
     is_observed = True
+    launchers: Mapping[torch.device, "Launcher"] = {}
+    """Calls on these devices take the routes that they take to a GPU, and end in these."""
 
     def stand_in(self, device: torch.device) -> Target | None:
         """The target for tensors on `device`, if this mode takes their calls."""
         return None
 
     def run(self, plan: Plan, args: Sequence[Any]) -> Any:
-        """Serve a call that this mode has taken."""
+        """Serve a call that this mode has taken, and has no launcher for."""
         raise NotImplementedError
 
     def target(self, device: torch.device) -> Target | None:
@@ -73,6 +78,7 @@ class _Block:
 
 
 ORDINARY = Mode()
+ORDINARY.launchers = launchers
 _CPU = torch.device("cpu")
 blocks: list[_Block] = []  # outermost first
 _T = TypeVar("_T", bound=Mode | Observer)
@@ -114,11 +120,18 @@ def observers() -> list[Observer]:
     return [x.owner for x in blocks[::-1] if not isinstance(x.owner, Mode)]
 
 
-def launcher_for(device: torch.device) -> "Launcher":
-    require_triton("GPU tensors")
-    from tkernels.runtime import launcher
+def unobserved_launchers() -> Mapping[torch.device, "Launcher"]:
+    """Those that the short path may use inside a block. Observers listen on the general path."""
+    return {} if observers() else current().launchers
 
-    return launcher.for_device(device)
+
+def launcher_for(device: torch.device) -> "Launcher":
+    if device not in launchers:
+        require_triton("GPU tensors")
+        from tkernels.runtime import launcher
+
+        launchers[device] = launcher.for_device(device)
+    return launchers[device]
 
 
 def has_triton() -> bool:

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from tkernels.runtime import autograd, batching, guard, mode
-from tkernels.runtime.call import Gpu, launchers
+from tkernels.runtime.call import Gpu
 from tkernels.runtime.checks import Arguments, Result
 from tkernels.runtime.dense import ShortPath, SizeFunction
 from tkernels.runtime.guard import AUTOGRAD, DISPATCHER, is_intercepted, route
 from tkernels.runtime.layout import dense_strides
+from tkernels.runtime.mode import launchers
 from tkernels.runtime.plan import Operand, Plan, Tracer, as_output
 
 _LIBRARY = torch.library.Library("tkernels", "DEF")
@@ -38,8 +39,6 @@ class Operator:
         prepare: Takes the name and the arguments, for what depends on addresses or on values on
             the host. It may return other arguments, with which the call starts again.
         size_function: Returns that of the short path in `dense.py`, on first use as `launch` does.
-        short_path: One of the operator's own. It takes the operator and the arguments, and makes
-            the call or returns None. It comes before `route`, so it turns down all but DIRECT.
         gradient: Without one, no gradient flows.
         batch: Makes one call of a batch under `vmap`. Without it there is a call for each entry.
     """
@@ -55,7 +54,6 @@ class Operator:
         launch: Callable[[], Callable[..., None]],
         prepare: Callable[[str, Arguments], Arguments | None] | None = None,
         size_function: Callable[[], SizeFunction] | None = None,
-        short_path: Callable[..., Any] | None = None,
         gradient: autograd.Gradient | None = None,
         batch: batching.Rule | None = None,
     ) -> None:
@@ -65,12 +63,10 @@ class Operator:
         self.check, self._reference, self._prepare = check, reference, prepare
         self._import_launch, self._batch = launch, batch
         arguments = schema.partition("(")[2].partition(") ->")[0].split(",")
-        self._short_path: Callable[[Arguments], Any] | None = None
-        if short_path is not None:
-            self._short_path = functools.partial(short_path, self)
-        elif size_function is not None:
+        self.short_path: Any = None  # makes a call, or returns None. It comes before `route`
+        if size_function is not None:
             types = [argument.split()[0] for argument in arguments]
-            self._short_path = ShortPath(self, types, size_function).run
+            self.short_path = ShortPath(self, types, size_function).run
         self._n_arguments = len(arguments)
         self._n_tensors = len([*itertools.takewhile(lambda x: "Tensor" in x, arguments)])
         self._defaults = [ast.literal_eval(x.partition("=")[2]) for x in arguments if "=" in x]
@@ -101,7 +97,7 @@ class Operator:
     def __call__(self, *args: Any) -> Any:
         if is_intercepted():
             return self._dispatch(args)
-        if self._short_path and (output := self._short_path(args)) is not None:
+        if self.short_path and (output := self.short_path(args)) is not None:
             return output
         if (way := route(args[: self._n_tensors])) == DISPATCHER:
             return self._dispatch(args)
@@ -125,7 +121,7 @@ class Operator:
 
     def _run(self, *args: Any) -> Any:
         """The call itself, below the operator boundary."""
-        if self._short_path and (output := self._short_path(args)) is not None:
+        if self.short_path and (output := self.short_path(args)) is not None:
             return output
         return self._run_general(args)
 
@@ -148,6 +144,8 @@ class Operator:
             active, planner = mode.current(), functools.partial(self.trace, args)
             for observer in mode.observers() if active.is_observed else ():
                 observer.notice(planner, device, args)
+            if (launcher := active.launchers.get(device)) is not None:
+                return launcher.run(self.name, self._launch, results, args)
             if (target := active.stand_in(device)) is not None:
                 return active.run(planner(target.gpu, **target.configs), args)
         if device.type == "cpu":

@@ -1,8 +1,8 @@
 """A plan is the trace of one call: the buffers that it allocates, and the kernels that it launches.
 
-The general path to a GPU makes none. Plans serve the test modes, `explain`, the tuner and the short
-paths. A plan holds no tensor, and knows each by its *number*: first come
-the call's arguments, then the buffers.
+The general path to a GPU makes none. Plans serve `record`, `explain`, the tuner and the making of
+templates. A plan holds no tensor, and knows each by its *number*: first come the call's arguments,
+then the buffers.
 """
 
 import functools
@@ -97,9 +97,6 @@ class TorchStep:
     writes: tuple[Operand, ...]
     reads: tuple[Operand, ...]
 
-    def __call__(self, values: Sequence[Any]) -> None:
-        self.fn(*[values[operand.number] for operand in (*self.writes, *self.reads)])
-
 
 @dataclass
 class Plan:
@@ -118,12 +115,6 @@ class Plan:
     def launches(self) -> list[Launch]:
         return [step for step in self.steps if isinstance(step, Launch)]
 
-    def allocate(self) -> list[Tensor]:
-        return [
-            torch.empty_strided(each.shape, each.strides, dtype=each.dtype, device=self.device)
-            for each in self.buffers
-        ]
-
     def collect(self, values: Sequence[Any]) -> Any:
         return as_output([values[result.number] for result in self.results])
 
@@ -141,8 +132,6 @@ def as_output(results: list[Tensor]) -> Any:
 class Tracer(Call):
     """A call that writes a plan, and runs nothing. Its buffers are meta tensors."""
 
-    plan: Plan
-
     def __init__(self, plan: Plan, args: Sequence[Any]) -> None:
         self.plan, self._tensors = plan, (tensors := list(args))
 
@@ -153,16 +142,11 @@ class Tracer(Call):
             tensors.append(x)
             return x
 
-        super().__init__(plan.name, types.SimpleNamespace(gpu=plan.gpu, allocate=allocate), 0)
+        launcher = types.SimpleNamespace(gpu=plan.gpu, overrides=plan.overrides, allocate=allocate)
+        super().__init__(plan.name, launcher, 0)
 
     def _describe(self, x: Tensor) -> Operand:
-        """`x` is one of the call's tensors, or the same elements under another dtype."""
-        numbers = [number for number, known in enumerate(self._tensors) if known is x] or [
-            number
-            for number, known in enumerate(self._tensors)
-            if isinstance(known, Tensor) and _place(known) == _place(x)
-        ]
-        return Operand.of(x, numbers[0])
+        return Operand.of(x, number_among(self._tensors, x))
 
     def launch(
         self, kernel: Any, programs: int, warps: int, args: tuple[Any, ...], *constants: Hashable
@@ -187,6 +171,13 @@ class Tracer(Call):
     ) -> None:
         operands = (tuple(map(self._describe, tensors)) for tensors in (writes, reads))
         self.plan.steps.append(TorchStep(fn, *operands))
+
+
+def number_among(values: Sequence[Any], x: Tensor) -> int:
+    """Where `x` is among a call's arguments and buffers, or the same elements as another dtype."""
+    tensors = [(n, known) for n, known in enumerate(values) if isinstance(known, Tensor)]
+    same = [n for n, known in tensors if known is x]
+    return (same or [n for n, known in tensors if _place(known) == _place(x)])[0]
 
 
 def _place(x: Tensor) -> tuple[object, ...]:

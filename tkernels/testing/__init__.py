@@ -7,7 +7,8 @@ require_triton("tkernels.testing")
 
 from tkernels.testing.audit import MachineCode, audit
 from tkernels.testing.faults import DeviceAssertion, KernelFault, OutOfBounds
-from tkernels.testing.modes import Launches, RecordedLaunch, Run, execute, interpret, record
+from tkernels.testing.launches import Launches, RecordedLaunch, Run
+from tkernels.testing.modes import execute, interpret, record
 from tkernels.testing.ptx.native import NoCompiler
 from tkernels.testing.ptx.parse import UnsupportedPtx
 

@@ -1,42 +1,34 @@
-"""Runs a plan as the PTX that a GPU would be given, in the emulator."""
+"""The launcher of `execute()`: it runs the PTX that a GPU would be given, in the emulator."""
 
 import functools
-import random
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from tkernels.runtime import compiler
 from tkernels.runtime.arguments import Const, Number, leaves
-from tkernels.runtime.plan import Launch, Operand, Plan
-from tkernels.testing.ptx.kernel import Kernel, Work
-from tkernels.testing.regions import Region, run_checked
+from tkernels.runtime.plan import Launch, Operand
+from tkernels.testing.launchers import OnCpu
+from tkernels.testing.launches import Run
+from tkernels.testing.ptx.kernel import Kernel
+from tkernels.testing.regions import Region
 
 assemble = functools.lru_cache(maxsize=512)(Kernel)
 
 
-def run_plan(
-    plan: Plan,
-    args: Sequence[Any],
-    rng: random.Random | None,
-    report: Callable[[Launch, Work], None],
-) -> Any:
-    def run(launch: Launch, regions: dict[int, Region]) -> None:
-        compiled = compiler.compile_launch(launch, plan.gpu.arch)
-        passed = [x for x in leaves(launch.args) if not isinstance(x, Const)]
-        parameters = [_bits(x, regions) for x in passed]
+class Emulator(OnCpu):
+    def start(self, launch: Launch, regions: dict[int, Region]) -> None:
+        compiled = compiler.compile_launch(launch, self.gpu.arch)
+        parameters = [_bits(x, regions) for x in leaves(launch.args) if not isinstance(x, Const)]
         work = assemble(compiled.asm["ptx"]).launch(
             launch.programs,
             launch.num_warps,
             compiled.metadata.shared,
             [*parameters, 0, 0],  # Triton adds two pointers to scratch, which no kernel here has
             regions,
-            None if rng is None else rng.getrandbits(48),
+            None if self._rng is None else self._rng.getrandbits(48),
         )
-        report(launch, work)
-
-    return run_checked(plan, args, run)
+        self.launches.append(Run(launch, self.gpu.arch, *work))
 
 
 def _bits(leaf: Any, regions: dict[int, Region]) -> int:

@@ -1,4 +1,4 @@
-"""Runs a plan in Triton's interpreter, with ordinary `@triton.jit` kernels that still compile.
+"""The launcher of `interpret()`: Triton's interpreter, on kernels that still compile.
 
 `TRITON_INTERPRET` stays unset. Instead `triton.language` is patched for the length of each call,
 through private names of `triton.runtime.interpreter`.
@@ -7,9 +7,8 @@ through private names of `triton.runtime.interpreter`.
 import contextlib
 import dataclasses
 import functools
-import random
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,11 +19,13 @@ from triton.runtime.jit import JITFunction
 
 from tkernels.runtime import compiler
 from tkernels.runtime.arguments import Const, Number, map_leaves
-from tkernels.runtime.plan import Launch, Operand, Plan
+from tkernels.runtime.plan import Launch, Operand
 from tkernels.testing import repairs, schedule
 from tkernels.testing.faults import DeviceAssertion, KernelFault
+from tkernels.testing.launchers import OnCpu
+from tkernels.testing.launches import RecordedLaunch
 from tkernels.testing.memory import Memory
-from tkernels.testing.regions import Region, run_checked
+from tkernels.testing.regions import Region
 
 _BUILDER = stock.interpreter_builder
 _MISSING = object()
@@ -32,12 +33,11 @@ _MISSING = object()
 _NO_HINTS = [None] * (InterpreterBuilder.create_masked_load.__code__.co_argcount - 4)
 
 
-def run_plan(plan: Plan, args: Sequence[Any], rng: random.Random | None) -> Any:
-    def run(launch: Launch, regions: dict[int, Region]) -> None:
-        order = schedule.InOrder() if rng is None else schedule.Interleaved(rng)
+class Interpreter(OnCpu):
+    def start(self, launch: Launch, regions: dict[int, Region]) -> None:
+        self.launches.append(RecordedLaunch(launch, self.gpu.arch))
+        order = schedule.InOrder() if self._rng is None else schedule.Interleaved(self._rng)
         _Run(launch, Memory(regions, launch.num_warps), order).start()
-
-    return run_checked(plan, args, run)
 
 
 class _Run:

@@ -1,113 +1,58 @@
 """`interpret()`, `execute()` and `record()`: three modes that stand in for a GPU."""
 
-import collections
 import contextlib
-import functools
-import random
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from triton.compiler import CompiledKernel
 
 from tkernels.runtime import compiler, mode
-from tkernels.runtime.call import Gpu
-from tkernels.runtime.plan import Launch, Plan
-from tkernels.testing import executor, interpreter
+from tkernels.runtime.plan import Plan
+from tkernels.testing.executor import Emulator
+from tkernels.testing.interpreter import Interpreter
+from tkernels.testing.launchers import CPU, Watched
+from tkernels.testing.launches import Launches, RecordedLaunch, Run
 from tkernels.testing.ptx import native
-from tkernels.testing.ptx.kernel import Work
-from tkernels.tuning import Config
+from tkernels.tuning import Config, lookup
 from tkernels.tuning.gpus import INTERPRETER, stand_in
 
 
-@dataclass(frozen=True)
-class RecordedLaunch:
-    launch: Launch
-    arch: int | str
+class Launching(mode.Mode):
+    """Gives `device` another launcher. `tune()` times plans by `load`, or does nothing."""
 
-    @property
-    def name(self) -> str:
-        return self.launch.name
-
-    @property
-    def grid(self) -> tuple[int]:
-        return (self.launch.programs,)
-
-    @property
-    def compiled(self) -> CompiledKernel:
-        return compiler.compile_launch(self.launch, self.arch)
-
-    def __repr__(self) -> str:
-        return f"{self.name}[{self.launch.programs}]"
-
-
-@dataclass(frozen=True)
-class Run(RecordedLaunch):
-    """A launch that `execute` ran, and the work that it did. None of these is a time.
-
-    Args:
-        instructions: PTX instructions issued by warps, moves left out.
-        by_line: The same, by line of source, such as "atomic.py:41".
-        longest: Those along the longest program's slowest warps, from barrier to barrier.
-        sectors_read, sectors_written: 32-byte sectors of global memory, counted for each warp's
-            access, before any cache. Atomics are not among them.
-        atomics: One for each thread's instruction, so a vector counts once.
-        hottest: The most atomics on one address.
-    """
-
-    by_line: collections.Counter[str] = field(compare=False)
-    longest: int
-    sectors_read: int
-    sectors_written: int
-    atomics: int
-    hottest: int
-
-    @property
-    def instructions(self) -> int:
-        return self.by_line.total()
-
-    def __repr__(self) -> str:
-        counts = ("instructions", "longest", "sectors_read", "sectors_written", "atomics")
-        return " ".join([super().__repr__(), *(f"{x}={getattr(self, x)}" for x in counts)])
-
-
-_L = TypeVar("_L", bound=RecordedLaunch)
-
-
-class Launches(list[_L]):
-    """The launches so far. `plans` holds the plan of each call, with its scratch and choices."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.plans: list[Plan] = []
-
-
-class _StandIn(mode.Mode):
-    """Takes tensors on `devices` through `run_plan`. GPU tensors run as they always do."""
+    is_shared = True
 
     def __init__(
         self,
-        devices: tuple[str, ...],
-        gpu: Gpu,
-        configs: Mapping[str, Config] | None,
-        run_plan: Callable[[Plan, Sequence[Any]], Any],
-        is_shared: bool,
+        device: torch.device,
+        launcher: Watched,
+        load: Callable[[Plan], Callable[..., Any]] | None = None,
     ) -> None:
-        self.launches = Launches[RecordedLaunch]()
-        self.is_shared, self._devices, self._run_plan = is_shared, devices, run_plan
-        self._target = mode.Target(gpu, self._load if gpu == INTERPRETER else None, configs or {})
+        self.launchers = ChainMap({device: launcher}, mode.launchers)
+        self._targets = {device: mode.Target(launcher.gpu, load, launcher.overrides or {})}
+        lookup.refresh()  # so that launches follow the tuning cache as it is now, as plans do
 
     def stand_in(self, device: torch.device) -> mode.Target | None:
-        return self._target if device.type in self._devices else None
+        return self._targets.get(device)
+
+
+class _Recording(mode.Mode):
+    """Plans the calls on CPU and meta tensors. GPU tensors run as they always do."""
+
+    def __init__(self, target: mode.Target, compile: bool) -> None:
+        self.launches = Launches[RecordedLaunch]()
+        self._target, self._compile = target, compile
+
+    def stand_in(self, device: torch.device) -> mode.Target | None:
+        return self._target if device.type in ("cpu", "meta") else None
 
     def run(self, plan: Plan, args: Sequence[Any]) -> Any:
         self.launches.plans.append(plan)
         self.launches.extend(RecordedLaunch(launch, plan.gpu.arch) for launch in plan.launches)
-        return self._run_plan(plan, args)
-
-    def _load(self, plan: Plan) -> Callable[..., Any]:
-        return lambda *args: self._run_plan(plan, args)
+        for launch in plan.launches if self._compile else ():
+            compiler.compile_launch(launch, plan.gpu.arch)
+        return plan.zeros()
 
 
 @contextlib.contextmanager
@@ -130,10 +75,9 @@ def interpret(
     >>> launches
     [binary_kernel[1]]
     """
-    rng = None if seed is None else random.Random(seed)
-    run_plan = functools.partial(interpreter.run_plan, rng=rng)
-    with mode.use(_StandIn(("cpu",), INTERPRETER, configs, run_plan, is_shared=True)) as active:
-        yield active.launches
+    launcher, for_tuning = Interpreter(INTERPRETER, seed, configs), Interpreter(INTERPRETER, seed)
+    with mode.use(Launching(CPU, launcher, for_tuning.replay)):
+        yield launcher.launches
 
 
 @contextlib.contextmanager
@@ -161,15 +105,9 @@ def execute(
     if not isinstance(arch, int):
         raise ValueError(f"execute: arch must be an NVIDIA compute capability, got {arch!r}")
     native.machine()  # without a C compiler, fail here rather than inside some operator
-    rng, runs = None if seed is None else random.Random(seed), Launches[Run]()
-
-    def report(launch: Launch, work: Work) -> None:
-        runs.append(Run(launch, arch, *work))
-
-    run_plan = functools.partial(executor.run_plan, rng=rng, report=report)
-    with mode.use(_StandIn(("cpu",), stand_in(arch), configs, run_plan, is_shared=True)) as active:
-        runs.plans = active.launches.plans
-        yield runs
+    emulator = Emulator(stand_in(arch), seed, configs)
+    with mode.use(Launching(CPU, emulator)):
+        yield emulator.launches
 
 
 @contextlib.contextmanager
@@ -190,12 +128,5 @@ def record(
     >>> "st.global.v4" in launches[0].compiled.asm["ptx"]
     True
     """
-
-    def run_plan(plan: Plan, args: Sequence[Any]) -> Any:
-        for launch in plan.launches if compile else ():
-            compiler.compile_launch(launch, arch)
-        return plan.zeros()
-
-    recording = _StandIn(("cpu", "meta"), stand_in(arch), configs, run_plan, is_shared=False)
-    with mode.use(recording):
-        yield recording.launches
+    with mode.use(_Recording(mode.Target(stand_in(arch), None, configs or {}), compile)) as active:
+        yield active.launches

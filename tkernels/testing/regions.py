@@ -5,15 +5,16 @@ that it was derived from: landing in a gap between strides, or inside a neighbou
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tkernels.runtime.layout import is_dense
-from tkernels.runtime.plan import Launch, Operand, Plan
+from tkernels.runtime.plan import Operand, Plan, number_among
 from tkernels.testing.faults import DeviceAssertion, KernelFault
 
 TAG_SHIFT = 48
@@ -50,32 +51,46 @@ class Region:
             )
 
 
-Runner = Callable[[Launch, dict[int, Region]], None]
-"""Runs one launch, given the regions by number."""
+def region_of(x: Tensor, number: int, name: str) -> Region:
+    """Read-only, until it is given `unwritten` flags."""
+    region = Region(number, f"{name} (shape {list(x.shape)})", x.data_ptr(), x.itemsize, x.numel())
+    if region.size and not is_dense(x.shape, x.stride()):
+        offsets = np.zeros(1, np.int64)
+        for size, stride in zip(x.shape, x.stride(), strict=True):
+            if stride:
+                offsets = np.add.outer(offsets, np.arange(size) * stride).ravel()
+        region.offsets = np.unique(offsets)
+        region.size = len(region.offsets)
+    return region
 
 
-def run_checked(plan: Plan, args: Sequence[Any], run: Runner) -> Any:
-    """Run a plan on the CPU. Its buffers start out poisoned, and its results must be written."""
-    values = [*args, *map(_poisoned, plan.allocate())]
-    operands = [x for x in (*plan.arguments, *plan.buffers) if isinstance(x, Operand)]
-    regions = {x.number: _region(plan, x, values[x.number].data_ptr()) for x in operands}
-    with _restored_on_bad_index([args[number] for number in plan.mutated]):
-        for step in plan.steps:
-            if isinstance(step, Launch):
-                run(step, regions)
-                continue
-            for operand in step.reads:
-                regions[operand.number].require_written()
-            with torch.no_grad():
-                step(values)
-            for operand in step.writes:
-                regions[operand.number].mark_written()
-    for result in plan.results:
-        regions[result.number].require_written()
-    return plan.collect(values)
+class Tensors:
+    """The arguments of one call and its buffers so far, numbered as in its plan."""
+
+    def __init__(self, plan: Plan, args: Sequence[Any]) -> None:
+        self.values, self.targets = list(args), [args[number] for number in plan.mutated]
+        self._plan = plan
+        self._regions: dict[int, Region] = {}
+
+    def describe(self, x: Tensor) -> Operand:
+        return Operand.of(x, number_among(self.values, x))
+
+    def region_of(self, x: Tensor) -> Region:
+        return self.region(number_among(self.values, x))
+
+    def region(self, number: int) -> Region:
+        if number not in self._regions:
+            is_new = number >= len(self._plan.arguments)
+            is_result = any(result.number == number for result in self._plan.results)
+            role = "result" if is_result else "scratch" if is_new else "argument"
+            region = region_of(self.values[number], number, f"{role} {number}")
+            if is_new or number in self._plan.mutated:
+                region.unwritten = np.full(region.size, is_new)
+            self._regions[number] = region
+        return self._regions[number]
 
 
-def _poisoned(tensor: torch.Tensor) -> torch.Tensor:
+def poisoned(tensor: Tensor) -> Tensor:
     """Fill a new buffer with NaN, or with a bit pattern that no right answer is likely to have."""
     if tensor.is_floating_point():
         return tensor.fill_(float("nan"))
@@ -83,25 +98,8 @@ def _poisoned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _region(plan: Plan, operand: Operand, base: int) -> Region:
-    fresh = operand.number >= len(plan.arguments)
-    kind = "result" if operand in plan.results else "scratch" if fresh else "argument"
-    name = f"{kind} {operand.number} (shape {list(operand.shape)})"
-    region = Region(operand.number, name, base, operand.dtype.itemsize, operand.numel)
-    if region.size and not is_dense(operand.shape, operand.strides):
-        offsets = np.zeros(1, np.int64)
-        for size, stride in zip(operand.shape, operand.strides, strict=True):
-            if stride:
-                offsets = np.add.outer(offsets, np.arange(size) * stride).ravel()
-        region.offsets = np.unique(offsets)
-        region.size = len(region.offsets)
-    if fresh or operand.number in plan.mutated:
-        region.unwritten = np.full(region.size, fresh)
-    return region
-
-
 @contextlib.contextmanager
-def _restored_on_bad_index(targets: list[torch.Tensor]) -> Iterator[None]:
+def restored_on_bad_index(targets: list[Tensor]) -> Iterator[None]:
     """These are CPU tensors, and on the CPU a refused call leaves its target as it was."""
     before = [target.detach().clone() for target in targets]
     try:

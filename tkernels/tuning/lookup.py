@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import torch
 
 from tkernels.runtime import dtypes
 from tkernels.runtime.call import Call, Gpu
-from tkernels.runtime.plan import Plan
+from tkernels.runtime.plan import Plan, Tracer
 from tkernels.tuning import store
 from tkernels.tuning.entry import Entry
 from tkernels.tuning.problem import Problem, distance, doublings
@@ -50,8 +50,11 @@ refresh = _recent.clear
 
 def configure(call: Call, space: Space, dtype: torch.dtype, *sizes: int) -> Config:
     """The configuration for a launch. `sizes` come in the order of the space's heuristic."""
-    if call.plan is not None:
-        return choose(call.plan, space, dtype, **dict(zip(space.sizes, sizes, strict=True)))
+    if call.overrides is not None:
+        named = dict(zip(space.sizes, sizes, strict=True))
+        if isinstance(call, Tracer):
+            return choose(call.plan, space, dtype, **named)
+        return _choice(call.gpu, call.overrides, space, dtype, named).config
     config_for, expiry = _recent.get(subject := (space, call.gpu, dtype), _EXPIRED)
     if expiry < monotonic():
         config_for = _entries(*subject, store.revision(call.gpu.name)).config_for
@@ -61,17 +64,27 @@ def configure(call: Call, space: Space, dtype: torch.dtype, *sizes: int) -> Conf
 
 def choose(plan: Plan, space: Space, dtype: torch.dtype, **sizes: int) -> Config:
     """`configure` for a call that is being traced: the choice and its source go in the plan."""
-    if (forced := plan.overrides.get(space.name, plan.overrides.get(space.family))) is not None:
+    plan.choices.append(choice := _choice(plan.gpu, plan.overrides, space, dtype, sizes))
+    return choice.config
+
+
+def _choice(
+    gpu: Gpu,
+    overrides: Mapping[str, Config],
+    space: Space,
+    dtype: torch.dtype,
+    sizes: dict[str, int],
+) -> Choice:
+    if (forced := overrides.get(space.name, overrides.get(space.family))) is not None:
         choice = Choice(space, dtype, sizes, forced, "override")
-    elif UNTUNED.keys() <= plan.overrides.keys():
-        choice = Choice(space, dtype, sizes, space.heuristic(plan.gpu, dtype, **sizes), "heuristic")
+    elif UNTUNED.keys() <= overrides.keys():
+        choice = Choice(space, dtype, sizes, space.heuristic(gpu, dtype, **sizes), "heuristic")
     else:
-        entries = _entries(space, plan.gpu, dtype, store.revision(plan.gpu.name))
-        choice = entries.look_up(Problem(space, plan.gpu, dtype, sizes))
+        entries = _entries(space, gpu, dtype, store.revision(gpu.name))
+        choice = entries.look_up(Problem(space, gpu, dtype, sizes))
     if choice.config not in space:
         raise ValueError(f"{dict(choice.config)} is not in the search space of {space.name}")
-    plan.choices.append(choice)
-    return choice.config
+    return choice
 
 
 def served_by(table: Sequence[Entry], problem: Problem) -> Choice:

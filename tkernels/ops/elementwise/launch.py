@@ -44,7 +44,7 @@ def _variant(op: str, operands: Operands, out_dtype: torch.dtype, has_alpha: boo
         types = types._replace(math=torch.int8)
     a_dtype, a_priority, b_dtype, b_priority, _ = operands
     streamed = [out_dtype, *[a_dtype] * (a_priority == 2), *[b_dtype] * (b_priority == 2)]
-    return _Variant(const(function), constants, types, max(streamed, key=lambda x: x.itemsize))
+    return _Variant(const(function), constants, types, tiling.widest(*streamed))
 
 
 def binary(

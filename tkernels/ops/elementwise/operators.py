@@ -36,7 +36,7 @@ _PARTS: dict[str, Any] = {
     "check": checks.binary,
     "reference": reference.binary,
     "launch": lambda: _launches().binary,
-    "short_path": dense.run,
+    "size_function": lambda: dense.binary,
     "batch": batching.binary,
 }
 ARITHMETIC = Operator(
@@ -103,7 +103,7 @@ def apply(
     operator = ARITHMETIC if out_dtype is None else PREDICATE
     # The operator would come to the same, in a tenth more time.
     if not is_intercepted():
-        result = dense.run(operator, (a, b, number, alpha, op, out_dtype))
+        result = operator.short_path((a, b, number, alpha, op, out_dtype))
         if result is None and route((a, b)) == DIRECT:
             result = on_cpu.run(a, b, number, alpha, op, out_dtype)
         if result is not None:

@@ -1,7 +1,10 @@
 """How the elements of a broadcast are covered with tiles."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
+
+import torch
 
 from tkernels.ops.elementwise import configs
 from tkernels.runtime import layout
@@ -10,6 +13,12 @@ from tkernels.tuning import Config, Space
 
 _Run = tuple[int, int, int, int]
 """Axes that all three tensors step through as one: the size, then each tensor's stride."""
+
+
+@functools.cache
+def widest(*dtypes: torch.dtype) -> torch.dtype:
+    """Of the result's dtype and those of the operands that have axes. Configurations go by it."""
+    return max(dtypes, key=lambda dtype: dtype.itemsize)
 
 
 def arrange(

@@ -1,0 +1,72 @@
+"""What the testing modes yield: a record of each launch."""
+
+import collections
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from triton.compiler import CompiledKernel
+
+from tkernels.runtime import compiler
+from tkernels.runtime.plan import Launch, Plan
+
+
+@dataclass(frozen=True)
+class RecordedLaunch:
+    launch: Launch
+    arch: int | str
+
+    @property
+    def name(self) -> str:
+        return self.launch.name
+
+    @property
+    def grid(self) -> tuple[int]:
+        return (self.launch.programs,)
+
+    @property
+    def compiled(self) -> CompiledKernel:
+        return compiler.compile_launch(self.launch, self.arch)
+
+    def __repr__(self) -> str:
+        return f"{self.name}[{self.launch.programs}]"
+
+
+@dataclass(frozen=True)
+class Run(RecordedLaunch):
+    """A launch that `execute` ran, and the work that it did. None of these is a time.
+
+    Args:
+        instructions: PTX instructions issued by warps, moves left out.
+        by_line: The same, by line of source, such as "atomic.py:41".
+        longest: Those along the longest program's slowest warps, from barrier to barrier.
+        sectors_read, sectors_written: 32-byte sectors of global memory, counted for each warp's
+            access, before any cache. Atomics are not among them.
+        atomics: One for each thread's instruction, so a vector counts once.
+        hottest: The most atomics on one address.
+    """
+
+    by_line: collections.Counter[str] = field(compare=False)
+    longest: int
+    sectors_read: int
+    sectors_written: int
+    atomics: int
+    hottest: int
+
+    @property
+    def instructions(self) -> int:
+        return self.by_line.total()
+
+    def __repr__(self) -> str:
+        counts = ("instructions", "longest", "sectors_read", "sectors_written", "atomics")
+        return " ".join([super().__repr__(), *(f"{x}={getattr(self, x)}" for x in counts)])
+
+
+_L = TypeVar("_L", bound=RecordedLaunch)
+
+
+class Launches(list[_L]):
+    """The launches so far. `plans` holds the plan of each call, with its scratch and choices."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.plans: list[Plan] = []
