@@ -61,7 +61,8 @@ def test_the_reference_is_current_and_has_an_example_for_each_function():
 
 @pages
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    prose = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text())  # `kernel[grid](x)` is no link
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 

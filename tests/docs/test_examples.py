@@ -13,6 +13,10 @@ SAME_LOSS = r"accelerate: ([\d.]+)\nrestore: \1\n"
 EXAMPLES = {
     "detr": (["transformers", "timm"], SAME_LOSS),
     "graph_network": (["torch_geometric"], r"PyG: loss (0\.\d+)\ntkernels: loss \1\n"),
+    "own_kernel": (
+        ["triton"],
+        r"right: True\ntranspose_kernel\[4, 3\] .*\nload out of bounds.*x_ptr",
+    ),
     "torchvision_detector": ([], r"'classification': [\d.]+}\ndetections: \[\d{2,3}, \d{2,3}\]"),
     "tracker": ([], r"\d{4} detections in \d+ frames make \d{2,3} tracks"),
     "tuning": ([], r"(?s)from the heuristic.*from the cache"),

@@ -31,7 +31,7 @@ SWAP = """.visible .entry swap(.param .u64 p) {
 
 def launch(ptx, x, programs=1, warps=2):
     region = Region(0, "x", x.data_ptr(), x.itemsize, x.numel(), None, np.zeros(x.numel(), bool))
-    return kernel.Kernel(ptx).launch(programs, warps, 0, [region.pointer], {0: region}, None)
+    return kernel.Kernel(ptx).launch([programs], warps, 0, [region.pointer], {0: region}, None)
 
 
 def unset():

@@ -2,7 +2,7 @@
 
 import collections
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from triton.compiler import CompiledKernel
 
@@ -20,7 +20,7 @@ class RecordedLaunch:
         return self.launch.name
 
     @property
-    def grid(self) -> tuple[int]:
+    def grid(self) -> tuple[int, ...]:
         return (self.launch.programs,)
 
     @property
@@ -28,7 +28,7 @@ class RecordedLaunch:
         return compiler.compile_launch(self.launch, self.arch)
 
     def __repr__(self) -> str:
-        return f"{self.name}[{self.launch.programs}]"
+        return f"{self.name}{list(self.grid)}"
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,27 @@ class Run(RecordedLaunch):
     def __repr__(self) -> str:
         counts = ("instructions", "longest", "sectors_read", "sectors_written", "atomics")
         return " ".join([super().__repr__(), *(f"{x}={getattr(self, x)}" for x in counts)])
+
+
+class ForeignLaunch(NamedTuple):
+    """An ordinary `kernel[grid](...)`, which no operator of ours made."""
+
+    name: str
+    grid: tuple[int, ...]
+    compiled: CompiledKernel
+
+
+@dataclass(frozen=True, repr=False)
+class ForeignRun(Run):
+    launch: Any  # a ForeignLaunch
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return self.launch.grid
+
+    @property
+    def compiled(self) -> CompiledKernel:
+        return self.launch.compiled
 
 
 _L = TypeVar("_L", bound=RecordedLaunch)

@@ -9,6 +9,7 @@ import torch
 
 from tkernels.runtime import compiler, mode
 from tkernels.runtime.plan import Plan
+from tkernels.testing import foreign
 from tkernels.testing.executor import Emulator
 from tkernels.testing.interpreter import Interpreter
 from tkernels.testing.launchers import CPU, Watched
@@ -61,6 +62,7 @@ def interpret(
 ) -> Iterator[Launches[RecordedLaunch]]:
     """Send CPU tensors through the real kernels, in Triton's interpreter.
 
+    Calls take the routes that they take to a GPU, and only the launcher is replaced.
     Outputs and scratch start out poisoned, and every access is checked: one outside its tensor,
     a read of something never written, a race between programs or a result left unwritten raises
     `KernelFault`. Yields the launches as `record` does, compiled only if `.compiled` is read.
@@ -89,7 +91,8 @@ def execute(
     It checks all that `interpret` does, and what only compiled code has: alignment, shared memory,
     barriers, and races between the warps of a program. A fault raises `KernelFault`, and an
     instruction that it does not know `UnsupportedPtx`. Yields a `Run` for each launch so far.
-    It needs a C compiler.
+    It needs a C compiler. Your own kernels run too: `kernel[grid](...)` on CPU tensors is compiled
+    as Triton would compile it for `arch`, and is checked and listed like the others.
 
     Args:
         arch: An NVIDIA compute capability.
@@ -106,7 +109,7 @@ def execute(
         raise ValueError(f"execute: arch must be an NVIDIA compute capability, got {arch!r}")
     native.machine()  # without a C compiler, fail here rather than inside some operator
     emulator = Emulator(stand_in(arch), seed, configs)
-    with mode.use(Launching(CPU, emulator)):
+    with foreign.intercepted(), mode.use(Launching(CPU, emulator)):
         yield emulator.launches
 
 

@@ -3,6 +3,7 @@
 import collections
 import ctypes
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ HANG = 10**9
 _FAULTS = {1: KernelFault, 2: OutOfBounds, 3: DeviceAssertion}  # by machine.h's Outcome
 _SHARED_BASE = 1024
 _MAX_OPERANDS = 17
+_GRID = "%nctaid.x", "%nctaid.y", "%nctaid.z"
 
 
 class Work(NamedTuple):
@@ -48,8 +50,9 @@ class _Launch(ctypes.Structure):
         *[
             (x, ctypes.c_uint64)
             for x in (
-                "n_constants", "n_registers", "n_regions", "programs", "warps", "shared_bytes",
-                "seed", "resident", "limit", *Work._fields[1:], "fault_position", "fault_program",
+                "n_constants", "n_registers", "n_regions", "programs", "grid_x", "grid_y", "warps",
+                "shared_bytes", "seed", "resident", "limit", *Work._fields[1:],
+                "fault_position", "fault_program",
             )
         ],
         ("fault", ctypes.c_char * 256),
@@ -68,8 +71,8 @@ class Kernel:
             for instruction, form in zip(module.code, forms, strict=True)
         ]
         self._data = {name: np.frombuffer(x, np.uint8) for name, x in module.data.items()}
-        # machine.c sets the first three for each program, and `launch` the others that are 0 here.
-        special = ["%tid.x", "%ctaid.x", "%laneid", "%nctaid.x", "%ntid.x", "_"]
+        # machine.c sets the first five for each program, and `launch` the others that are 0 here.
+        special = ["%tid.x", "%laneid", "%ctaid.x", "%ctaid.y", "%ctaid.z", *_GRID, "%ntid.x", "_"]
         self._constants = dict.fromkeys([*special, *module.parameters, *self._data], 0)
         self._constants["global_smem"] = _SHARED_BASE
         for word in itertools.chain(*operands):
@@ -99,7 +102,7 @@ class Kernel:
 
     def launch(
         self,
-        programs: int,
+        grid: Sequence[int],
         warps: int,
         shared_bytes: int,
         parameters: Sequence[int],
@@ -113,7 +116,8 @@ class Kernel:
             regions[number] = Region(number, name, array.ctypes.data, 1, array.size)
             values[name] = regions[number].pointer
         values.update(zip(self._module.parameters, parameters, strict=True))
-        values.update({"%nctaid.x": programs, "%ntid.x": 32 * warps})
+        programs, sizes = math.prod(grid), (*grid, 1, 1)[:3]
+        values.update(zip([*_GRID, "%ntid.x"], [*sizes, 32 * warps], strict=True))
 
         machine = native.machine()
         program_bytes, shadow_bytes = (
@@ -129,8 +133,8 @@ class Kernel:
         resident = 1 if seed is None else min(RESIDENT, programs)
         launch = _Launch(
             _address(self._code), _address(constants), ctypes.addressof(table), _address(issued),
-            len(constants), self._n_registers, len(table), programs, warps, shared_bytes,
-            0 if seed is None else seed + 1, resident, HANG,
+            len(constants), self._n_registers, len(table), programs, *sizes[:2], warps,
+            shared_bytes, 0 if seed is None else seed + 1, resident, HANG,
         )  # fmt: skip
         workspace = (
             np.zeros(resident * program_bytes, np.uint8),
@@ -142,7 +146,8 @@ class Kernel:
         if outcome := machine.ptx_run(ctypes.byref(launch), *[x.ctypes for x in workspace]):
             error = _FAULTS[outcome](launch.fault.decode())
             at = self._module.code[launch.fault_position]
-            where = f"in {self._module.name}, program {launch.fault_program}"
+            program = np.unravel_index(launch.fault_program, grid, order="F")
+            where = f"in {self._module.name}, program {', '.join(map(str, program))}"
             error.add_note(f"{where}, {at.line}: {at.text}")
             raise error
         by_line: collections.Counter[str] = collections.Counter()

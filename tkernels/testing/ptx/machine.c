@@ -7,8 +7,8 @@
 
 /* semantics.Kind describes these. */
 enum Kind { PLAIN, BRANCH, EXIT, BARRIER, COLLECTIVE, MASKED_COLLECTIVE, GIVES_WAY, ASSERT };
-enum { THREAD_ID, PROGRAM_ID, LANE_ID }; /* the first registers */
-enum { POISON = 0xA5 };                  /* what registers and shared memory hold at first */
+enum { THREAD_ID, LANE_ID, PROGRAM_X, PROGRAM_Y, PROGRAM_Z }; /* the first registers */
+enum { POISON = 0xA5 }; /* what registers and shared memory hold at first */
 
 static _Noreturn void fail(const Warp *w, enum Outcome outcome, const char *format, ...) {
   Launch *launch = w->launch;
@@ -102,14 +102,16 @@ static void advance(Warp *w) {
 
 static void start(Launch *launch, Program *p, u32 number) {
   p->number = number, p->barriers = p->arrived = 0, p->running = launch->warps;
+  u32 x = number % launch->grid_x, y = number / launch->grid_x % launch->grid_y;
+  u32 z = number / launch->grid_x / launch->grid_y;
   memset(p->shared, POISON, launch->shared_bytes);
   for (int k = 0; k < (int)launch->warps; k++) {
     Warp *w = p->warps + k;
     *w = (Warp){w->registers, launch, p, .number = k, .live = ALL, .active = ALL};
     EVERY_LANE {
       w->registers[THREAD_ID][l] = 32 * k + l;
-      w->registers[PROGRAM_ID][l] = number;
       w->registers[LANE_ID][l] = l;
+      w->registers[PROGRAM_X][l] = x, w->registers[PROGRAM_Y][l] = y, w->registers[PROGRAM_Z][l] = z;
     }
   }
 }

@@ -43,7 +43,7 @@ typedef struct {
   const u64 *constants; /* the values of the first registers */
   Region *regions;
   u64 *issued; /* for each instruction, how often */
-  u64 n_constants, n_registers, n_regions, programs, warps, shared_bytes;
+  u64 n_constants, n_registers, n_regions, programs, grid_x, grid_y, warps, shared_bytes;
   u64 seed /* 0 for none */, resident, limit;
   u64 longest, sectors_read, sectors_written, atomics, hottest;
   u64 fault_position, fault_program;

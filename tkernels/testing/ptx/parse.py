@@ -125,6 +125,8 @@ class _Inliner:
                 return
         elif instruction.opcode == "ret" and end is not None:
             instruction.opcode, instruction.operands = "bra", [[end]]
+        elif instruction.opcode.startswith("createpolicy"):  # a cache hint, and there is no cache
+            instruction.opcode, instruction.operands = "mov.b64", [instruction.operands[0], ["0"]]
         elif instruction.opcode.startswith(("ld.param", "st.param")):
             if instruction.offset or ".v" in instruction.opcode:  # part of a structure
                 raise UnsupportedPtx(instruction.text)

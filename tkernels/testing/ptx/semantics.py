@@ -52,6 +52,7 @@ _FLOAT = {
     # A GPU's approximations are not published, so accurate functions stand in for them.
     "div.full": "a / b", "div.approx": "a / b", "rcp.approx": "1 / a", "sqrt.approx": "sqrt(a)",
     "rsqrt.approx": "1 / sqrt(a)", "ex2.approx": "exp2(a)", "lg2.approx": "log2(a)",
+    "sin.approx": "sin(a)", "cos.approx": "cos(a)", "tanh.approx": "tanh(a)",
 }  # fmt: skip
 _SHUFFLES = {"bfly": "l ^ b", "up": "l - b", "down": "l + b", "idx": "(l & group) | (b & ~group)"}
 _VOTES = {"ballot": "x", "any": "x != 0", "all": "x == ALL", "uni": "x == 0 || x == ALL"}
@@ -251,7 +252,8 @@ def _memory(op: _Opcode) -> Form:
         raise KeyError(type_)
     # Memory is sequentially consistent here, so orderings, scopes and cache hints change nothing.
     is_volatile = op.take("volatile", "relaxed", "acquire", "release", "acq_rel")
-    op.take("gpu", "cta", "sys", "nc", "ca", "cg", "cs", "L1::evict_last", "L1::evict_first")
+    op.take("gpu", "cta", "sys", "nc", "ca", "cg", "cs", "wb", "wt")
+    op.take("L1::evict_last", "L1::evict_first", "L2::cache_hint")
     each = f"EACH_LANE for (int k = 0; k < {count}; k++)"
 
     def access(how: str, data: str = "NULL") -> str:
