@@ -99,6 +99,10 @@ class Operator:
             return self._dispatch(args)
         if self.short_path and (output := self.short_path(args)) is not None:
             return output
+        return self.routed(args)
+
+    def routed(self, args: Arguments) -> Any:
+        """A call that the short path has not taken."""
         if (way := route(args[: self._n_tensors])) == DISPATCHER:
             return self._dispatch(args)
         if way == AUTOGRAD and self.is_differentiable:

@@ -101,17 +101,18 @@ def apply(
     if out is not None:
         return _into(out, (a, b, number, alpha, op), out_dtype)
     operator = ARITHMETIC if out_dtype is None else PREDICATE
+    args = a, b, number, alpha, op, out_dtype
     # The operator would come to the same, in a tenth more time.
     if not is_intercepted():
-        result = operator.short_path((a, b, number, alpha, op, out_dtype))
+        result = operator.short_path(args)
         if result is None and route((a, b)) == DIRECT:
-            result = on_cpu.run(a, b, number, alpha, op, out_dtype)
+            result = on_cpu.run(*args)
         if result is not None:
             return result
     if is_compiling():
-        checks.binary(a, b, number, alpha, op, out_dtype)
-        return reference.binary(a, b, number, alpha, op, out_dtype)
-    return operator(a, b, number, alpha, op, out_dtype)
+        checks.binary(*args)
+        return reference.binary(*args)
+    return operator.routed(args)
 
 
 def _into(out: Tensor, args: tuple[Any, ...], out_dtype: torch.dtype | None) -> Tensor:
