@@ -1,49 +1,55 @@
-"""Runs a plan as the PTX that a GPU would be given, in the emulator."""
+"""The launcher of `execute()`: it runs the PTX that a GPU would be given, in the emulator."""
 
 import functools
-import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from triton.compiler import CompiledKernel
 
 from tkernels.runtime import compiler
 from tkernels.runtime.arguments import Const, Number, leaves
-from tkernels.runtime.plan import Launch, Operand, Plan
+from tkernels.runtime.plan import Launch, Operand
+from tkernels.testing.launchers import OnCpu
+from tkernels.testing.launches import Run
 from tkernels.testing.ptx.kernel import Kernel, Work
-from tkernels.testing.regions import Region, run_checked
+from tkernels.testing.regions import Region
 
 assemble = functools.lru_cache(maxsize=512)(Kernel)
 
 
-def run_plan(
-    plan: Plan,
-    args: Sequence[Any],
-    rng: random.Random | None,
-    report: Callable[[Launch, Work], None],
-) -> Any:
-    def run(launch: Launch, regions: dict[int, Region]) -> None:
-        compiled = compiler.compile_launch(launch, plan.gpu.arch)
-        passed = [x for x in leaves(launch.args) if not isinstance(x, Const)]
-        parameters = [_bits(x, regions) for x in passed]
-        work = assemble(compiled.asm["ptx"]).launch(
-            launch.programs,
-            launch.num_warps,
-            compiled.metadata.shared,
-            [*parameters, 0, 0],  # Triton adds two pointers to scratch, which no kernel here has
-            regions,
-            None if rng is None else rng.getrandbits(48),
-        )
-        report(launch, work)
+class Emulator(OnCpu):
+    def start(self, launch: Launch, regions: dict[int, Region]) -> None:
+        compiled = compiler.compile_launch(launch, self.gpu.arch)
+        parameters = [_bits(x, regions) for x in leaves(launch.args) if not isinstance(x, Const)]
+        work = self.run_compiled(compiled, (launch.programs,), parameters, regions)
+        self.launches.append(Run(launch, self.gpu.arch, *work))
 
-    return run_checked(plan, args, run)
+    def run_compiled(
+        self,
+        compiled: CompiledKernel,
+        grid: tuple[int, ...],
+        parameters: Sequence[int],
+        regions: dict[int, Region],
+    ) -> Work:
+        return assemble(compiled.asm["ptx"]).launch(
+            grid,
+            compiled.metadata.num_warps,
+            compiled.metadata.shared,
+            [*parameters, 0, 0],  # Triton adds two pointers to scratch, for what is not emulated
+            regions,
+            None if self._rng is None else self._rng.getrandbits(48),
+        )
 
 
 def _bits(leaf: Any, regions: dict[int, Region]) -> int:
     """A kernel argument as it would lie in the launch's parameter buffer."""
     if isinstance(leaf, Operand):
         return regions[leaf.number].pointer
-    if not isinstance(leaf, Number) or not leaf.dtype.is_floating_point:
-        return int(leaf)
-    rounded = torch.tensor([leaf], dtype=torch.float64, device="cpu").to(leaf.dtype)
+    is_float = isinstance(leaf, Number) and leaf.dtype.is_floating_point
+    return float_bits(leaf, leaf.dtype) if is_float else int(leaf)
+
+
+def float_bits(value: float, dtype: torch.dtype) -> int:
+    rounded = torch.tensor([value], dtype=torch.float64, device="cpu").to(dtype)
     return int.from_bytes(rounded.view(torch.uint8).numpy().tobytes(), "little")
