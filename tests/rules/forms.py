@@ -198,6 +198,7 @@ def _elementwise() -> Iterator[Form]:
     layouts: dict[str, Callable[..., Arguments]] = {
         "matrices": lambda n, m: {"a": signed(n, m), "b": signed(n, m)},
         "row": lambda n, m: {"a": signed(n, m), "b": signed(m)},
+        "column": lambda n, m: {"a": signed(n, m), "b": signed(n, 1)},
         "outer": lambda n, m: {"a": signed(n, 1), "b": signed(m)},
         "transposed": lambda n, m: {"a": signed(n, m), "b": signed(m, n).T},
         "number": lambda n, m: {"a": signed(n, m), "b": n + 0.25},

@@ -1,7 +1,8 @@
 """Sequences of calls whose sizes wander: the kernels' path gives the CPU's values, or its refusal.
 
 A call leaves templates and memos behind for the next, so faults can hide in the order of calls.
-`TKERNELS_WALKS=20` makes twenty walks of each form, on each of which all sizes are large at times.
+`TKERNELS_WALKS=20` makes twenty full walks of each form. After the first, a call's other sizes are
+also near constants, 0 and 1 among them.
 """
 
 import inspect
@@ -16,7 +17,7 @@ import torch
 import tkernels
 from tests.rules.forms import FORMS, Arguments, Form, constants
 from tkernels.runtime import mode
-from tkernels.testing.check.verdict import Outputs, differences, outputs
+from tkernels.testing.check.verdict import Outputs, differences
 
 WALKS = int(os.environ.get("TKERNELS_WALKS", "1"))
 ORDINARY = (2, 3, 5, 6, 7)
@@ -28,11 +29,14 @@ class Refusal(NamedTuple):
     message: str
 
 
+Outcome = Outputs | Refusal
+
+
 def walk(form: Form, seed: int) -> list[list[int]]:
     """Each size in turn is at each constant, and on either side of it, in a shuffled order."""
     rng = random.Random(f"{form.name} {seed}")
     near = sorted({n + step for n in constants(form.case.operator) for step in (-1, 0, 1)} - {-1})
-    others = ORDINARY if seed == 0 else [n for n in near if n <= 2 ** (8 / len(form.largest)) * 4]
+    others = ORDINARY if seed == 0 else [n for n in near if n <= 17]
     steps = []
     for axis, largest in enumerate(form.largest):
         for size in (n for n in near if n <= largest + 1):
@@ -52,33 +56,38 @@ def misfits(arguments: Arguments) -> Iterator[Arguments]:
             yield {**arguments, name: torch.stack([x, x], -1)}
 
 
-def outcome(form: Form, arguments: Arguments, backward: bool, put) -> Outputs | Refusal:
-    names = [name for name, x in arguments.items() if torch.is_tensor(x)]
-    tensors = tuple(put(arguments[name].clone()) for name in names)
-    for x in tensors:
-        x.requires_grad_(backward and form.case.differentiable and x.is_floating_point())
-
-    def run(first, *rest):
-        first = first.clone() if form.case.operator.endswith("_") else first
-        given = dict(zip(names, (first, *rest), strict=True))
-        return getattr(tkernels, form.case.operator)(**{**arguments, **given})
-
+def outcome(form: Form, arguments: Arguments, backward: bool, device: torch.device) -> Outcome:
+    """The results and gradients by name, from copies of the tensors on `device`."""
+    tensors = {
+        name: x.to(device, copy=True).requires_grad_(backward and x.is_floating_point())
+        for name, x in arguments.items()
+        if torch.is_tensor(x)
+    }
+    written = {"data": tensors["data"].clone()} if form.case.operator == "scatter_nd_" else {}
     try:
-        return outputs(run, tensors)
+        result = getattr(tkernels, form.case.operator)(**arguments | tensors | written)
     except (TypeError, ValueError, IndexError) as error:
         return Refusal(type(error), str(error))
+    found = result._asdict() if isinstance(result, tuple) else {"result": result}
+    if leaves := {f"gradient of {name}": x for name, x in tensors.items() if x.requires_grad}:
+        first = next(iter(found.values()))
+        # Not periodic: a softmax's gradient is only noise if each column has one weight.
+        weights = torch.randint(-4, 5, first.shape, generator=torch.Generator().manual_seed(0))
+        gradients = torch.autograd.grad(first, [*leaves.values()], (weights + 0.5).to(first))
+        found.update(zip(leaves, gradients, strict=True))
+    return {name: x.detach() for name, x in found.items()}
 
 
 def compare(kernels, form: Form, arguments: Arguments, backward: bool, compute: bool) -> bool:
     """Whether the CPU refuses the call. Unless `compute`, only then is the other path tried."""
     with mode.use(mode.ORDINARY):
-        expected = outcome(form, arguments, backward, lambda x: x)
+        expected = outcome(form, arguments, backward, torch.device("cpu"))
     is_refused = isinstance(expected, Refusal)
     if is_refused and expected.kind is IndexError:  # a GPU finds a bad index later, and fatally
         return False
     if is_refused or compute:
         call = {name: getattr(x, "shape", x) for name, x in arguments.items()}, backward
-        actual = outcome(form, arguments, backward, kernels.put)
+        actual = outcome(form, arguments, backward, kernels.device)
         if is_refused or isinstance(actual, Refusal):
             assert (actual if isinstance(actual, Refusal) else "accepted") == expected, call
         else:
@@ -88,7 +97,7 @@ def compare(kernels, form: Form, arguments: Arguments, backward: bool, compute: 
 
 
 def wander(kernels, form: Form, seed: int, computed: int | None) -> None:
-    """Computes the first `computed` steps, or all. Misfits compile nothing, so all steps have them."""
+    """Computes the first `computed` steps, or all. Every step has misfits, which cost little."""
     torch.manual_seed(seed)
     refused = []
     for number, sizes in enumerate(walk(form, seed)):
