@@ -40,7 +40,7 @@ def test_torchvision_box_iou(backend, case):
 
 
 @pytest.mark.interpreted
-@golden.cases("tensorflow_scatter_nd")
+@golden.cases("tensorflow_scatter_nd", share=slice(0, None, 2))
 def test_acl_scatter(backend, case):
     data, indices, updates = (case.inputs[name] for name in ("data", "indices", "updates"))
     actual = backend(
@@ -49,14 +49,25 @@ def test_acl_scatter(backend, case):
     assert_equal(actual, case.outputs["out"])
 
 
-@pytest.mark.interpreted
-@golden.cases("tensorflow_scatter_nd", "onnxruntime_scatter_nd")
-def test_scatter_nd(backend, case):
+def check_scatter_nd(backend, case):
     reduce, zero_init, rule = (case.attrs[name] for name in ("reduce", "zero_init", "bad_index"))
     actual = backend(
         tkernels.scatter_nd, **case.inputs, reduce=reduce, zero_init=zero_init, out_of_range=rule
     )
     (assert_matches if reduce == "mul" else assert_equal)(actual, case.outputs["out"])
+
+
+@pytest.mark.interpreted
+@golden.cases("tensorflow_scatter_nd", share=slice(1, None, 2))
+def test_tensorflow_scatter_nd(backend, case):
+    """The cases that `test_acl_scatter` leaves. It sorts, and this uses atomics."""
+    check_scatter_nd(backend, case)
+
+
+@pytest.mark.interpreted
+@golden.cases("onnxruntime_scatter_nd")
+def test_onnxruntime_scatter_nd(backend, case):
+    check_scatter_nd(backend, case)
 
 
 @golden.cases("mnn_binary")

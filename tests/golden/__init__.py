@@ -23,25 +23,30 @@ def _manifest():
     return json.loads((FOLDER / "manifest.json").read_text())["cases"]
 
 
-def cases(*stems, slow=lambda inputs: False):
-    """Parametrises a test over the cases of these files that no quirk touches."""
+def cases(stem, share=slice(None), slow=lambda inputs: False):
+    """Parametrises a test over a `share` of the file's cases that no quirk touches.
+
+    The large ones are executed, as is every seventh. The rest are interpreted: compiled, they
+    would repeat what `tests/ops` executes.
+    """
+    with np.load(FOLDER / f"{stem}.npz") as file:
+        arrays = {key: torch.from_numpy(file[key]) for key in file}
+    entries = [x for x in _manifest() if x["file"] == f"{stem}.npz" and x["quirk"] is None][share]
+    assert entries
     params = []
-    for stem in stems:
-        with np.load(FOLDER / f"{stem}.npz") as file:
-            arrays = {key: torch.from_numpy(file[key]) for key in file}
-        for entry in _manifest():
-            if entry["file"] == f"{stem}.npz" and entry["quirk"] is None:
-                inputs, outputs = (
-                    {name: arrays[key] for name, key in entry[part].items()}
-                    for part in ("inputs", "outputs")
-                )
-                empty = any(x.numel() == 0 for x in (*inputs.values(), *outputs.values()))
-                marks = [pytest.mark.may_launch_nothing] if empty else []
-                marks += [pytest.mark.thorough] if slow(inputs) else []
-                params.append(
-                    pytest.param(Case(inputs, outputs, entry["attrs"]), id=entry["id"], marks=marks)
-                )
-    assert params
+    for number, entry in enumerate(entries):
+        inputs, outputs = (
+            {name: arrays[key] for name, key in entry[part].items()}
+            for part in ("inputs", "outputs")
+        )
+        empty = any(x.numel() == 0 for x in (*inputs.values(), *outputs.values()))
+        marks = [pytest.mark.may_launch_nothing] if empty else []
+        if slow(inputs):
+            marks.append(pytest.mark.thorough)
+        elif number % 7 and "_large" not in entry["id"]:
+            marks.append(pytest.mark.interpreted)
+        case = Case(inputs, outputs, entry["attrs"])
+        params.append(pytest.param(case, id=entry["id"], marks=marks))
     return pytest.mark.parametrize("case", params)
 
 

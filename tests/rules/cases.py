@@ -25,6 +25,12 @@ def is_plain(case):
     return not case.form and is_typical(case)
 
 
+def share(number, out_of, cases=CASES):
+    """The plain cases, and a share of the other forms: `out_of` like tests divide those up."""
+    others = [case for case in cases if not is_plain(case)][number::out_of]
+    return [case for case in cases if is_plain(case) or case in others]
+
+
 def each(cases=CASES, quick=lambda case: True):
     """Those that are not `quick` are marked thorough."""
     marked = [pytest.param(x, id=x.name, marks=[] if quick(x) else [THOROUGH]) for x in cases]

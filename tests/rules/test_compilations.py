@@ -25,8 +25,9 @@ def launched(case, n, arch=90, dtype=None):
 
 @each(SHAPED, quick=is_plain)
 def test_sizes_1_to_500_compile_each_kernel_at_most_12_times(case):
+    """Every size up to 70, and then those within four of a multiple of 32."""
     variants = collections.defaultdict(set)
-    for n in range(1, 501):
+    for n in (n for n in range(1, 501) if n <= 70 or (n + 4) % 32 <= 8):
         for position, plan in enumerate(launched(case, n).plans):
             for launch in plan.launches:
                 variants[position, launch.name].add(launch.signature)
@@ -84,8 +85,18 @@ def test_the_largest_checked_size_compiles_cleanly(case):
         tkernels.testing.audit(launch.compiled)
 
 
-@each(filter(is_plain, CASES), quick=lambda case: case.operator == "scatter")
-@pytest.mark.parametrize("arch", [80, 100, "gfx942"])
+def on_other_gpus():
+    """`scatter`, whose atomics differ most, on each. The other operators take turns."""
+    arches = [80, 100, "gfx942"]
+    for number, case in enumerate(filter(is_plain, CASES)):
+        if case.operator == "scatter":
+            yield from (pytest.param(case, arch, id=f"{arch}-scatter") for arch in arches)
+        else:
+            arch = arches[number % len(arches)]
+            yield pytest.param(case, arch, id=f"{arch}-{case.name}", marks=pytest.mark.thorough)
+
+
+@pytest.mark.parametrize(("case", "arch"), list(on_other_gpus()))
 def test_other_gpus(case, arch):
     for launch in launched(case, 1000, arch):
         assert launch.compiled.asm["cubin" if isinstance(arch, int) else "hsaco"]

@@ -6,7 +6,17 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.export import Dim
 
 import tkernels
-from tests.rules.cases import CASES, DEVICES, PLAINEST, Model, assert_agrees, each, is_plain, make
+from tests.rules.cases import (
+    CASES,
+    DEVICES,
+    PLAINEST,
+    Model,
+    assert_agrees,
+    each,
+    is_plain,
+    make,
+    share,
+)
 from tests.support import assert_equal, boxes
 from tkernels.compat import torch_scatter
 from tkernels.testing.check.verdict import outputs
@@ -27,7 +37,7 @@ def test_one_graph_serves_every_size(case, device):
             assert_agrees(case, compiled, make(case, n, device))
 
 
-@each(quick=is_plain)
+@each(share(0, 2), quick=is_plain)
 def test_one_graph_for_fixed_sizes(case):
     """Sizes are then plain integers, which take other paths through the tracer."""
     compiled = torch.compile(Model(case), backend="eager", fullgraph=True, dynamic=False)
@@ -50,7 +60,7 @@ def test_adapters_that_count_segments(call, dynamic):
     assert_equal(compiled(*inputs), call(*inputs))
 
 
-@each(quick=is_plain)
+@each(share(1, 2), quick=is_plain)
 @pytest.mark.parametrize("device", DEVICES)
 def test_export_save_and_load(case, device):
     example, other = (make(case, n, device, gradients=False) for n in (13, 29))

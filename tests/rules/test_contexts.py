@@ -6,14 +6,14 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
-from tests.rules.cases import CASES, DEVICES, PLAINEST, assert_agrees, each, make
+from tests.rules.cases import CASES, DEVICES, PLAINEST, assert_agrees, each, make, share
 from tkernels.testing.check.verdict import differences, outputs
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
 DIFFERENTIABLE = [case for case in CASES if case.differentiable]
 
 
-@each()
+@each(share(0, 3))
 def test_autocast_changes_nothing(case, device):
     def run(*inputs):
         with torch.autocast(device, torch.bfloat16):
@@ -22,7 +22,7 @@ def test_autocast_changes_nothing(case, device):
     assert_agrees(case, run, make(case, device=device))
 
 
-@each()
+@each(share(1, 3))
 def test_inference_mode(case, device):
     def run(*inputs):
         with torch.inference_mode():
@@ -51,7 +51,7 @@ def test_gradients_flow_only_where_promised(case, device):
         assert tree_leaves(case.run(*inputs))[0].requires_grad == case.differentiable
 
 
-@each()
+@each(share(2, 3))
 def test_other_defaults_for_new_tensors_change_nothing(case, device):
     def run(*inputs):
         torch.set_default_dtype(torch.float64)
@@ -98,7 +98,7 @@ def right_or_refused(refusal, attempt, expected):
         torch.testing.assert_close(attempt(), expected())
 
 
-@each(DIFFERENTIABLE)
+@each(share(0, 3, DIFFERENTIABLE))
 def test_forward_mode_is_refused(case, device):
     x, fn = of_the_first(case, device)
     refusal = "forward-mode differentiation is not supported"

@@ -61,5 +61,6 @@ def test_kernels_agree_with_the_cpu_path(kernels, case, kind):
 @pytest.mark.may_launch_nothing
 def test_empty_input_goes_through_backward(kernels, case):
     actual, expected = on_both(kernels, case, make(case, 0, gradients=False))
-    assert actual.keys() == outputs(case.run, make(case)).keys()
+    with mode.use(mode.ORDINARY):
+        assert actual.keys() == outputs(case.run, make(case)).keys()
     assert not list(differences(case, actual, expected))

@@ -7,6 +7,7 @@ from torchvision import ops
 import tkernels
 from tests.ops.boxes.definition import overlap
 from tests.ops.boxes.test_overlap import MODES, TORCHVISION
+from tests.sampling import partly_compiled
 from tests.support import assert_equal, boxes
 
 LOSSES = {
@@ -137,9 +138,9 @@ def test_a_vanishing_prediction(backend):
     )
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize(("dtype", "lowest"), [(torch.float32, -45), (torch.float64, -323)])
-def test_gradients_are_finite_for_sides_of_every_power_of_ten(backend, mode, dtype, lowest):
+@partly_compiled(2, mode=MODES, dtype=[torch.float32, torch.float64])
+def test_gradients_are_finite_for_sides_of_every_power_of_ten(backend, mode, dtype):
+    lowest = -45 if dtype == torch.float32 else -323
     side = (10 ** torch.arange(lowest, 1, dtype=torch.float64)).to(dtype)[:, None]
     tiny = side * torch.tensor([0, 0, 1, 2])
     others = [side * torch.tensor([0, 0, 3, 1]), torch.tensor([0, 0, 9, 5]).expand_as(tiny)]

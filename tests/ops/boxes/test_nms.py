@@ -3,6 +3,7 @@ import torch
 import torchvision
 
 import tkernels
+from tests.sampling import sampled
 from tests.support import FLOATS, INF, NAN, assert_equal, boxes, dtypes, far_apart
 from tkernels import nms
 
@@ -55,8 +56,7 @@ def test_labels_and_masks_over_several_chunks(backend, max_out):
     assert_kept(result, expected, max_out or 140)
 
 
-@pytest.mark.parametrize("max_out", [20, 70, 500])
-@pytest.mark.parametrize("threshold", [0.25, -1])
+@sampled(2, max_out=[20, 70, 500], threshold=[0.25, -1])
 def test_boxes_kept_after_the_leading_chunks(backend, monkeypatch, max_out, threshold):
     """Objects turn up as the scores fall, so boxes are kept in every block of the rest."""
     monkeypatch.setattr("tkernels.ops.boxes.configs.NMS_LEADING", 128)

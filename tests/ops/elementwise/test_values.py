@@ -10,6 +10,7 @@ import torch
 
 import tkernels
 from tests.rules.cases import DEVICES
+from tests.sampling import partly_compiled
 from tests.support import FLOATS, INF, INTEGERS, NAN, assert_equal, dtypes
 
 ALL = [torch.bool, *INTEGERS, *FLOATS]
@@ -125,9 +126,9 @@ def test_common_dtypes(backend, name):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", OPERATORS)
-def test_each_dtype(backend, name):
-    for dtype in ALL:
+@partly_compiled(3, name=OPERATORS, part=range(3))
+def test_each_dtype(backend, name, part):
+    for dtype in ALL[part::3]:
         check_table(backend, name, dtype, dtype)
 
 
@@ -146,8 +147,11 @@ def test_conversions(backend):
 
 
 @pytest.mark.sweep
-@dtypes([torch.bool, torch.uint8, torch.int64, torch.float32, torch.float64])
-@pytest.mark.parametrize("name", ["add", "mul", "lt", "eq"])
+@partly_compiled(
+    3,
+    name=["add", "mul", "lt", "eq"],
+    dtype=[torch.bool, torch.uint8, torch.int64, torch.float32, torch.float64],
+)
 def test_python_numbers_on_either_side(backend, name, dtype):
     x, ours = special_values(dtype), getattr(tkernels, name)
     for number in (True, 300, -1, 2**53 + 1, 0.1, -1e300, NAN, np.float32(2.5), np.int8(3)):

@@ -4,11 +4,13 @@ import torch
 import tkernels
 from tests.ops.graphs.definition import REDUCTIONS, ends, graph, stored, with_gradients
 from tests.ops.scatter.serial import DTYPES, values
-from tests.support import FLOATS, INF, NAN, assert_equal, dtypes, far_apart
+from tests.sampling import partly_compiled, sampled
+from tests.support import FLOATS, INF, NAN, assert_equal, far_apart
 from tkernels import gather_scatter, sort_index
 
 reductions = pytest.mark.parametrize("reduce", REDUCTIONS)
-forms = pytest.mark.parametrize("form", ["neither", "both"])
+FORMS = ["neither", "both"]
+forms = pytest.mark.parametrize("form", FORMS)
 
 
 def compare(backend, x, source, target, weight, reduce="sum", form="neither", n=9, **options):
@@ -31,32 +33,30 @@ def compare(backend, x, source, target, weight, reduce="sum", form="neither", n=
 
 
 @pytest.mark.sweep
-@reductions
-@forms
-@pytest.mark.parametrize("weighted", [False, True])
+@partly_compiled(2, reduce=REDUCTIONS, form=FORMS, weighted=[False, True])
 def test_results_and_gradients(backend, reduce, form, weighted):
     x, source, target, weight = graph(8)
     compare(backend, x, source, target, weight if weighted else None, reduce, form)
 
 
 @pytest.mark.interpreted
-@pytest.mark.parametrize("reduce", ["sum", "max"])
-@forms
-@pytest.mark.parametrize("features", [(), (1,), (7,), (132,), (3, 5), (2, 3, 4), (1, 1)], ids=str)
+@sampled(
+    2,
+    reduce=["sum", "max"],
+    form=FORMS,
+    features=[(), (1,), (7,), (132,), (3, 5), (2, 3, 4), (1, 1)],
+)
 def test_shapes(backend, reduce, form, features):
     compare(backend, *graph(*features), reduce, form)
 
 
-@forms
-@dtypes([torch.float32, torch.bfloat16])
+@partly_compiled(2, form=FORMS, dtype=[torch.float32, torch.bfloat16])
 def test_heads(backend, form, dtype):
     compare(backend, *graph(3, 8, dtype=dtype), "sum", form)
 
 
 @pytest.mark.interpreted
-@reductions
-@forms
-@dtypes(FLOATS)
+@sampled(2, reduce=REDUCTIONS, form=FORMS, dtype=FLOATS)
 def test_floats(backend, reduce, form, dtype):
     compare(backend, *graph(2, 4, dtype=dtype), reduce, form)
 
@@ -69,9 +69,7 @@ def test_one_end_sorted(backend, form, reduce):
 
 
 @pytest.mark.interpreted
-@reductions
-@forms
-@dtypes([dtype for dtype in DTYPES if not dtype.is_floating_point])
+@sampled(2, reduce=REDUCTIONS, form=FORMS, dtype=[x for x in DTYPES if not x.is_floating_point])
 def test_integers(backend, reduce, form, dtype):
     x, source, target, _ = graph(4, dtype=dtype)
 

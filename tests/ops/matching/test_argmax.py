@@ -6,14 +6,15 @@ import torch
 import tkernels
 from tests.ops.matching import serial
 from tests.ops.matching.test_bipartite import special, tie_heavy
+from tests.sampling import partly_compiled
 from tests.support import FLOATS, INF, assert_equal, dtypes
 from tkernels.ops.matching import api
 
-forces = pytest.mark.parametrize("force", ["none", "ties", "best", "bipartite"])
+FORCES = ["none", "ties", "best", "bipartite"]
+forces = pytest.mark.parametrize("force", FORCES)
 
 
-@forces
-@pytest.mark.parametrize("shape", [(6, 9), (70, 5), (6, 300)])
+@partly_compiled(2, force=FORCES, shape=[(6, 9), (70, 5), (6, 300)])
 def test_rules(backend, force, shape):
     for seed, (high, low, above) in enumerate([(5, 3, 0), (6, 2, -INF), (9, 9, 4)]):
         score = tie_heavy(*shape) * torch.randint(0, 3, shape)

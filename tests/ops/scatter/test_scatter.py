@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from tests.ops.scatter import serial
 from tests.ops.scatter.serial import DTYPES, REDUCTIONS, values, with_gradients
+from tests.sampling import partly_compiled
 from tests.support import FLOATS, INF, NAN, assert_equal, dtypes, far_apart, meta
 from tkernels import scatter, scatter_max, scatter_min
 
@@ -36,12 +37,12 @@ def test_reductions(backend, reduce, size):
 
 
 @pytest.mark.sweep
-@dtypes(DTYPES)
-def test_dtypes(backend, dtype):
+@partly_compiled(3, dtype=DTYPES, reduce=REDUCTIONS)
+def test_dtypes(backend, dtype, reduce):
+    if (dtype, reduce) == (torch.bool, "mean"):
+        pytest.skip("bools have no mean")
     index = torch.tensor([0, 2, 2, 4, 0, 2, 2, 5, 5, 5])
-    for reduce in REDUCTIONS:
-        if (dtype, reduce) != (torch.bool, "mean"):
-            check(backend, values(10, 4, dtype=dtype), index, 0, 7, reduce)
+    check(backend, values(10, 4, dtype=dtype), index, 0, 7, reduce)
 
 
 @pytest.mark.sweep
@@ -86,11 +87,13 @@ def test_index_shapes(backend, shape, dim):
 
 
 @pytest.mark.sweep
-@reductions
-def test_batch_axes_before_a_shared_index(backend, reduce):
-    src, index = values(2, 3, 7, 4), torch.randint(-1, 4, (7,))
-    check(backend, src, index, 2, 5, reduce, out_of_range="skip")
-    check(backend, src, torch.randint(4, (3, 7, 1)), 2, 5, reduce, deterministic=True)
+@partly_compiled(2, reduce=REDUCTIONS, deterministic=[False, True])
+def test_batch_axes_before_a_shared_index(backend, reduce, deterministic):
+    src = values(2, 3, 7, 4)
+    if deterministic:
+        check(backend, src, torch.randint(4, (3, 7, 1)), 2, 5, reduce, deterministic=True)
+    else:
+        check(backend, src, torch.randint(-1, 4, (7,)), 2, 5, reduce, out_of_range="skip")
 
 
 @pytest.mark.sweep
@@ -103,18 +106,20 @@ def test_widths(backend, cols, deterministic):
 
 
 @pytest.mark.sweep
-@reductions
-def test_strided_and_expanded_arguments(backend, reduce):
+@partly_compiled(3, reduce=REDUCTIONS, layout=["strided", "expanded", "one index"])
+def test_strided_and_expanded_arguments(backend, reduce, layout):
     index = torch.randint(4, (18,))[1::2]
-    check(backend, values(3, 10).T[1:], index, 0, 5, reduce)
-    check(backend, values(9, 1).expand(9, 3), index[:, None].expand(9, 3), 0, 5, reduce)
-    check(backend, values(3, 9), torch.tensor(2), -1, 5, reduce)
+    arguments = {
+        "strided": (values(3, 10).T[1:], index, 0),
+        "expanded": (values(9, 1).expand(9, 3), index[:, None].expand(9, 3), 0),
+        "one index": (values(3, 9), torch.tensor(2), -1),
+    }
+    check(backend, *arguments[layout], 5, reduce)
 
 
 @pytest.mark.sweep
 @pytest.mark.may_launch_nothing
-@reductions
-@pytest.mark.parametrize("deterministic", [False, True])
+@partly_compiled(2, reduce=REDUCTIONS, deterministic=[False, True])
 def test_empty(backend, reduce, deterministic):
     index = torch.tensor([1, 0, 1])
     check(backend, values(0, 4), index[:0], 0, 4, reduce, deterministic)
@@ -157,8 +162,7 @@ def test_aliases(alias, reduce):
 
 
 @pytest.mark.sweep
-@reductions
-@pytest.mark.parametrize("deterministic", [False, True])
+@partly_compiled(2, reduce=REDUCTIONS, deterministic=[False, True])
 def test_skip_drops_and_wrap_counts_from_the_end(backend, reduce, deterministic):
     wild, negative = torch.tensor([[-1, 4, 2, 2**32 + 1, 2], [-1, 3, -4, 0, -2]])
     check(backend, values(5, 4), wild, 0, 4, reduce, deterministic, out_of_range="skip")
@@ -179,8 +183,7 @@ def test_an_index_out_of_range_is_refused(host, reduce, rule, bad):
 
 
 @pytest.mark.sweep
-@dtypes(FLOATS[:2])
-@pytest.mark.parametrize("deterministic", [False, True])
+@partly_compiled(2, dtype=FLOATS[:2], deterministic=[False, True])
 def test_half_precision_is_rounded_once(backend, dtype, deterministic):
     src, index = torch.arange(4096).ge(2048).to(dtype), torch.zeros(4096, dtype=torch.long)
     assert backend(scatter, src, index, 0, 1, "mean", deterministic=deterministic).item() == 0.5
@@ -207,8 +210,7 @@ def test_the_first_of_equals_wins(backend, seed):
 
 
 @pytest.mark.sweep
-@extremes
-@dtypes(FLOATS)
+@partly_compiled(2, reduce=list(EXTREMES), dtype=FLOATS)
 def test_zeros_infinities_and_nan(backend, reduce, dtype):
     pairs = [[-0.0, -3], [-0.0, 0], [0, -0.0], [1, NAN], [-NAN, NAN], [-INF, -INF], [INF, 1]]
     src = torch.tensor(pairs, dtype=dtype).flatten() * (1 if reduce == "max" else -1)
@@ -230,8 +232,7 @@ def test_subnormals_survive_all_but_atomic_sums(backend, reduce):
 
 
 @pytest.mark.sweep
-@extremes
-@dtypes([torch.int8, torch.int32, torch.int64])
+@partly_compiled(2, reduce=list(EXTREMES), dtype=[torch.int8, torch.int32, torch.int64])
 def test_the_last_integers_are_ordinary_values(backend, reduce, dtype):
     src = torch.tensor([torch.iinfo(dtype).min, torch.iinfo(dtype).max], dtype=dtype)
     check(backend, src, torch.tensor([0, 2]), 0, 3, reduce)

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from tests.ops.scatter import serial
 from tests.ops.scatter.serial import DTYPES, ND_REDUCTIONS, values, with_gradients
+from tests.sampling import partly_compiled
 from tests.support import FLOATS, INF, NAN, assert_equal, dtypes, far_apart, meta
 from tkernels import scatter_nd, scatter_nd_
 
@@ -35,11 +36,11 @@ def test_reductions(backend, reduce, slots):
 
 
 @pytest.mark.sweep
-@dtypes(DTYPES)
-def test_dtypes(backend, dtype):
-    for reduce in ND_REDUCTIONS:
-        if (dtype, reduce) != (torch.bool, "sub"):
-            check(backend, *problem(rows=12, dtype=dtype), reduce)
+@partly_compiled(3, dtype=DTYPES, reduce=ND_REDUCTIONS)
+def test_dtypes(backend, dtype, reduce):
+    if (dtype, reduce) == (torch.bool, "sub"):
+        pytest.skip("bools have no difference")
+    check(backend, *problem(rows=12, dtype=dtype), reduce)
 
 
 @pytest.mark.interpreted
@@ -130,14 +131,18 @@ def test_strided_and_expanded_arguments(backend, reduce, deterministic):
 
 @pytest.mark.sweep
 @pytest.mark.may_launch_nothing
-@reductions
-def test_empty_and_zero_dimensional(backend, reduce):
+@partly_compiled(3, reduce=ND_REDUCTIONS, without=["rows", "columns", "slots", "axes", "a batch"])
+def test_empty_and_zero_dimensional(backend, reduce, without):
     index = torch.tensor([[1], [0], [1]])
-    check(backend, values(2, 4), index[:0], values(0, 4), reduce)
-    check(backend, values(2, 0), index, values(3, 0), reduce)
-    check(backend, values(0, 4), index, values(3, 4), reduce, out_of_range="skip")
-    check(backend, values(), index[:, :0], values(3), reduce)
-    check(backend, values(2), index[0], values(), reduce)
+    arguments = {
+        "rows": (values(2, 4), index[:0], values(0, 4)),
+        "columns": (values(2, 0), index, values(3, 0)),
+        "slots": (values(0, 4), index, values(3, 4)),
+        "axes": (values(), index[:, :0], values(3)),
+        "a batch": (values(2), index[0], values()),
+    }
+    out_of_range = "skip" if without == "slots" else "error"
+    check(backend, *arguments[without], reduce, out_of_range=out_of_range)
 
 
 @pytest.mark.sweep
@@ -193,8 +198,7 @@ def _in_torch(data, indices, updates, reduce, zero_init):
 
 
 @pytest.mark.sweep
-@reductions
-@pytest.mark.parametrize("zero_init", [False, True])
+@partly_compiled(2, reduce=ND_REDUCTIONS, zero_init=[False, True])
 def test_gradients_with_ties_zeros_and_dropped_rows(backend, reduce, zero_init):
     data, indices, updates = problem(rows=14)
     data, updates = data.trunc(), updates.trunc()

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from tests.ops.scatter import serial
 from tests.ops.scatter.serial import DTYPES, REDUCTIONS, values, with_gradients
-from tests.support import assert_equal, dtypes, far_apart
+from tests.sampling import partly_compiled
+from tests.support import assert_equal, far_apart
 from tkernels import scatter, segment_csr
 
 reductions = pytest.mark.parametrize("reduce", REDUCTIONS)
@@ -35,11 +36,11 @@ def test_reductions_and_gradients(backend, reduce):
 
 
 @pytest.mark.sweep
-@dtypes(DTYPES)
-def test_dtypes(backend, dtype):
-    for reduce in REDUCTIONS:
-        if (dtype, reduce) != (torch.bool, "mean"):
-            check(backend, values(8, 4, dtype=dtype), torch.tensor([0, 1, 1, 4, 8]), reduce)
+@partly_compiled(3, dtype=DTYPES, reduce=REDUCTIONS)
+def test_dtypes(backend, dtype, reduce):
+    if (dtype, reduce) == (torch.bool, "mean"):
+        pytest.skip("bools have no mean")
+    check(backend, values(8, 4, dtype=dtype), torch.tensor([0, 1, 1, 4, 8]), reduce)
 
 
 @pytest.mark.sweep

@@ -6,9 +6,11 @@ import torch
 import tkernels
 from tests.ops.scatter import serial
 from tests.ops.scatter.serial import with_gradients
-from tests.support import FLOATS, INF, NAN, dtypes
+from tests.sampling import partly_compiled
+from tests.support import FLOATS, INF, NAN
 
-forms = pytest.mark.parametrize("form", ["softmax", "log_softmax", "logsumexp"])
+FORMS = ["softmax", "log_softmax", "logsumexp"]
+forms = pytest.mark.parametrize("form", FORMS)
 
 
 def ours(form):
@@ -35,8 +37,7 @@ def test_values_and_gradients(backend, form, deterministic):
 
 
 @pytest.mark.sweep
-@forms
-@dtypes(FLOATS)
+@partly_compiled(3, form=FORMS, dtype=FLOATS)
 def test_dtypes_along_the_last_axis(backend, form, dtype):
     src, index = (torch.randn(3, 30) * 3 + 1000).to(dtype), torch.randint(6, (30,))
     torch.testing.assert_close(
