@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tkernels.tuning import store
+from tkernels.tuning.pool import spare_cores
 
 from . import SUMMARY, UsageError, commands
 from .bench import Bench
@@ -100,9 +101,8 @@ def _add_limits(parser: argparse.ArgumentParser, budget: int, timeout: int) -> N
 
 
 def _add_jobs(parser: argparse.ArgumentParser) -> None:
-    jobs = min(max(len(os.sched_getaffinity(0)) - 2, 1), 32)
     parser.add_argument(
-        "--jobs", type=_count, default=jobs, help="compilers (default: %(default)s)"
+        "--jobs", type=_count, default=spare_cores(), help="compilers (default: %(default)s)"
     )
 
 

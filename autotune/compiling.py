@@ -3,16 +3,16 @@
 The kernels land in Triton's cache on disk, where the process that times them finds them.
 """
 
-import queue
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple
 
 from tkernels.runtime import compiler
 from tkernels.runtime.call import Gpu
 from tkernels.testing import MachineCode
 from tkernels.tuning import Config
-from tkernels.tuning.worker import Failure, Worker
+from tkernels.tuning.pool import Pool
+from tkernels.tuning.worker import Failure
 
 from . import calls
 from .cases import Case
@@ -50,11 +50,7 @@ class Compilers:
     """Works in the order of submission, and compiles what cases have in common only once."""
 
     def __init__(self, processes: int, timeout: float) -> None:
-        self._threads = ThreadPoolExecutor(processes)
-        self._workers = [Worker(timeout) for _ in range(processes)]
-        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        for worker in self._workers:
-            self._idle.put(worker)
+        self._pool = Pool(processes, timeout)
         self._futures: dict[object, Future[dict[str, Traits]]] = {}
 
     def submit(self, call: calls.Call, gpu: Gpu, configs: list[Config]) -> list[Verdict]:
@@ -63,21 +59,12 @@ class Compilers:
         for config, plan in zip(configs, call.plans(gpu, configs), strict=True):
             key = tuple(launch.signature for launch in plan.launches)
             if key not in self._futures:
-                self._futures[key] = self._threads.submit(self._compile, call.case, gpu, config)
+                self._futures[key] = self._pool.submit(_inspect, call.case, gpu, config)
             futures.append(self._futures[key])
         return [_verdict(future, futures[0]) for future in futures[1:]]
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        for worker in self._workers:
-            worker.close()
-
-    def _compile(self, case: Case, gpu: Gpu, config: Config) -> dict[str, Traits]:
-        worker = self._idle.get()
-        try:
-            return worker.call(_inspect, case, gpu, config)
-        finally:
-            self._idle.put(worker)
+        self._pool.close()
 
 
 def _verdict(candidate: Future[dict[str, Traits]], heuristic: Future[dict[str, Traits]]) -> Verdict:

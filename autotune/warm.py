@@ -1,17 +1,14 @@
 """Compiles the kernels of recorded calls into Triton's cache on disk."""
 
-import contextlib
-import queue
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from tkernels.runtime import compiler, mode
 from tkernels.runtime.call import Gpu
 from tkernels.tuning.calls import StoredCall
-from tkernels.tuning.worker import Failure, Worker
+from tkernels.tuning.pool import Pool
 
 from .shapes import Noted
 
@@ -34,23 +31,14 @@ def warm(calls: Sequence[Noted], gpu: Gpu, is_present: bool, jobs: int) -> int:
         for each in calls
         for number, launch in enumerate(each.call.plan(gpu).launches)
     }
-    idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-
-    def build(name: str, call: StoredCall, number: int) -> bool:
-        worker = idle.get()
-        try:
-            worker.call(_compile, call, gpu, number, is_present)
-        except Failure as failure:
-            print(f"{name} of {call.operator} FAILED: {failure}", flush=True)
-            return False
-        finally:
-            idle.put(worker)
-        return True
-
     print(f"{len(kernels)} kernels for {gpu.name}", flush=True)
-    with ThreadPoolExecutor(jobs) as threads, contextlib.ExitStack() as stack:
-        for _ in range(jobs):
-            idle.put(stack.enter_context(contextlib.closing(Worker(_TIMEOUT))))
-        built = sum(threads.map(lambda each: build(*each), kernels.values()))
+    built = 0
+    with Pool(jobs, _TIMEOUT) as pool:
+        futures = [pool.submit(_compile, x, gpu, n, is_present) for _, x, n in kernels.values()]
+        for (name, call, _), future in zip(kernels.values(), futures, strict=True):
+            if failure := future.exception():
+                print(f"{name} of {call.operator} FAILED: {failure}", flush=True)
+            else:
+                built += 1
     print(f"{built} are in Triton's cache, after {time.monotonic() - started:.0f} s")
     return int(built < len(kernels))
