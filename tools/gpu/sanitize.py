@@ -13,7 +13,7 @@ def main(tool: str, *operators: str) -> None:
         sys.exit(f"compute-sanitizer is not on PATH or in {toolkit}, so nothing was checked")
     # torch's allocator hands out parts of large blocks, inside which an overrun would not show.
     os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
-    check = [sys.executable, "-m", "tkernels", "check", "--small", *operators]
+    check = [sys.executable, "-m", "tkernels", "check", "--small", "--jobs", "1", *operators]
     os.execv(program, [program, "--tool", tool, "--error-exitcode", "1", *check])
 
 

@@ -6,6 +6,7 @@ their compiled code runs on the CPU, on large inputs too.
 
 import argparse
 import fnmatch
+import sys
 import time
 from collections.abc import Sequence
 
@@ -20,6 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--full", action="store_true", help="every dtype of every form, which takes far longer"
     )
     parser.add_argument("--small", action="store_true", help="leave out the large inputs")
+    parser.add_argument(
+        "--jobs", type=int, help="processes that compile the kernels first; default: by the cores"
+    )
     add_compiled_flag(parser)
 
 
@@ -36,6 +40,10 @@ def run(args: argparse.Namespace) -> int:
         print(*environment.versions(), *environment.gpus(), sep="\n")
         print(f"\nChecking on {description}\n", flush=True)
         large = is_fast and not args.small
+        if is_fast and sys.platform == "linux":  # the interpreter compiles nothing
+            from tkernels.testing.check.ahead import compile_ahead
+
+            compile_ahead(cases, device, large=large, full=args.full, jobs=args.jobs)
         failed = [case.name for case in cases if not passes(case, device, large, args.full)]
     print(
         f"\n{len(cases) - len(failed)} of {len(cases)} passed in {time.monotonic() - start:.0f} s"

@@ -11,7 +11,7 @@ from tkernels.testing.check.verdict import faults
 _SMALL, _LARGE = 37, 20_011  # less than a tile, and many tiles with a partial one
 
 
-def _trials(case: Case, large: bool, full: bool) -> list[tuple[int, torch.dtype]]:
+def trials_of(case: Case, large: bool, full: bool) -> list[tuple[int, torch.dtype]]:
     """Most of the time goes to compiling, so the lesser dtypes are shared out among operators."""
     sizes = [_SMALL, min(_LARGE, case.largest)] if large else [_SMALL]
     if full:
@@ -22,7 +22,7 @@ def _trials(case: Case, large: bool, full: bool) -> list[tuple[int, torch.dtype]
 
 
 def passes(case: Case, device: torch.device, large: bool, full: bool) -> bool:
-    trials = _trials(case, large, full)
+    trials = trials_of(case, large, full)
     names = ", ".join(dict.fromkeys(dtypes.name(dtype) for _, dtype in trials))
     print(f"{case.name:<26}", end="", flush=True)  # a crash or a hang then shows where
     found = [

@@ -48,11 +48,15 @@ def differences(case: Case, actual: Outputs, expected: Outputs) -> Iterator[str]
             yield f"{name}: " + " ".join(str(error).split())
 
 
-def faults(case: Case, n: int, dtype: torch.dtype, device: torch.device) -> list[str]:
-    """What is wrong with a case on `device`, in the current mode."""
+def seeded_inputs(case: Case, n: int, dtype: torch.dtype) -> Inputs:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(n)
-        inputs = case.inputs(n, dtype)
+        return case.inputs(n, dtype)
+
+
+def faults(case: Case, n: int, dtype: torch.dtype, device: torch.device) -> list[str]:
+    """What is wrong with a case on `device`, in the current mode."""
+    inputs = seeded_inputs(case, n, dtype)
     with mode.use(mode.ORDINARY):
         expected = outputs(case.run, differentiable_inputs(case, inputs))
     moved = tuple(x.to(device, copy=True) for x in inputs)
