@@ -14,6 +14,9 @@ OURS, COMPILED = "tkernels", "torch.compile"
 HOST = "host"
 """The family that times the Python side of a call."""
 
+TRAINING = "training"
+"""The family of whole training steps, with their networks."""
+
 PUBLISHED = Path(__file__).parent / "results"
 
 Clock = Literal["device", "wall", "host"]

@@ -12,7 +12,7 @@ from torch import Tensor
 from tkernels.runtime import dtypes
 
 from .excerpts import Excerpt
-from .results import COMPILED, OURS, key_of
+from .results import COMPILED, HOST, OURS, TRAINING, key_of
 from .targets import Goal
 
 Inputs = tuple[Any, ...]
@@ -61,7 +61,10 @@ class Workload:
         name: "operator/case".
         size: Its place on the curve that all workloads of this name and dtype make.
         inputs: Makes the arguments on torch's default device, which may be "meta".
+        prepare: Turns the inputs into the form that `run` takes, as a contender's does.
         rivals: The first that runs on the CPU gives the expected result.
+        judged_on_device: That rival gives it on the device instead. A network's convolutions
+            round differently there.
         judged_by_cpu_path: tkernels' CPU path gives it instead, where rivals need too much memory.
         excerpt: From the inputs, the part for which the CPU gives it. See `perf.excerpts`.
         backward: This many leading inputs are differentiated. The last input is then the
@@ -90,7 +93,9 @@ class Workload:
     size: int | None = None
     inputs: Callable[[], Inputs]
     run: Callable[..., Any]
+    prepare: Callable[..., Inputs] = lambda *inputs: inputs
     rivals: tuple[Contender, ...]
+    judged_on_device: bool = False
     judged_by_cpu_path: bool = False
     excerpt: Callable[..., Excerpt | None] = lambda *inputs: None
     backward: int = 0
@@ -119,6 +124,11 @@ class Workload:
         return self.sums and not self.breaks_ties
 
     @property
+    def is_counted(self) -> bool:
+        """Whether it has static figures. A network's own operators are not ours to count."""
+        return self.family not in (HOST, TRAINING)
+
+    @property
     def operator(self) -> str:
         return self.name.partition("/")[0]
 
@@ -132,7 +142,7 @@ class Workload:
 
     @property
     def ours(self) -> Contender:
-        return Contender(OURS, self.run)
+        return Contender(OURS, self.run, prepare=self.prepare)
 
     def build(self, device: torch.device | str) -> Inputs:
         """The same inputs on every run."""

@@ -30,8 +30,9 @@ def add_rounds(parser: argparse.ArgumentParser, default: int) -> None:
 
 
 def add_filters(parser: argparse.ArgumentParser) -> None:
+    families = "training, boxes, matching, detection, scatter, graphs, elementwise and host"
     for flags, text in (
-        (("-f", "--family"), "boxes, matching, detection, scatter, graphs, elementwise or host"),
+        (("-f", "--family"), f"any of {families}"),
         (("-w", "--workload"), "an operator, name or key, with wildcards: box_iou, 'add/*row'"),
         (("-d", "--dtype"), "such as float32"),
     ):

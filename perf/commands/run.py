@@ -56,6 +56,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="an isolated workload fails after this long; default: %(default)s",
     )
+    add(
+        "--jobs",
+        type=options.at_least(1),
+        help="processes that compile before anything is timed; default: by the cores, on a GPU",
+    )
     add("--csv", type=Path, metavar="FILE", help="write a table of medians too")
     add("--commit", help="what to record; default: git's, or that of `make stamp`")
     add("--publish", action="store_true", help="then do `perf publish` with the result")
@@ -162,6 +167,11 @@ def run(args: argparse.Namespace) -> int:
         timed = {each.key for each in result.measurements}
         result.left_out = [key for key in keys if key not in timed]
         documents.save(path, result)
+        if args.jobs or (args.device == "cuda" and torch.cuda.is_available()):
+            from ..timing.ahead import compile_ahead  # needs a Unix
+
+            opener = functools.partial(_open_session, args)
+            compile_ahead(opener, result.left_out, args.jobs, args.timeout, deadline)
         measurements = session.measure_all(result, timing, path, deadline)
         for _ in terminal.track(measurements, list(result.left_out)):
             pass

@@ -39,7 +39,7 @@ def _beyond_budget(key: str, figures: Figures, recorded: Budgets) -> Iterator[st
 def run(args: argparse.Namespace) -> int:
     if args.update and args.budgets == budgets.FOLDER:
         options.require_checkout("--update without --budgets")
-    declared = [workload for workload in workloads.declared() if not workload.stubbed]
+    declared = [workload for workload in workloads.declared() if workload.is_counted]
     chosen = workloads.select(declared, args.family, args.workload, args.dtype)
     triton, rivals = triton_version(), Rivals.load(args.budgets)
     known = budgets.load_all(args.budgets)

@@ -13,7 +13,8 @@ from .session import Session, failed
 _opened: list[Session] = []  # in the worker: its one session
 
 
-def _call(open_session: Callable[[], Session], method: str, *args: Any) -> Any:
+def call_session(open_session: Callable[[], Session], method: str, *args: Any) -> Any:
+    """In a worker, which opens its session at the first call."""
     if not _opened:
         _opened.append(open_session())
     return getattr(_opened[0], method)(*args)
@@ -55,7 +56,7 @@ class IsolatedSession:
         self._worker.close()
 
     def _ask(self, method: str, *args: Any) -> Any:
-        return self._worker.call(_call, self._open_session, method, *args)
+        return self._worker.call(call_session, self._open_session, method, *args)
 
     def _require(self, method: str, *args: Any) -> Any:
         try:

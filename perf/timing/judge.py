@@ -50,7 +50,10 @@ class Judge:
         self._excerpt = workload.excerpt(*inputs)
         self._judged = self._excerpt.inputs if self._excerpt else inputs
         self.note = ""
-        self._expected = self._on_cpu(self._judged)
+        if workload.judged_on_device and self._rivals:
+            self._expected = _eagerly(workload, self._rivals[0], inputs)
+        else:
+            self._expected = self._on_cpu(self._judged)
 
     def _on_cpu(self, inputs: Inputs) -> Any:
         """By the first rival that runs there."""

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import torch
 
 from tkernels.runtime import mode
 
 from .. import PerfError, documents
-from ..results import OURS, Environment, Measurement, Run, Timing
+from ..results import COMPILED, OURS, Environment, Measurement, Run, Timing
 from ..workload import Workload
 from . import contest, environment
 from .benches import Bench
@@ -69,8 +70,28 @@ class Session:
     def ceilings(self) -> dict[str, float]:
         return ceilings(self.bench, self.rounds)
 
+    def compile(self, key: str) -> None:
+        """Call each contender that compiles, so that the caches on disk have its code.
+
+        Inductor also times a kernel's configurations at its first call. Other processes are using
+        the GPU now, so it must not keep the winner.
+        """
+        from torch._inductor import config as inductor_config
+        from torch._inductor.runtime.autotune_cache import AutotuneCache
+
+        workload = self._workload(key)
+        compiled = [x for x in workload.rivals if x.name == COMPILED and self.compiles(workload)]
+        with mock.patch.object(AutotuneCache, "save"), inductor_config.patch(compile_threads=1):
+            for each in () if workload.stubbed else (workload.ours, *compiled):
+                with each.context():
+                    workload.function(each)(*each.prepare(*workload.build(self.bench.device)))
+        self.bench.release()
+
+    def _workload(self, key: str) -> Workload:
+        return next(each for each in self.workloads if each.key == key)
+
     def measure(self, key: str) -> Measurement:
-        workload = next(each for each in self.workloads if each.key == key)
+        workload = self._workload(key)
         try:
             with self.bench.memory_capped():
                 found = contest.measure(workload, self.bench, self.rounds, self.compiles(workload))

@@ -5,9 +5,9 @@ from fnmatch import fnmatchcase
 
 from .. import PerfError
 from ..workload import Workload
-from . import boxes, detection, elementwise, graphs, host, matching, rotated, scatter
+from . import boxes, detection, elementwise, graphs, host, matching, rotated, scatter, training
 
-_FAMILIES = (boxes, rotated, matching, detection, scatter, graphs, elementwise, host)
+_FAMILIES = (training, boxes, rotated, matching, detection, scatter, graphs, elementwise, host)
 _HINT = "`perf run --list` shows them"
 
 

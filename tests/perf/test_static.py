@@ -25,7 +25,7 @@ from tkernels.tuning.provenance import triton_version
 
 pytestmark = pytest.mark.kernel
 
-DECLARED = {each.key: each for each in workloads.declared() if not each.stubbed}
+DECLARED = {each.key: each for each in workloads.declared() if each.is_counted}
 KNOWN = budgets.load_all()
 ALWAYS_COMPILED = (
     "box_iou/sparse-8732:float32",

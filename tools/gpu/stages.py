@@ -57,13 +57,14 @@ def _tuning(name: str, command: str, reads: str | None = None) -> Stage:
     return Stage(name, arguments, 0, "tuning", _SMALL_SWEEP, reads)
 
 
-_WORKERS = min(os.cpu_count() or 1, 12)
+_WORKERS = min(os.cpu_count() or 1, 16)
 _SUITE = ("-m", "cuda and not sweep and not stress", "--ignore", "tests/rules")
 _TUNING_LOGS = ("--results", "{results}/autotune")
 _SMALL_SWEEP = ("--interpret", "--spaces", "elementwise_flat", "--dtypes", "float32")
 
 _IN_ORDER = (
     Stage("check", ["-m", "tkernels", "check"], 150, rehearsal=["box_iou"]),
+    _benchmark("bench-training", 90, "-f training --rounds 12", rehearsal="-w gcn/* --list"),
     _benchmark("bench-detection", 140, "--targets -f boxes matching"),
     # The smallest step is DETR's, whose rival needs transformers, which is optional.
     _benchmark("bench-steps", 80, "--targets -f detection", rehearsal="-w ssdlite/training"),
