@@ -135,8 +135,9 @@ def _report(run: results.Run, chosen: list[Workload]) -> None:
     )
     rates = ", ".join(f"{name} {units.rate(rate)}" for name, rate in run.ceilings.items())
     terminal.show(rows, f"{hardware}: {rates}")
-    judged = tables.judge(chosen, results.latest([run])[hardware])
-    terminal.show(tables.target_rows(judged), "Targets")
+    measured = results.latest([run])[hardware]
+    terminal.show(tables.target_rows(tables.judge(chosen, measured)), "Targets")
+    terminal.show(tables.training_rows(measured), "Training steps, in wall time")
     terminal.show(tables.script_rows(run.measurements), "The script's calls, added up in wall time")
     if run.left_out:
         print(f"Time ran out before {len(run.left_out)} of {len(chosen)} workloads.")

@@ -81,6 +81,7 @@ def performance(runs: Sequence[Run], workloads: Sequence[Workload]) -> str:
     return TEMPLATES.get_template("performance.md").render(
         views=found,
         h100=h100,
+        training=[*tables.training_rows(h100.measured if h100 else {})],
         targets=[*tables.target_rows(tables.judge(on_gpu, h100.measured if h100 else {}))],
         host=of_host[0].environment if of_host else None,
         host_rows=[tables.host_row(x) for _, x in host_costs.values() if x.family == HOST],

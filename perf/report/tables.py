@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ..results import HOST, Latest, Measurement, Run, Timing
+from ..results import COMPILED, HOST, TRAINING, Latest, Measurement, Run, Timing
 from ..static.budgets import Rivals
 from ..static.figures import Counts, Figures, RivalFigures, Work
 from ..targets import Goal, Target, Verdict
@@ -73,6 +73,25 @@ def operator_rows(measured: Latest) -> Iterator[Row]:
             ),
             "Most": units.times(max(speedups, default=None)),
         }
+
+
+def training_rows(measured: Latest) -> Iterator[Row]:
+    """In wall time, which is what a user waits for."""
+    for _, each in measured.values():
+        if each.family == TRAINING:
+            ours, stock, compiled = each.ours, each.timing("stock"), each.timing(COMPILED)
+            yield {
+                "Model": each.name.partition("/")[2],
+                "Precision": each.dtype,
+                "Stock": units.seconds(stock.median("wall")),
+                "Compiled": units.seconds(compiled.median("wall")),
+                "Accelerated": ours.status
+                if each.is_broken
+                else units.seconds(ours.median("wall")),
+                "Over stock": units.times(each.speedup(stock, "wall")),
+                "Stock memory": units.size(stock.peak_bytes),
+                "Accelerated memory": units.size(ours.peak_bytes),
+            }
 
 
 def host_row(measurement: Measurement) -> Row:

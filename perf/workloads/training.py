@@ -19,8 +19,22 @@ from ..results import COMPILED, TRAINING
 from ..workload import Contender, Inputs, Workload
 from . import graphs, scenes
 
-_DETECTOR_CLASSES, _PAPER_CLASSES, _PAPER_FEATURES = 91, 40, 128
+_DETECTOR_CLASSES = 91
 _BATCHES = 4
+
+
+class Graph(NamedTuple):
+    """The sizes of a data set. Its edges are drawn from a power law."""
+
+    name: str
+    nodes: int
+    edges: int
+    features: int
+    classes: int
+
+
+ARXIV = Graph("arxiv", graphs.NODES, graphs.EDGES, 128, 40)
+CORA = Graph("cora", 2708, 10_556, 1433, 7)
 
 
 class Model(NamedTuple):
@@ -35,8 +49,10 @@ class Model(NamedTuple):
 
 def workloads() -> Iterator[Workload]:
     for dtype in (torch.float32, torch.bfloat16):
-        for model in (retinanet(), detr(), gcn(), gat()):
+        for model in (retinanet(), detr(), gcn(ARXIV), gat(ARXIV)):
             yield step(model, dtype)
+    for model in (gcn(CORA), gat(CORA)):
+        yield step(model, torch.float32)
 
 
 def step(model: Model, dtype: torch.dtype) -> Workload:
@@ -60,7 +76,7 @@ def step(model: Model, dtype: torch.dtype) -> Workload:
     as_it_comes = functools.partial(prepare, lambda module: module)
     return Workload(
         family=TRAINING,
-        name=f"{model.name}/with-network",
+        name=f"training/{model.name}",
         dtype=dtype,
         inputs=model.batches,
         run=run,
@@ -141,29 +157,29 @@ def detr(images: int = 8, side: int = 640) -> Model:
     return Model("detr", "transformers", build, transformers.accelerate, batches, loss)
 
 
-def _graph_network(kind: str, nodes: int, edges: int, **options: Any) -> Model:
-    """Three layers of width 256, on the whole of a power-law graph of ogbn-arxiv's size."""
+def _graph_network(kind: str, graph: Graph, **options: Any) -> Model:
+    """Three layers of width 256, on the whole graph."""
 
     def build() -> nn.Module:
         import torch_geometric.nn
 
-        return getattr(torch_geometric.nn, kind)(_PAPER_FEATURES, 256, 3, _PAPER_CLASSES, **options)
+        return getattr(torch_geometric.nn, kind)(graph.features, 256, 3, graph.classes, **options)
 
     def batches() -> Inputs:
-        pairs = torch.stack([scenes.power_law(edges, nodes) for _ in range(2)])
-        return (
-            (torch.randn(nodes, _PAPER_FEATURES), pairs, torch.randint(_PAPER_CLASSES, (nodes,))),
-        )
+        x = torch.randn(graph.nodes, graph.features)
+        pairs = torch.stack([scenes.power_law(graph.edges, graph.nodes) for _ in range(2)])
+        return ((x, pairs, torch.randint(graph.classes, (graph.nodes,))),)
 
     def loss(module: nn.Module, x: Tensor, pairs: Tensor, labels: Tensor) -> Tensor:
         return nn.functional.cross_entropy(module(x, pairs), labels)
 
-    return Model(kind.lower(), "torch_geometric", build, pyg.accelerate, batches, loss, True)
+    name = f"{kind.lower()}-{graph.name}"
+    return Model(name, "torch_geometric", build, pyg.accelerate, batches, loss, compiles=True)
 
 
-def gcn(nodes: int = graphs.NODES, edges: int = graphs.EDGES) -> Model:
-    return _graph_network("GCN", nodes, edges, cached=True)
+def gcn(graph: Graph) -> Model:
+    return _graph_network("GCN", graph, cached=True)
 
 
-def gat(nodes: int = graphs.NODES, edges: int = graphs.EDGES) -> Model:
-    return _graph_network("GAT", nodes, edges, heads=8)
+def gat(graph: Graph) -> Model:
+    return _graph_network("GAT", graph, heads=8)

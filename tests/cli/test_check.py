@@ -37,6 +37,15 @@ def test_compiled_code_is_checked_on_large_inputs(monkeypatch, capsys):
     assert "Failed: eq\n" in report
 
 
+@pytest.mark.thorough
+def test_other_processes_compile_the_kernels_first(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("tkernels.testing.check.report.passes", lambda *args: True)  # no kernel
+    assert main(["check", "--compiled", "--jobs", "2", "eq"]) == 0
+    assert "Compiled 2 of 2 calls in 2 processes" in capsys.readouterr().out
+    assert len([*tmp_path.glob("*/binary_kernel.cubin")]) == 2
+
+
 def crash(a, b):
     raise RuntimeError("an illegal memory access")
 

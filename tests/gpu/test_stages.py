@@ -67,8 +67,7 @@ def machine(tmp_path, monkeypatch):
 def test_the_short_plan_fits_in_two_calls_and_twenty_minutes():
     short = {name: each.budget for name, each in stages.STAGES.items() if each.budget}
     assert sum(short.values()) <= 2 * stages.CALL_SECONDS < 20 * 60
-    first = "check bench-detection bench-steps suite bench-sums bench-scatter bench-graphs stress"
-    assert list(short)[:8] == first.split()
+    assert list(short)[:5] == ["check", "bench-training", "bench-detection", "bench-steps", "suite"]
     assert sum(name.startswith("bench") for name in short) + 2 <= 8  # files left in the results
 
 

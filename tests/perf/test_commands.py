@@ -35,6 +35,13 @@ def test_a_run_says_what_it_ran_on(out, capsys):
     assert "not measured" in printed  # the workload's target is a GPU's
 
 
+@pytest.mark.thorough
+def test_other_processes_call_each_workload_first(out, capsys):
+    assert on_cpu(out, "-w", "add/contiguous@1024:*", "add/*@65536:*", "--jobs", "2") == 0
+    assert "Compiled 3 of 3 workloads in 2 processes" in capsys.readouterr().out
+    assert len(documents.load(out, Run).measurements) == 3
+
+
 def test_a_run_on_a_graph_from_a_file(out, tmp_path):
     (tmp_path / "ring.txt").write_text("1 2\n2 3\n3 1\n1 3\n")
     assert on_cpu(out, "--graph", str(tmp_path / "ring.txt"), "-w", "scatter") == 0

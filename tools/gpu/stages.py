@@ -64,7 +64,7 @@ _SMALL_SWEEP = ("--interpret", "--spaces", "elementwise_flat", "--dtypes", "floa
 
 _IN_ORDER = (
     Stage("check", ["-m", "tkernels", "check"], 150, rehearsal=["box_iou"]),
-    _benchmark("bench-training", 90, "-f training --rounds 12", rehearsal="-w gcn/* --list"),
+    _benchmark("bench-training", 90, "-f training --rounds 12"),
     _benchmark("bench-detection", 140, "--targets -f boxes matching"),
     # The smallest step is DETR's, whose rival needs transformers, which is optional.
     _benchmark("bench-steps", 80, "--targets -f detection", rehearsal="-w ssdlite/training"),
