@@ -38,8 +38,7 @@ def pytest_stage(name: str, budget: float, workers: int, timeout: int, *selectio
         # A signal does not interrupt a wait for a hung kernel. A thread ends the worker.
         *("--timeout", str(timeout), "--timeout-method", "thread"),
         *("-o", f"faulthandler_timeout={0.9 * timeout:g}"),
-        "--continue-on-collection-errors",
-        *selection,
+        *("--continue-on-collection-errors", *selection),
     ]
     return Stage(name, arguments, budget, "tests", ["-p", "tools.gpu.rehearsal", "-n", "0"])
 
@@ -63,7 +62,7 @@ _TUNING_LOGS = ("--results", "{results}/autotune")
 _SMALL_SWEEP = ("--interpret", "--spaces", "elementwise_flat", "--dtypes", "float32")
 
 _IN_ORDER = (
-    Stage("check", ["-m", "tkernels", "check"], 150, rehearsal=["box_iou"]),
+    Stage("check", ["-m", "tkernels", "check"], 120, rehearsal=["box_iou"]),
     _benchmark("bench-training", 90, "-f training --rounds 12"),
     _benchmark("bench-detection", 140, "--targets -f boxes matching"),
     # The smallest step is DETR's, whose rival needs transformers, which is optional.
@@ -76,7 +75,7 @@ _IN_ORDER = (
     pytest_stage("stress", 120, 1, 90, "-m", "stress", "tests/gpu"),
     Stage("demo", ["-m", "tkernels", "demo", "--images", "64"], 30, rehearsal=["--images", "1"]),
     pytest_stage("rules", 90, _WORKERS, 420, "-m", "cuda", "tests/rules"),
-    _benchmark("bench", 60, "--quick"),
+    _benchmark("bench", 0, "--quick"),
     pytest_stage("sweeps", 0, _WORKERS, 420, "-m", "cuda and sweep"),
     _benchmark("bench-floats", 0, "--targets -f elementwise -d *float*"),
     _benchmark("bench-integers", 0, "--targets -f elementwise -d *int* bool"),
