@@ -1,8 +1,12 @@
 """Every configuration that the tuner may choose gives the CPU path's result.
 
+A GPU runs them all. Elsewhere a sample runs, unless TKERNELS_ALL_CONFIGURATIONS is set.
+
 Each call takes the configuration and its number, and returns a function and its arguments. The
 sizes cover several tiles and end in a partial one, and the values tie wherever they can.
 """
+
+import os
 
 import pytest
 import torch
@@ -150,8 +154,19 @@ CALLS = {
 }
 
 
+def sample_of(space):
+    """The numbers of about half of the candidates, among which each parameter has every value."""
+    configs = space.candidates()
+    # The parity of the bits has no period, so it does not keep step with a parameter's values.
+    chosen = {n for n in range(len(configs)) if n % 8 == 0 or n.bit_count() % 2 == 0}
+    for number, config in enumerate(configs):
+        if not config.items() <= {item for n in chosen for item in configs[n].items()}:
+            chosen.add(number)
+    return chosen
+
+
 def candidates():
-    """All under --compile-all or on a GPU. Otherwise every eighth, unless slow to interpret."""
+    """Every eighth is not `thorough`, unless it is slow to interpret."""
     for name, space in SPACES.items():
         for number, config in enumerate(space.candidates()):
             label = f"{name}-{'x'.join(map(str, config.values()))}"
@@ -162,6 +177,9 @@ def candidates():
 @pytest.mark.sweep
 @pytest.mark.parametrize(("space", "number", "config"), list(candidates()))
 def test_the_result_is_the_same(kernels, space, number, config):
+    runs_all = kernels.name == "cuda" or os.environ.get("TKERNELS_ALL_CONFIGURATIONS")
+    if not runs_all and number not in sample_of(SPACES[space]):
+        pytest.skip("needs a GPU, or TKERNELS_ALL_CONFIGURATIONS=1")
     fn, *args = CALLS[space](config, number)
     with mode.use(mode.ORDINARY):
         expected = fn(*args)

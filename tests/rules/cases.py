@@ -37,6 +37,13 @@ def each(cases=CASES, quick=lambda case: True):
     return pytest.mark.parametrize("case", marked)
 
 
+def each_compiled_if_plain(cases):
+    """The other forms are interpreted."""
+    marks = {True: [], False: [pytest.mark.interpreted]}
+    marked = [pytest.param(x, id=x.name, marks=marks[is_plain(x)]) for x in cases]
+    return pytest.mark.parametrize("case", marked)
+
+
 def make(case, n=13, device="cpu", gradients=True, dtype=None):
     inputs = tuple(x.to(device) for x in case.inputs(n, dtype or case.dtypes[0]))
     return differentiable_inputs(case, inputs) if gradients else inputs

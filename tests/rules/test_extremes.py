@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.rules.cases import CASES, each, is_plain, is_typical, make
+from tests.rules.cases import CASES, each, each_compiled_if_plain, is_plain, is_typical, make
 from tests.support import INF, NAN
 from tkernels.runtime import mode
 from tkernels.testing.check.verdict import differences, differentiable_inputs, outputs
@@ -57,7 +57,7 @@ def test_kernels_agree_with_the_cpu_path(kernels, case, kind):
         assert not list(differences(case, actual, expected)), seed
 
 
-@each([case for case in CASES if is_typical(case)])
+@each_compiled_if_plain(filter(is_typical, CASES))
 @pytest.mark.may_launch_nothing
 def test_empty_input_goes_through_backward(kernels, case):
     actual, expected = on_both(kernels, case, make(case, 0, gradients=False))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.rules.cases import CASES, each, is_plain, is_typical, make
+from tests.rules.cases import CASES, each, each_compiled_if_plain, is_plain, is_typical, make
 from tkernels.runtime import mode
 from tkernels.testing.check.verdict import differences, differentiable_inputs, outputs
 
@@ -19,13 +19,7 @@ def check(kernels, case, inputs):
     assert not list(differences(case, actual, expected))
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        pytest.param(case, id=case.name, marks=[] if is_plain(case) else pytest.mark.interpreted)
-        for case in TYPICAL
-    ],
-)
+@each_compiled_if_plain(TYPICAL)
 def test_reversed_axes_with_gaps_and_no_alignment(kernels, case):
     def scrambled(x):
         order = list(reversed(range(x.dim())))
@@ -36,14 +30,14 @@ def test_reversed_axes_with_gaps_and_no_alignment(kernels, case):
 
 
 @pytest.mark.interpreted
-@each(TYPICAL)
+@each(TYPICAL, quick=is_plain)
 def test_expanded_values(kernels, case):
     first, *rest = make(case, gradients=False)
     check(kernels, case, [first[:1].expand_as(first), *rest])
 
 
 @pytest.mark.interpreted
-@each(TYPICAL)
+@each(TYPICAL, quick=is_plain)
 def test_next_to_nothing(kernels, case):
     """Nothing at all is in `test_extremes.py`."""
     check(kernels, case, make(case, 1, gradients=False))

@@ -21,7 +21,6 @@ from tkernels.testing.check.verdict import Outputs, differences
 
 WALKS = int(os.environ.get("TKERNELS_WALKS", "1"))
 ORDINARY = (2, 3, 5, 6, 7)
-each_form = pytest.mark.parametrize("form", FORMS, ids=lambda form: form.name)
 
 
 class Refusal(NamedTuple):
@@ -96,29 +95,22 @@ def compare(kernels, form: Form, arguments: Arguments, backward: bool, compute: 
     return is_refused
 
 
-def wander(kernels, form: Form, seed: int, computed: int | None) -> None:
-    """Computes the first `computed` steps, or all. Every step has misfits, which cost little."""
+@pytest.mark.parametrize("form", FORMS, ids=lambda form: form.name)
+@pytest.mark.parametrize("seed", range(WALKS))
+def test_both_paths_agree(kernels, form, seed, pytestconfig):
+    """Every step has its misfits, which compile nothing. A plain run computes only a few steps."""
+    is_full = pytestconfig.option.compile_all or kernels.name == "cuda" or WALKS > 1
     torch.manual_seed(seed)
-    refused = []
-    for number, sizes in enumerate(walk(form, seed)):
-        arguments, compute = form.arguments(*sizes), computed is None or number < computed
+    steps, refused = walk(form, seed), []
+    few = [sizes for sizes in steps if min(sizes) > 1 and max(sizes) <= 33][:3]
+    for sizes in steps:
+        arguments = form.arguments(*sizes)
+        compute = is_full or sizes in few
         for backward in (False, True)[: 1 + form.case.differentiable]:
             refused.append(compare(kernels, form, arguments, backward, compute))
             for misfit in misfits(arguments):
                 compare(kernels, form, misfit, backward, compute=False)
     assert sum(refused) < len(refused) / 4, "the form's own calls are refused"
-
-
-@each_form
-def test_a_short_walk(kernels, form):
-    wander(kernels, form, seed=0, computed=4)
-
-
-@pytest.mark.thorough
-@each_form
-@pytest.mark.parametrize("seed", range(WALKS))
-def test_every_constant(kernels, form, seed):
-    wander(kernels, form, seed, computed=None)
 
 
 def test_every_public_operator_has_a_form():

@@ -60,6 +60,7 @@ def test_loss_reductions_in_float32(backend, reduction):
     assert_like(backend, ours, theirs, boxes(3, 50), boxes(3, 50))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("mode", "fmt", "offset", "aligned"),
     [
@@ -138,6 +139,7 @@ def test_a_vanishing_prediction(backend):
     )
 
 
+@pytest.mark.sweep
 @partly_compiled(2, mode=MODES, dtype=[torch.float32, torch.float64])
 def test_gradients_are_finite_for_sides_of_every_power_of_ten(backend, mode, dtype):
     lowest = -45 if dtype == torch.float32 else -323

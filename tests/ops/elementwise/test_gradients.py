@@ -9,6 +9,7 @@ from tests.support import assert_equal
 DIFFERENTIABLE = [*OTHERS, "div:trunc", "div:floor", "remainder", "fmod"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_gradients_are_torchs(backend, name):
     """Broadcast both ways, with ties, zeros and negative values."""

@@ -10,7 +10,7 @@ import torch
 
 import tkernels
 from tests.rules.cases import DEVICES
-from tests.sampling import partly_compiled
+from tests.sampling import partly_compiled, sampled
 from tests.support import FLOATS, INF, INTEGERS, NAN, assert_equal, dtypes
 
 ALL = [torch.bool, *INTEGERS, *FLOATS]
@@ -133,10 +133,10 @@ def test_each_dtype(backend, name, part):
 
 
 @pytest.mark.interpreted
-@pytest.mark.parametrize("name", OPERATORS)
-def test_every_pair_of_dtypes(backend, name):
+@sampled(3, name=OPERATORS, part=range(3))
+def test_pairs_of_dtypes(backend, name, part):
     """Conversion does not depend on the operator, so the next test compiles it for one only."""
-    for first, second in itertools.permutations(ALL, 2):
+    for first, second in [*itertools.permutations(ALL, 2)][part::3]:
         check_table(backend, name, first, second)
 
 

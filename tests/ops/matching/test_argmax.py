@@ -58,6 +58,7 @@ def test_a_tile_may_overhang_the_last_row_that_int32_can_number(kernels, monkeyp
     assert kernels(match, torch.ones(2), torch.tensor([rows - 3, rows])).tolist() == [[0, 0]]
 
 
+@pytest.mark.sweep
 @dtypes(FLOATS)
 def test_batch_in_each_dtype(backend, dtype):
     score = torch.rand(3, 5, 40).to(dtype)

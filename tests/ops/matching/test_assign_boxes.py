@@ -67,6 +67,7 @@ def test_padded_batch(backend, force):
     assert_equal(tuple(backend(tkernels.assign_boxes, gt, anchors, 0.6, 0.3, **options)), wanted)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("counts", [(3, 0, 9), (0, 0, 0)])
 @pytest.mark.parametrize("anchors", ["shared", "repeated", "equal", "ragged"])
 def test_lists(backend, counts, anchors):

@@ -67,6 +67,7 @@ def test_valid_pairs_are_not_lost(backend):
     assert backend(tkernels.bipartite_match, score, 0.5).row_to_col.tolist() == [0, 1]
 
 
+@pytest.mark.sweep
 @dtypes(FLOATS)
 def test_dtypes_are_compared_exactly(backend, dtype):
     score = 1 + tie_heavy(5, 1040).to(dtype) * torch.finfo(dtype).eps
@@ -104,6 +105,7 @@ def test_strided_batch_with_masks(backend):
     assert_equal(tuple(each.flatten(0, 1) for each in actual), expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "as_offsets", [list, torch.tensor, lambda x: torch.tensor(x).int(), np.array]
 )
