@@ -39,7 +39,7 @@ def clipped(a, b, fmt, mode="iou"):
     """By shapely, on a grid so fine that it only settles which edges coincide."""
     shapely = pytest.importorskip("shapely")
     a, b = torch.broadcast_tensors(corners(a, fmt), corners(b, fmt))
-    a, b = (shapely.polygons((x - a[..., :1, :]).numpy()) for x in (a, b))
+    a, b = (shapely.convex_hull(shapely.multipoints((x - a[..., :1, :]).numpy())) for x in (a, b))
     solid = (shapely.area(a) > 1e-9) & (shapely.area(b) > 1e-9)
     common = np.zeros(solid.shape)
     common[solid] = shapely.area(shapely.intersection(a[solid], b[solid], grid_size=1e-11))

@@ -1,4 +1,5 @@
 import enum
+import itertools
 import math
 
 import pytest
@@ -47,11 +48,31 @@ def test_hard_pairs_agree_with_shapely(backend, fmt, mode):
     assert errors[[0, 1, 4]].max() <= 2e-6  # all but the thin ones
 
 
+def test_four_corners_mean_their_hull(backend):
+    """Random corners cross, and a third have one inside. On a coarse grid some are in line too."""
+    a, b = torch.cat([torch.rand(2, 500, 8) * 50, torch.randint(4, (2, 500, 8))], 1)
+    actual = backend(box_iou, a, b, "xyxyxyxy", aligned=True)
+    assert_equal(actual, on_cpu(a, b, "xyxyxyxy", aligned=True))
+    torch.testing.assert_close(actual.double(), clipped(a, b, "xyxyxyxy"), rtol=0, atol=2e-6)
+
+
+def test_a_copy_with_its_corners_in_any_order_is_the_same_box(backend):
+    orders = torch.tensor([*itertools.permutations(range(4))])
+    crossed = torch.tensor([[0.0, 0, 4, 0, 0, 4, 4, 4]])
+    given = torch.cat([crossed, torch.rand(200, 8) * 9 + torch.rand(200, 1) * 1e5])
+    copies = given.view(-1, 4, 2)[:, orders].flatten(2)
+    originals = given[:, None].expand_as(copies).flatten(0, 1)
+    actual = backend(box_iou, originals, copies.flatten(0, 1), "xyxyxyxy", aligned=True)
+    assert (actual == 1).all()
+    assert backend(tkernels.nms, copies[0], torch.ones(24), 0.5, fmt="xyxyxyxy").counts == 1
+
+
 @pytest.mark.sweep
 @formats
 def test_float64(backend, fmt):
     a, b = hard_pairs(10, fmt, torch.float64)
     actual = backend(box_iou, a, b, fmt, aligned=True)
+    assert (of("copy", actual) == 1).all()
     assert_equal(actual, on_cpu(a, b, fmt, aligned=True))
     torch.testing.assert_close(actual, clipped(a, b, fmt), rtol=0, atol=1e-9)
 

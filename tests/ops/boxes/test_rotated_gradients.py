@@ -19,12 +19,15 @@ def gradients(fn, a, b, *args, **options):
 
 def near(fmt, *shapes, dtype=torch.float64):
     pair = [in_format(scattered(*shape, extent=20), fmt, dtype) for shape in shapes]
-    if fmt == "xyxyxyxy":  # no longer rectangles, and every other one runs the other way
-        pair = [(x + torch.rand_like(x)).unflatten(-1, (4, 2)) for x in pair]
-        pair = [
-            x.where(torch.rand(*x.shape[:-2], 1, 1) < 0.5, x.flip(-2)).flatten(-2) for x in pair
-        ]
-    return pair
+    return [*map(disordered, pair)] if fmt == "xyxyxyxy" else pair
+
+
+def disordered(rectangles):
+    """With their corners moved a little and shuffled. One in three has a corner inside its hull."""
+    corners = (rectangles + torch.rand_like(rectangles)).view(-1, 4, 2)
+    corners[::3, 0] = corners[::3, 1:].mean(1)
+    order = torch.rand(len(corners), 4, 1).argsort(1)
+    return corners.take_along_dim(order, 1).view_as(rectangles)
 
 
 @pytest.mark.parametrize(("fmt", "mode"), EVERY)

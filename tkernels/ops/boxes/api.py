@@ -82,7 +82,7 @@ def box_iou(
         fmt: "xyxy", "xywh" or "cxcywh", in either case, or the `format` of torchvision's
             `BoundingBoxes`. Rotated boxes have more numbers than 4. In "cxcywhr" and "xywhr" the
             fifth is in degrees, counter-clockwise on the image, and in "cxcywha" it is in radians,
-            clockwise. "xyxyxyxy" has the corners of a convex quadrilateral.
+            clockwise. "xyxyxyxy" has four corners in any order, and means their convex hull.
         mode: "iou", or "iof", which is over the area of `boxes1`. For upright boxes also "giou",
             "diou" or "ciou", and for those of five numbers "probiou".
         aligned: Pair box i with box i only, giving `[..., N]`.

@@ -87,10 +87,10 @@ def of_pairs(
         d_x, d_y, d_w, d_h, d_angle = _of_rectangle(a.outline, b.outline, *d_areas)
     else:
         d_common, d_area = (d.double() for d in _of_areas(a, b, grad, measure, a_is_first))
-        own, other = (rotated.corners_of(x.outline) for x in (a, b))
-        return (
-            torch.stack(_of_corners(own, other, d_common, d_area), 1).flatten(0, 1).to(grad.dtype)
-        )
+        (xs, ys, given), other = rotated.hull(a.outline), rotated.hull(b.outline)[:2]
+        d = torch.stack(_of_corners((xs, ys), other, d_common, d_area), 1)
+        as_given = torch.zeros_like(d).scatter_add_(0, given[:, None].expand_as(d), d)
+        return as_given.flatten(0, 1).to(grad.dtype)
     half_w, half_h, cos, sin = a.outline[2:6]
     if fmt == "xywhr":
         d_w, d_h, d_angle = d_w + 0.5 * d_x, d_h + 0.5 * d_y, d_angle + half_w * d_y - half_h * d_x

@@ -26,7 +26,9 @@ PARALLEL = 2.0**-60
 """A smaller sine counts as 0, so that no slope overflows."""
 
 QUADRILATERAL_NOISE = 2.0**-40
-"""A common area below this share of its terms is their rounding, and counts as 0."""
+"""A common area within this share of its terms of 0, or of the smaller area, counts as that."""
+
+_WAYS_ROUND = [0, 1, 2, 3], [0, 2, 1, 3], [0, 1, 3, 2]
 
 
 class Rotated(NamedTuple):
@@ -46,7 +48,7 @@ class Rectangles(Rotated):
 
 
 class Quadrilaterals(Rotated):
-    """x, y of each corner in turn."""
+    """x, y of each corner, as they were given."""
 
 
 def _between(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
@@ -97,16 +99,24 @@ def signed_area(xs: Tensor, ys: Tensor) -> Tensor:
     return 0.5 * ((xs[2] - xs[0]) * (ys[3] - ys[1]) - (ys[2] - ys[0]) * (xs[3] - xs[1]))
 
 
-def corners_of(outline: Tensor) -> tuple[Tensor, Tensor]:
-    """Of quadrilaterals."""
-    return outline[0::2].double(), outline[1::2].double()
+def hull(outline: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Of quadrilaterals: the x and the y of its corners in turn, and which given corner each is."""
+    xs, ys = outline[0::2].double(), outline[1::2].double()
+    areas = torch.stack([signed_area(xs[order], ys[order]).abs() for order in _WAYS_ROUND])
+    given = torch.tensor(_WAYS_ROUND, device=xs.device)[areas.max(0).indices].movedim(-1, 0)
+    xs, ys = xs.gather(0, given), ys.gather(0, given)
+    in_x, in_y = xs - xs.roll(1, 0), ys - ys.roll(1, 0)
+    is_inner = (in_x * in_y.roll(-1, 0) - in_y * in_x.roll(-1, 0)) * signed_area(xs, ys) < 0
+    xs, ys, given = (x.roll(1, 0).where(is_inner, x) for x in (xs, ys, given))
+    return xs, ys, given
 
 
 def as_rotated(numbers: Tensor, fmt: str) -> Rotated:
     """From boxes whose first axis holds their numbers."""
     if fmt != "xyxyxyxy":
         return _rectangles(numbers, fmt)
-    area = signed_area(*corners_of(numbers)).abs().to(numbers.dtype)
+    as_given = signed_area(numbers[0::2].double(), numbers[1::2].double())
+    area = (signed_area(*hull(numbers)[:2]).abs() + 0 * as_given).to(numbers.dtype)
     points = numbers.unflatten(0, (4, 2))
     return Quadrilaterals(points.amin(0) + 0 * area, points.amax(0), area + 0 * area, numbers)
 
@@ -134,10 +144,9 @@ def corners(
     return along(x, cos * half_w, -(sin * half_h)), along(y, sin * half_w, cos * half_h)
 
 
-def _beyond_noise(terms: Tensor, noise: float) -> Tensor:
-    """The size of their sum, which is taken in pairs. It is 0 if rounding could account for it."""
-    total, size = (sum(x[2::2] + x[3::2], x[0] + x[1]).abs() for x in (terms, terms.abs()))
-    return total.masked_fill_(total <= noise * size, 0)
+def _size_of_sum(terms: Tensor) -> Tensor:
+    """The sum is taken in pairs."""
+    return sum(terms[2::2] + terms[3::2], terms[0] + terms[1]).abs()
 
 
 def _common_of_rectangles(a: Tensor, b: Tensor) -> Tensor:
@@ -153,23 +162,28 @@ def _common_of_rectangles(a: Tensor, b: Tensor) -> Tensor:
     middle = xs + (0.5 * (enters + leaves) - ys) * run
     middle = _between(middle, start_x.minimum(end_x), start_x.maximum(end_x))
     terms = start_x * (enters - start_y) + middle * (leaves - enters) + end_x * (end_y - leaves)
-    return _beyond_noise(terms, 4 * torch.finfo(a.dtype).eps)
+    common, noise = _size_of_sum(terms), 4 * torch.finfo(a.dtype).eps * _size_of_sum(terms.abs())
+    return common.masked_fill_(common <= noise, 0)
 
 
 def _common_of_quadrilaterals(a: Tensor, b: Tensor) -> Tensor:
-    def edges(outline: Tensor) -> tuple[Tensor, ...]:
-        xs, ys = corners_of(outline)
+    def edges(xs: Tensor, ys: Tensor) -> tuple[Tensor, ...]:
         ends = ys.roll(-1, 0)
         return xs, ys, ends, ratio(xs.roll(-1, 0) - xs, ends - ys)
 
-    (a_x, a_y, a_end, a_run), (b_x, b_y, b_end, b_run) = (x[:, None] for x in edges(a)), edges(b)
+    hull_a, hull_b = hull(a)[:2], hull(b)[:2]
+    a_x, a_y, a_end, a_run = (x[:, None] for x in edges(*hull_a))
+    b_x, b_y, b_end, b_run = edges(*hull_b)
     low, high = b_y.minimum(b_end), b_y.maximum(b_end)
     start, end = _between(a_y, low, high), _between(a_end, low, high)
     first, last = (a_x - b_x + (y - a_y) * a_run - (y - b_y) * b_run for y in (start, end))
     both = first.abs() + last.abs()
     mean = 0.5 * both + ratio((first * last).clamp(max=0), both)
-    terms = (end - start).where(b_end > b_y, start - end) * mean
-    return (0.5 * _beyond_noise(terms.flatten(0, 1), QUADRILATERAL_NOISE)).to(a.dtype)
+    terms = ((end - start).where(b_end > b_y, start - end) * mean).flatten(0, 1)
+    common, noise = 0.5 * _size_of_sum(terms), 0.5 * QUADRILATERAL_NOISE * _size_of_sum(terms.abs())
+    smaller = signed_area(*hull_a).abs().minimum(signed_area(*hull_b).abs())
+    whole_or_part = smaller.where(common >= smaller - noise, common)
+    return whole_or_part.masked_fill_(common <= noise, 0).to(a.dtype)
 
 
 def common_area(a: Rotated, b: Rotated) -> Tensor:

@@ -1,4 +1,4 @@
-"""Quadrilaterals, and the area that two have in common.
+"""Quadrilaterals, and the area that two have in common. Four corners stand for their convex hull.
 
 A horizontal line meets each in an interval, whose ends lie on a rising and a falling edge. Two
 intervals [p, q] and [r, s] share the length (|p - s| + |q - r| - |p - r| - |q - s|) / 2. So the
@@ -27,20 +27,61 @@ def _every_other(numbers: tl.tuple, FIRST: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def corners(numbers: tl.tuple) -> tl.tuple:
-    """The four x and the four y."""
-    return _every_other(numbers, 0), _every_other(numbers, 1)
-
-
-@triton.jit
 def signed_area(xs: tl.tuple, ys: tl.tuple) -> tl.tensor:
     return 0.5 * ((xs[2] - xs[0]) * (ys[3] - ys[1]) - (ys[2] - ys[0]) * (xs[3] - xs[1]))
 
 
 @triton.jit
+def _swapped(four: tl.tuple, swaps_middle: tl.tensor, swaps_last: tl.tensor) -> tl.tuple:
+    """As they are, or with the middle two exchanged, or else with the last two."""
+    a, b, c, d = four
+    return (
+        a,
+        tl.where(swaps_middle, c, b),
+        tl.where(swaps_middle, b, tl.where(swaps_last, d, c)),
+        tl.where(swaps_last, c, d),
+    )
+
+
+@triton.jit
+def _without(four: tl.tuple, is_inner: tl.tuple) -> tl.tuple:
+    """An inner corner is replaced by the one before it, which leaves an edge of no length."""
+    outer = ()
+    for i in tl.static_range(4):
+        outer += (tl.where(is_inner[i], four[(i + 3) % 4], four[i]),)  # type: ignore[assignment]
+    return outer
+
+
+@triton.jit
+def hull(numbers: tl.tuple) -> tl.tuple:
+    """The x and the y of its corners in turn, and which of the given corners each one is.
+
+    Of the three ways round four points, the one with the most area does not cross itself. If it
+    turns backwards at some corner, that one lies inside the triangle of the others.
+    """
+    xs, ys = _every_other(numbers, 0), _every_other(numbers, 1)
+    as_given = tl.abs(signed_area(xs, ys))
+    by_middle = tl.abs(signed_area((xs[0], xs[2], xs[1], xs[3]), (ys[0], ys[2], ys[1], ys[3])))
+    by_last = tl.abs(signed_area((xs[0], xs[1], xs[3], xs[2]), (ys[0], ys[1], ys[3], ys[2])))
+    swaps_last = (by_last > as_given) & (by_last > by_middle)
+    swaps_middle = (by_middle > as_given) & ~swaps_last
+    xs, ys = _swapped(xs, swaps_middle, swaps_last), _swapped(ys, swaps_middle, swaps_last)
+    area, is_inner = signed_area(xs, ys), ()
+    for i in tl.static_range(4):
+        in_x, in_y = xs[i] - xs[(i + 3) % 4], ys[i] - ys[(i + 3) % 4]
+        turn = in_x * (ys[(i + 1) % 4] - ys[i]) - in_y * (xs[(i + 1) % 4] - xs[i])
+        is_inner += (turn * area < 0,)  # type: ignore[assignment]
+    zero = tl.zeros(area.shape, tl.int32)
+    given = _swapped((zero, zero + 1, zero + 2, zero + 3), swaps_middle, swaps_last)
+    return _without(xs, is_inner), _without(ys, is_inner), _without(given, is_inner)
+
+
+@triton.jit
 def from_numbers(numbers: tl.tuple) -> Rotated:
-    xs, ys = corners(numbers)
-    area = tl.abs(signed_area(xs, ys)).to(numbers[0].dtype)
+    xs, ys, _ = hull(numbers)
+    # The hull may have left out an infinite corner, and that must still make the area NaN.
+    as_given = signed_area(_every_other(numbers, 0), _every_other(numbers, 1))
+    area = (tl.abs(signed_area(xs, ys)) + 0 * as_given).to(numbers[0].dtype)
     x1, y1, x2, y2 = numbers[0], numbers[1], numbers[0], numbers[1]
     for i in tl.static_range(2, 8, 2):
         x1, y1 = minimum(x1, numbers[i]), minimum(y1, numbers[i + 1])
@@ -78,10 +119,12 @@ def _area_between(edge_a: tl.tuple, edge_b: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def common_area(a: tl.tuple, b: tl.tuple) -> tl.tensor:
-    """Exactly 0 where the terms cancel but for their roundings."""
-    xs, ys = corners(b)
+    """Exactly 0, or the whole of the smaller, where only the terms' roundings say otherwise."""
+    xs, ys, _given = hull(b)
     edges_b = _edge(xs, ys, 0), _edge(xs, ys, 1), _edge(xs, ys, 2), _edge(xs, ys, 3)
-    xs, ys = corners(a)
+    area_b = tl.abs(signed_area(xs, ys))
+    xs, ys, _given = hull(a)
+    smaller = minimum(tl.abs(signed_area(xs, ys)), area_b)
     total = tl.zeros((a[0] + b[0]).shape, tl.float64)
     size = total
     for _ in range(4):
@@ -90,4 +133,6 @@ def common_area(a: tl.tuple, b: tl.tuple) -> tl.tensor:
             first, second = _area_between(edge_a, edges_b[j]), _area_between(edge_a, edges_b[j + 1])
             total, size = total + (first + second), size + (tl.abs(first) + tl.abs(second))
         xs, ys = rolled(xs), rolled(ys)
-    return tl.where(tl.abs(total) <= size * NOISE, 0.0, 0.5 * tl.abs(total)).to(a[0].dtype)
+    common, noise = 0.5 * tl.abs(total), 0.5 * size * NOISE
+    common = tl.where(common <= noise, 0.0, tl.where(common >= smaller - noise, smaller, common))
+    return common.to(a[0].dtype)

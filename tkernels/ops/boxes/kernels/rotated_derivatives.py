@@ -101,6 +101,21 @@ def _of_rectangle(
 
 
 @triton.jit
+def _of_quadrilateral(a: tl.tuple, b: tl.tuple, d_common: tl.tensor, d_area: tl.tensor) -> tl.tuple:
+    """For the corners of `a` as they were given. One inside its hull gets nothing."""
+    xs, ys, given = quadrilaterals.hull(a)
+    other = quadrilaterals.hull(b)
+    d = _of_corners((xs, ys), (other[0], other[1]), d_common.to(tl.float64), d_area.to(tl.float64))
+    as_given = ()
+    for number in tl.static_range(8):
+        parts = ()
+        for i in tl.static_range(4):
+            parts += (tl.where(given[i] == number // 2, d[2 * i + number % 2], 0.0),)  # type: ignore[assignment]
+        as_given += (_total(parts),)  # type: ignore[assignment]
+    return as_given
+
+
+@triton.jit
 def _of_gaussian(a: Rotated, b: Rotated, grad: tl.tensor, FMT: tl.constexpr) -> tl.tuple:
     """As `_of_rectangle`, for ProbIoU. `d_squares` and `d_excess` include a square's factor 2."""
     parts = gaussians(a, b, FMT)
@@ -147,8 +162,7 @@ def rotated_gradient(
     else:
         d_common, d_area = _of_areas(a, b, grad, measure, A_IS_FIRST)
         if measure.fmt == "xyxyxyxy":
-            own, other = quadrilaterals.corners(a.outline), quadrilaterals.corners(b.outline)
-            d = _of_corners(own, other, d_common.to(tl.float64), d_area.to(tl.float64))
+            d = _of_quadrilateral(a.outline, b.outline, d_common, d_area)
         else:
             d_own = _of_rectangle(a.outline, b.outline, d_common, d_area, measure.fmt)
             d = _in_format(d_own, a.outline, measure.fmt)
