@@ -10,10 +10,12 @@ import tkernels
 from tests.ops.boxes.test_gradients import differentiate
 from tests.ops.matching.test_assign_boxes import coarse
 from tests.ops.matching.test_bipartite import tie_heavy
+from tests.ops.matching.test_task_aligned import scene
 from tests.support import INF, NAN, Allocations, assert_equal, boxes
 from tkernels.ops.boxes import gradient_reference
 from tkernels.ops.boxes import reference as overlap
 from tkernels.ops.matching import reference as matching
+from tkernels.ops.matching import task_aligned_reference as task_aligned
 from tkernels.ops.scatter import reference as scatter
 
 FORCES = ("none", "ties", "best", "bipartite")
@@ -69,6 +71,27 @@ def test_a_crowd_is_assigned_without_its_matrix(force, monkeypatch):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak + max(allocations.sizes) < 400 * 10_000 * 4 / 2
+
+
+def test_blocks_of_boxes_change_no_task_aligned_pick(monkeypatch):
+    inputs = scene(2, 30, 300)
+    whole = tkernels.assign_task_aligned(*inputs)
+    monkeypatch.setattr(task_aligned, "_BLOCK", 500)
+    assert_equal(tkernels.assign_task_aligned(*inputs), whole)
+
+
+def test_large_boxes_are_task_aligned_without_all_their_pairs():
+    """Every point lies in every box: 3.2 million pairs, in the room of 4 million scores."""
+    gt = boxes(125) + torch.tensor([-200, -200, 200, 200])
+    labels, points = torch.zeros(125, dtype=torch.int64), torch.rand(25_600, 2) * 100
+    inputs = gt, labels, points, boxes(25_600), torch.rand(25_600, 1)
+    tracemalloc.start()
+    with Allocations() as allocations:
+        found, _ = task_aligned.assign_task_aligned(*inputs, None, 10, 1, 6, 0)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (found >= 0).any()
+    assert peak + max(allocations.sizes) < 2**22 * 4
 
 
 def test_equal_scores_are_read_twice_at_most(monkeypatch):

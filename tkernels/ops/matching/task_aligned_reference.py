@@ -1,7 +1,12 @@
-"""Task-aligned assignment on the CPU, over a list of the (box, point) pairs that are candidates."""
+"""Task-aligned assignment on the CPU, over the (box, point) pairs that are candidates.
+
+The pairs are made a block of boxes at a time, and only those that may still win are kept.
+"""
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +22,7 @@ EPS = 1e-9
 
 CIOU_EPS = 1e-7
 
-_BLOCK = 2**20  # pairs tested at a time
+_BLOCK = 2**17  # pairs tested at a time. Each takes about 30 numbers while it is scored
 
 
 class _CIoU(Measure):
@@ -25,6 +30,52 @@ class _CIoU(Measure):
         """By NumPy: torch's last bit depends on a value's place, so equal boxes would not tie."""
         width, height = self.lengths(boxes.low, boxes.high).numpy()
         return torch.from_numpy(np.arctan2(np.where(height < 0, -width, width), np.abs(height)))
+
+
+class _Pairs(NamedTuple):
+    box: np.ndarray
+    point: np.ndarray
+    ciou: np.ndarray
+    metric: np.ndarray
+
+    def at(self, places: np.ndarray) -> "_Pairs":
+        return _Pairs(*(field[places] for field in self))
+
+
+def _joined(*parts: _Pairs) -> _Pairs:
+    return _Pairs(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+@dataclass
+class _Image:
+    boxes: Tensor
+    classes: np.ndarray  # of the boxes
+    x_and_y: np.ndarray  # of the points
+    pred_boxes: Tensor
+    pred_scores: Tensor
+    alpha: np.floating
+    beta: np.floating
+    min_side: np.floating
+
+    def candidates(self, points: np.ndarray) -> Iterator[_Pairs]:
+        """Those among `points`, for each block of boxes."""
+        measure = _CIoU("ciou", None, CIOU_EPS, False)
+        for box, place in _inside(self.boxes.numpy(), self.x_and_y[:, points], self.min_side):
+            point = points[place]
+            true, predicted = measure.as_corners("xyxy", self.boxes[box], self.pred_boxes[point])
+            ciou = np.fmax(overlap(true, predicted, measure).numpy(), 0)
+            score = self.pred_scores[point, self.classes[box]].to(self.boxes.dtype).numpy()
+            yield _Pairs(box, point, ciou, np.fmax(score**self.alpha * ciou**self.beta, 0))
+
+    def assigned(self, topk: int) -> _Pairs:
+        """One pair for each point that some box picks."""
+        blocks = self.candidates(np.arange(self.x_and_y.shape[1]))
+        picks = _joined(*(_picks(block, topk) for block in blocks))
+        times = np.bincount(picks.point)
+        contested, settled = np.flatnonzero(times > 1), picks.at(np.arange(0))
+        for block in self.candidates(contested) if contested.size else ():
+            settled = _closest(_joined(settled, block))
+        return _joined(picks.at(times[picks.point] == 1), settled)
 
 
 def assign_task_aligned(
@@ -41,19 +92,13 @@ def assign_task_aligned(
     scores = np.zeros(indices.shape, x_and_y.dtype)
 
     with np.errstate(all="ignore"):
-        alpha_, beta_, side = np.array([alpha, beta, min_side]).astype(scores.dtype)
-        for image in np.ndindex(*batch):
-            (rows,) = real[image].nonzero()
-            boxes = gt[image][rows].to(dtype)
-            box, point = np.hstack([*_candidates(boxes.numpy(), x_and_y, side)])
-            measure = _CIoU("ciou", None, CIOU_EPS, False)
-            true, predicted = measure.as_corners("xyxy", boxes[box], pred_boxes[image][point])
-            ciou = np.fmax(overlap(true, predicted, measure).numpy(), 0)
-            score = pred_scores[image][point, classes[image][rows[box]]].to(dtype).numpy()
-            metric = np.fmax(score**alpha_ * ciou**beta_, 0)
-            own = _settled(point, ciou, _picks(box, metric, topk))
-            indices[image][point[own]] = rows[box[own]]
-            scores[image][point[own]] = _normalised(box[own], ciou[own], metric[own], len(rows))
+        rule = np.array([alpha, beta, min_side]).astype(scores.dtype)
+        for n in np.ndindex(*batch):
+            (rows,) = real[n].nonzero()
+            truth = gt[n][rows].to(dtype), classes[n][rows]
+            own = _Image(*truth, x_and_y, pred_boxes[n], pred_scores[n], *rule).assigned(topk)
+            indices[n][own.point] = rows[own.box]
+            scores[n][own.point] = _normalised(own, len(rows))
     return torch.from_numpy(indices), torch.from_numpy(scores)
 
 
@@ -68,7 +113,7 @@ def _classes(labels: Tensor, real: np.ndarray, n_classes: int) -> np.ndarray:
     return np.where(real, values, 0).astype(np.int64)
 
 
-def _candidates(boxes: np.ndarray, x_and_y: np.ndarray, min_side: float) -> Iterator[np.ndarray]:
+def _inside(boxes: np.ndarray, x_and_y: np.ndarray, min_side: np.floating) -> Iterator[np.ndarray]:
     """Blocks of pairs as `[2, n]`, by box and then by point."""
     low, high = boxes[:, :2, None], boxes[:, 2:, None]
     centre, is_short = (low + high) * 0.5, high - low < min_side
@@ -89,21 +134,19 @@ def _ranked(group: np.ndarray, value: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return order, np.arange(len(order)) - group[order].searchsorted(group[order])
 
 
-def _picks(box: np.ndarray, metric: np.ndarray, topk: int) -> np.ndarray:
-    order, place = _ranked(box, metric)
-    return order[(place < topk) & (metric[order] > 0)]
+def _picks(pairs: _Pairs, topk: int) -> _Pairs:
+    order, place = _ranked(pairs.box, pairs.metric)
+    return pairs.at(order[(place < topk) & (pairs.metric[order] > 0)])
 
 
-def _settled(point: np.ndarray, ciou: np.ndarray, picks: np.ndarray) -> np.ndarray:
-    """The one pair of each point that was picked."""
-    times = np.bincount(point[picks], minlength=point.max(initial=0) + 1)[point]
-    (contested,) = (times > 1).nonzero()
-    order, place = _ranked(point[contested], ciou[contested])
-    return np.append(picks[times[picks] == 1], contested[order[place == 0]])
+def _closest(pairs: _Pairs) -> _Pairs:
+    """For each point, the first pair with the highest CIoU."""
+    order, place = _ranked(pairs.point, pairs.ciou)
+    return pairs.at(order[place == 0])
 
 
-def _normalised(box: np.ndarray, ciou: np.ndarray, metric: np.ndarray, n_boxes: int) -> np.ndarray:
-    highest_ciou, highest_metric = np.zeros((2, n_boxes), metric.dtype)
-    np.maximum.at(highest_ciou, box, ciou)
-    np.maximum.at(highest_metric, box, metric)
-    return metric * highest_ciou[box] / (highest_metric[box] + EPS)
+def _normalised(pairs: _Pairs, n_boxes: int) -> np.ndarray:
+    highest_ciou, highest_metric = np.zeros((2, n_boxes), pairs.metric.dtype)
+    np.maximum.at(highest_ciou, pairs.box, pairs.ciou)
+    np.maximum.at(highest_metric, pairs.box, pairs.metric)
+    return pairs.metric * highest_ciou[pairs.box] / (highest_metric[pairs.box] + EPS)
