@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from tkernels.runtime.call import Gpu
 from tkernels.tuning import catalog, files, store
@@ -13,8 +14,12 @@ from .cases import Case
 
 
 def read(path: Path) -> list[Entry]:
+    return _document(path)["entries"]
+
+
+def _document(path: Path) -> dict[str, Any]:
     try:
-        return store.read(path)
+        return store.read_document(path)
     except files.FormatError as error:
         raise UsageError(f"{path} is no tuning cache: {error}") from None
 
@@ -43,15 +48,18 @@ def _merit(entry: Entry) -> tuple[bool, int, float]:
 def merge(sources: Sequence[Path], folder: Path) -> Iterable[tuple[Path, int, int]]:
     """Yields each file that is written, with how many entries it was offered and took."""
     by_file = collections.defaultdict(list)
+    beside: dict[Path, dict[str, Any]] = {}  # the sources' other fields
     for source in sources:  # all are read before any is written
         if not (paths := sorted(source.glob("*.json")) if source.is_dir() else [source]):
             raise UsageError(f"{source} holds no cache file")
-        for entry in (entry for path in paths for entry in read(path)):
-            by_file[folder / store.file_name(entry.gpu)].append(entry)
+        for document in map(_document, paths):
+            for entry in document["entries"]:
+                by_file[path := folder / store.file_name(entry.gpu)].append(entry)
+                beside[path] = document | beside.get(path, {})
     for path, offered in by_file.items():
         with files.locked(path):
             own = read(path) if path.exists() else []
             best = {x.identity(): x for x in sorted([*offered, *own], key=_merit)}
             if taken := [entry for entry in best.values() if entry not in own]:
-                store.merge(path, taken, Entry.identity)
+                store.merge(path, taken, Entry.identity, beside[path])
         yield path, len(offered), len(taken)

@@ -33,6 +33,11 @@ class Case:
         coarse = catalog.spaces()[self.space].bucket
         return Case(self.space, self.dtype, {name: coarse(n) for name, n in self.sizes.items()})
 
+    def tiny(self) -> "Case":
+        """For the interpreter, in which a call of real size would be taken to hang."""
+        (sizes,) = GRIDS[self.space].swept(tiny=True)
+        return Case(self.space, self.dtype, sizes)
+
     def objection(self) -> str | None:
         """Why this version of tkernels has no such problem, or None."""
         if self.space not in GRIDS:

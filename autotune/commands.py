@@ -40,7 +40,7 @@ def record(args: Namespace) -> int:
 
 def prune(args: Namespace) -> int:
     """Compile every candidate, and drop those that spill or lose vector width. Needs no GPU."""
-    chosen = _select(args, cases.swept(args.interpret))
+    chosen = _select(args, cases.swept(args.interpret), args.interpret)
     with log.appending(args.results / _PRUNED) as (known, append):
         events = prune_cases(_order(args, chosen, known), args.arch)
         return follow(events, len(chosen), append)
@@ -49,7 +49,7 @@ def prune(args: Namespace) -> int:
 def sweep(args: Namespace) -> int:
     """Time every candidate on every case. Run it again to carry on where it stopped."""
     bench = _bench(args)
-    chosen = _select(args, cases.swept(tiny=not bench.gpus))
+    chosen = _select(args, cases.swept(tiny=not bench.gpus), isinstance(bench, InterpreterBench))
     pruned = log.read(args.results / _PRUNED)
     with log.appending(args.results / _SWEPT) as (known, append):
         return _measure(args, bench, _order(args, chosen, [*pruned, *known]), append)
@@ -59,7 +59,9 @@ def verify(args: Namespace) -> int:
     """Time the heuristic and the table against the best, on swept sizes and between them."""
     bench = _bench(args)
     swept = cases.swept(tiny=not bench.gpus)
-    chosen = _select(args, [*cases.between(tiny=not bench.gpus), *swept])
+    chosen = _select(
+        args, [*cases.between(tiny=not bench.gpus), *swept], isinstance(bench, InterpreterBench)
+    )
     earlier = log.read(args.results / _SWEPT)
     entries = _shipped() if args.shipped else _distilled(args.results / _SWEPT)
     # Swept cases are not screened again, but are raced afresh: a winner's own time flatters it.
@@ -153,10 +155,13 @@ def _bench(args: Namespace) -> Bench:
     return InterpreterBench()
 
 
-def _select(args: Namespace, grid: list[Case]) -> list[Case]:
+def _select(args: Namespace, grid: list[Case], is_interpreted: bool) -> list[Case]:
+    pool = shapes.read(args.shapes).cases if args.shapes else grid
+    if args.shapes and is_interpreted:
+        pool = [*dict.fromkeys(case.tiny() for case in pool)]
     chosen = [
         case
-        for case in (shapes.read(args.shapes).cases if args.shapes else grid)
+        for case in pool
         if (not args.spaces or {case.space, case.space.partition(":")[0]} & {*args.spaces})
         and case.dtype in (args.dtypes or [case.dtype])
     ]

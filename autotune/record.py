@@ -1,7 +1,6 @@
 """Notes the calls of a user's program, so that just those can be swept, timed or compiled."""
 
 import contextlib
-import dataclasses
 import hashlib
 import multiprocessing.util
 import os
@@ -101,9 +100,9 @@ class _Recording:
 
 def _add(by_kind: dict[str, Noted], new: Noted) -> None:
     if (old := by_kind.setdefault(new.kind, new)) is not new:
-        count, total = old.count + new.count, old.total_size + new.total_size
-        typical = min(old, new, key=lambda each: abs(each.size - total / count))
-        by_kind[new.kind] = dataclasses.replace(typical, count=count, total_size=total)
+        old.count, old.total_size = old.count + new.count, old.total_size + new.total_size
+        typical = min(old, new, key=lambda each: abs(each.size - old.total_size / old.count))
+        old.call, old.size = typical.call, typical.size
 
 
 def _kind(plan: Plan, args: Sequence[Any], in_backward: bool) -> str:

@@ -1,6 +1,5 @@
 """A shapes file: the cases that a program met, for sweeps, and its calls, to time or compile."""
 
-import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -50,7 +49,8 @@ def read(path: Path) -> Shapes:
 
 
 def write(path: Path, shapes: Shapes) -> None:
-    files.replace(path, files.listing(**dataclasses.asdict(shapes)))
+    earlier = files.parse(files.read_bytes(path)) if path.exists() else {}
+    files.replace(path, files.listing(earlier | files.plain(shapes)))
 
 
 def calls_in(path: Path) -> list[Noted]:

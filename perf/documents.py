@@ -1,6 +1,5 @@
 """Dataclasses as JSON files, each with the name of its format and a version."""
 
-import dataclasses
 import functools
 import json
 from pathlib import Path
@@ -36,8 +35,8 @@ def load(path: Path, kind: type[_T]) -> _T:
 
 
 def save(path: Path, value: Any) -> None:
-    document = {"format": value.FORMAT, "version": value.VERSION, **dataclasses.asdict(value)}
-    fields = ",\n".join(f'"{name}": {_in_lines(part)}' for name, part in document.items())
+    document = {"format": value.FORMAT, "version": value.VERSION, **files.plain(value)}
+    fields = ",\n".join(f"{json.dumps(name)}: {_in_lines(part)}" for name, part in document.items())
     files.replace(path, f"{{\n{fields}\n}}\n")
 
 

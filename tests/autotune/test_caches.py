@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -71,6 +72,24 @@ def test_merging_keeps_the_better_of_two(cache, tmp_path):
     found = sorted(store.cached(mine[0].gpu), key=lambda each: each.sizes["elements"])
     assert found == [faster, mine[1], *theirs[2:]]
     assert store.cached("Other") == [entry(gpu="Other")]
+
+
+def test_merging_keeps_fields_that_it_does_not_know(cache, tmp_path):
+    def annotated(folder, each, **fields):
+        path = Path(written(folder, each), store.file_name(each.gpu))
+        document = json.loads(path.read_text()) | fields
+        document["entries"][0]["driver"] = {"of": folder.name}
+        path.write_text(json.dumps(document))
+        return path
+
+    mine = annotated(cache, entry(1), owner="me")
+    theirs = annotated(tmp_path / "node", entry(2), owner="them", racks=[7])
+    assert cli.main(["merge", str(theirs)]) == 0
+    store.save(entry(4))
+    document = json.loads(mine.read_text())
+    assert (document["owner"], document["racks"]) == ("me", [7])
+    drivers = [each.get("driver") for each in document["entries"]]
+    assert drivers == [{"of": cache.name}, {"of": "node"}, None]
 
 
 @pytest.mark.parametrize("text", ["{", json.dumps({"format": 9}), None])

@@ -1,3 +1,4 @@
+import json
 import sys
 
 import pytest
@@ -53,6 +54,24 @@ def test_a_case_is_saved_at_once_beside_those_of_other_processes(tmp_path):
         shapes_file(tmp_path / "shapes.json", 500)
         assert_equal(tkernels.add(torch.ones(2), 1), torch.full([2], 2.0))
         assert elements(tmp_path) == [500, 2]
+
+
+def test_fields_of_a_later_release_survive_more_runs(record, tmp_path):
+    record("8")
+    document = json.loads((tmp_path / "shapes.json").read_text()) | {"model": "mine"}
+    document["cases"][0]["note"] = document["calls"][0]["note"] = "kept"
+    (tmp_path / "shapes.json").write_text(json.dumps(document))
+    record("7")
+    document = json.loads((tmp_path / "shapes.json").read_text())
+    (case,), (call,) = document["cases"], document["calls"]
+    assert (document["model"], case["note"], call["note"]) == ("mine", "kept", "kept")
+    assert call["count"] == 2
+
+
+def test_the_interpreter_sweeps_real_shapes_at_a_tiny_size(autotune, tmp_path):
+    path = shapes_file(tmp_path / "shapes.json", 2708 * 1433, 10**8)
+    assert autotune("sweep", "--shapes", path, "--interpret") == 0
+    assert [each.subject.case.sizes for each in autotune.records("race")] == [{"elements": 1024}]
 
 
 def test_another_kind_of_file_is_refused_before_the_script_runs(record, tmp_path, capsys):

@@ -1,8 +1,9 @@
 """Versioned JSON: parsed into typed records, and written whole or not at all.
 
-A release reads every format up to its own. Fields may be added, with defaults, and unknown ones
-are passed over; any other change needs a new `FORMAT` and a conversion here. `FORMAT` numbers the
-files of tuning; the benchmarks' files carry a name and a version of their own.
+A release reads every format up to its own. Fields may be added, with defaults: a release that does
+not know them passes them over, and writes them back. Any other change needs a new `FORMAT` and a
+conversion here. `FORMAT` numbers the files of tuning; the benchmarks' files carry a name and a
+version of their own.
 """
 
 import contextlib
@@ -24,6 +25,7 @@ MAX_BYTES = 2**30
 
 _T = TypeVar("_T")
 _hints = functools.cache(typing.get_type_hints)
+_UNKNOWN = "_unknown_fields"  # of a dataclass that was read; no part of its equality
 
 
 class FormatError(ValueError):
@@ -101,6 +103,7 @@ def build(
         names = [field.name for field in dataclasses.fields(kind) if field.name in value]
         fields = {x: inner(_hints(kind)[x], value[x], f"{where}.{x}".lstrip(".")) for x in names}
         built = _construct(kind, fields, where)
+        vars(built)[_UNKNOWN] = {name: x for name, x in value.items() if name not in fields}
     else:
         expect(type(value) is kind or (kind, type(value)) == (float, int), kind.__name__)
         expect(kind not in (int, float) or allows(value), "in range")
@@ -123,12 +126,24 @@ def _construct(kind: Any, fields: dict[str, Any], where: str) -> Any:
         raise FormatError(f"{where or 'the file'}: {error}") from None
 
 
-def listing(**lists: Sequence[Any]) -> str:
-    """A document that holds lists, an item to a line."""
-    parts = [f'  "format": {FORMAT}']
-    for name, items in lists.items():
-        lines = ",\n".join(f"    {json.dumps(item)}" for item in items)
-        parts.append(f'  "{name}": [\n{lines}\n  ]')
+def plain(value: Any) -> Any:
+    """The inverse of `build`: ready for JSON, with the fields that this release does not know."""
+    if dataclasses.is_dataclass(value):
+        known = {x.name: plain(getattr(value, x.name)) for x in dataclasses.fields(value)}
+        return known | vars(value).get(_UNKNOWN, {})
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    return [*map(plain, value)] if isinstance(value, list | tuple) else value
+
+
+def listing(document: Mapping[str, Any]) -> str:
+    """A document as text, with each item of a list on a line of its own."""
+    parts = []
+    for name, value in {"format": FORMAT, **plain(document)}.items():
+        text = json.dumps(value)
+        if isinstance(value, list):
+            text = "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
+        parts.append(f"  {json.dumps(name)}: {text}")
     return "{\n" + ",\n".join(parts) + "\n}\n"
 
 

@@ -3,12 +3,11 @@
 Trouble with a file is one warning. It never fails an operator, and the file is left as it is.
 """
 
-import dataclasses
 import functools
 import os
 import re
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -75,24 +74,30 @@ def save(entry: Entry) -> None:
 
 def read(path: Path) -> list[Entry]:
     """Raises `OSError` or `FormatError`."""
-    return files.build(list[Entry], _items(path), "entries")
+    return read_document(path)["entries"]
 
 
-def merge(path: Path, entries: Sequence[Entry], key: Callable[[Entry], object]) -> None:
-    """Write `entries` in place of those with the same `key`. Others keep every field they have."""
-    items = _items(path) if path.exists() else []
-    present = zip(items, files.build(list[Entry], items, "entries"), strict=True)
+def read_document(path: Path) -> dict[str, Any]:
+    """The entries, and whatever else a later release or the user has put beside them."""
+    document = files.parse(files.read_bytes(path))
+    return document | {"entries": files.build(list[Entry], document.get("entries"), "entries")}
+
+
+def merge(
+    path: Path,
+    entries: Sequence[Entry],
+    key: Callable[[Entry], object],
+    beside: Mapping[str, Any] = {},
+) -> None:
+    """Write `entries` in place of those with the same `key`. `beside` has fields to add."""
+    document = read_document(path) if path.exists() else {"entries": []}
     replaced = set(map(key, entries))
-    kept = [item for item, entry in present if key(entry) not in replaced]
-    files.replace(path, files.listing(entries=[*kept, *map(dataclasses.asdict, entries)]))
+    kept = [entry for entry in document["entries"] if key(entry) not in replaced]
+    files.replace(path, files.listing({**beside, **document, "entries": [*kept, *entries]}))
 
 
 def cause(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
-
-
-def _items(path: Path) -> Any:
-    return files.parse(files.read_bytes(path)).get("entries")
 
 
 def _version(path: str | Path) -> Hashable:
