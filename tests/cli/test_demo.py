@@ -23,6 +23,7 @@ COCO = {
         {"image_id": 1, "category_id": 5, "bbox": [60, 30, 240, 90]},
         {"image_id": 1, "category_id": 5, "bbox": [0, 0, 600, 300], "iscrowd": 1},
         {"image_id": 1, "category_id": 5, "bbox": [7, 7, 0, 4]},
+        {"image_id": 1, "category_id": 5, "bbox": []},
     ],
 }
 
@@ -64,7 +65,7 @@ def test_files_as_users_save_them(tmp_path, encoding, image_id):
     (path := tmp_path / "a.json").write_text(text, encoding, newline="\r\n")
     read = scenes.read_coco(path, 8)
     assert [image.boxes.tolist() for image in read.images] == [[[30, 30, 150, 120]], []]
-    assert read.left_out == {"crowd": 1, "zero-size": 1}
+    assert read.left_out == {"crowd": 1, "zero-size": 2}
     assert read.class_names == ["café $\\oops$"]
 
 

@@ -26,6 +26,14 @@ def test_results_come_back_as_saved(path, encoding):
     assert documents.load(path, Run) == run(measurement())
 
 
+def test_fields_of_a_later_release_survive_a_rewrite(path):
+    document = json.loads(path.read_text()) | {'a "note"': 1}
+    document["measurements"][0]["timings"][0]["joules"] = [2]
+    path.write_text(json.dumps(document))
+    documents.save(path, documents.load(path, Run))
+    assert json.loads(path.read_text()) == document
+
+
 def test_every_truncation_is_refused(path):
     text = path.read_text().rstrip()
     for length in range(0, len(text), 97):
@@ -67,7 +75,17 @@ def written(tmp_path, name, text):
     ("name", "text"),
     [
         ("a.txt", "1,-1,1,2,3,4,0.9\n2,-1,0,0,1,1,0.9\n2,-1,5,5,0,1,0.9\n"),
-        ("a.txt", "\ufeff# frames\r\n1; -1; 1; 2; 3; 4\r\n\r\n2\t-1\t0\t0\t1\t1\r\n"),
+        ("a.txt", "\ufeff# frames\r\n1; -1; 1; 2; 3; 4\r\n\r\n2;-1;0;0;1;1\r\n"),
+        ("a.csv", "frame,id,x,y,w,h,label\n1,1,1,2,3,4,man; seated\n2,1,0,0,1,1,a\tb\n"),
+        ("a.csv", 'frame,x,y,w,h,note\n1,1,2,3,4,"two\nlines"\n2,0,0,1,1,\n'),
+        ("a.csv", 'label,frame,x,y,w,h\n"#1, {red}",1,1,2,3,4\nC#,2,0,0,1,1\n'),
+        ("a.txt", "# frame id xmin ymin xmax ymax\n1 1  1 2 4 6\n2 1\t0 0 1 1\n"),
+        ("a.csv", "Export,,,,\nframe,x,y,w,h\n-,px,px,px,px\n1,1,2,3,4\n,,,,\n2,0,0,1,1,\n"),
+        (
+            "a.json",
+            '[{"image_id": 3, "bbox": []}, {"image_id": 1, "bbox": [1,2,3,4]},'
+            ' {"image_id": 2, "bbox": [0,0,1,1]}]',
+        ),
         ("a.csv", "frame,id,x,y,w,h\n1,-1,1,2,3,4\n2,-1,0,0,1,1\n"),
         ("a.csv", ",frame,id,x,y,w,h,score\n0,1,7,1,2,3,4,0.9\n1,2,7,0,0,1,1,0.9\n"),
         ("a.csv", "Frame,ID,xmin,ymin,xmax,ymax\n1,1,1,2,4,6\n2,1,0,0,1,1\n"),
@@ -88,6 +106,11 @@ def test_boxes(tmp_path, name, text):
         ("a.txt", "1,-1,1,2,nan,4\n", "line 1"),
         ("a.txt", "1;-1;1,5;2,5;3;4\n", "line 1: .* write decimals with a point"),
         ("a.csv", "frame,id,cx,cy,w,h\n1,1,5,5,2,2\n", "the header must name frame, and either x"),
+        ("a.txt", "1,-1,1,2,3,4\n2;-1;0;0;1;1\n", "line 2: expected frame, id"),
+        ("a.txt", "1,-1,1,2,3,4\n1,-1,1,5,2,3,4\n", "line 2: has 7 fields between commas"),
+        ("a.csv", "frame,x,y,w,h,score\n1,2,3,4,5\n", "line 2: has 5 fields .* line 1 has 6"),
+        ("a.csv", "frame,x,left,y,w,h\n1,1,1,2,3,4\n", "'x' and 'left' name the same thing"),
+        ("a.csv", 'frame,x,y,w,h,l\n1,1,2,3,4,"a\n2,0,0,1,1,b\n', "line 2: .* a stray quote"),
         ("a.json", '{"annotations": [{"image_id": 1, "bbox": [1, 2, 3]}]}', "four finite"),
         ("a.json", "3", "must hold COCO"),
     ],
@@ -111,6 +134,10 @@ def test_bad_boxes(tmp_path, name, text, message):
         "70 5 {}\n5 9 {'weight': 1, 'colour': 'red'}\n",
         "% sym unweighted\n70 5 0.25\n5 9 4  # heavy\n",
         "%%MatrixMarket matrix coordinate pattern general\n70 70 2\n70 5\n5 9\n",
+        "%MatrixMarket matrix coordinate real general\n% notes\n70 70 2\n70 5 1.5\n5 9 2\n",
+        "# Nodes: 3 Edges: 2\n# FromNodeId\tToNodeId\n5\t70\n9\t5\n",
+        "# edges from a paper to another\n70 5\n5 9\n",
+        "Source_ID,Target_ID,note\n5,70,a;b\n9,5,\n",
     ],
 )
 def test_graphs(tmp_path, text):
@@ -133,6 +160,27 @@ def test_graphs(tmp_path, text):
 def test_bad_graphs(tmp_path, text):
     with pytest.raises(PerfError, match="line 2: expected two integer node ids"):
         files.read_graph(written(tmp_path, "edges", text))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1 2 3 4 5\n2 3 4 5 1\n", "2 lines of 5 numbers look like an edge_index"),
+        ("0,1,1,0\n1,0,0,1\n1,0,0,1\n0,1,1,0\n", "or an adjacency matrix"),
+        ("1 2 3\n2 1\n3 1\n", "line 2: has 2 fields between spaces, where line 1 has 3"),
+        ("source,node\n1,2\n", "line 1: the header names one end of an edge"),
+        ("%%MatrixMarket matrix coordinate pattern general\n3 3 2\n1 2\n", "as Matrix Market"),
+    ],
+)
+def test_ambiguous_graphs(tmp_path, text, message):
+    with pytest.raises(PerfError, match=message):
+        files.read_graph(written(tmp_path, "edges", text))
+
+
+def test_a_symmetric_matrix_has_each_edge_both_ways(tmp_path):
+    text = "%%MatrixMarket matrix coordinate pattern symmetric\n3 3 2\n2 1\n3 1\n"
+    index, nodes = files.read_graph(written(tmp_path, "edges", text))
+    assert (sorted(index.tolist()), nodes) == ([0, 0, 1, 2], 3)
 
 
 def test_one_image_may_have_two_spellings(tmp_path):

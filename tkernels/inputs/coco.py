@@ -43,7 +43,9 @@ def number(where: str, value: Any) -> float:
 
 
 def corners(where: str, bbox: Any) -> list[float] | None:
-    """Of the box [x, y, width, height], or None if it has no area."""
+    """Of the box [x, y, width, height], or None if it has no area. Some tools write that as []."""
+    if bbox == []:
+        return None
     if not isinstance(bbox, list) or len(bbox) != 4:
         raise ValueError(f"{where}.bbox must be [x, y, width, height], got {bbox!r}")
     x, y, width, height = (number(f"{where}.bbox", value) for value in bbox)
