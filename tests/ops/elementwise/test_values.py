@@ -195,8 +195,9 @@ def test_inductor_keeps_the_divisions_exact(device, dtype):
         [NAN, INF, -INF, 0.0, -0.0, 1, -1, 0.1, 3, -7, 21, 1e9, 1e10], dtype=dtype
     )
     a, b = torch.cartesian_prod(values, values).T
-    run = torch.compile(lambda a, b: [function(tkernels, name)(a, b) for name in DIVISIONS])
-    for name, actual in zip(DIVISIONS, run(a.to(device), b.to(device)), strict=True):
+    names = ["div", *DIVISIONS]
+    run = torch.compile(lambda a, b: [function(tkernels, name)(a, b) for name in names])
+    for name, actual in zip(names, run(a.to(device), b.to(device)), strict=True):
         expected = by_torch(name, a, b)
         assert_equal(actual.cpu(), expected)
         assert_equal(actual.cpu().signbit()[expected == 0], expected.signbit()[expected == 0])

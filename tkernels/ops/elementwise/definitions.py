@@ -39,7 +39,7 @@ OPERATORS = {
     "add": Definition(torch.add),
     "sub": Definition(torch.sub, NUMBERS),
     "mul": Definition(torch.mul),
-    "div": Definition(torch.div, floating=True),
+    "div": Definition(division.div, floating=True),
     "div_trunc": Definition(division.div_trunc, NUMBERS, public="div"),
     "floor_divide": Definition(division.floor_divide, NUMBERS),
     "remainder": Definition(division.remainder, NUMBERS),

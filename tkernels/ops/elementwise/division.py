@@ -1,7 +1,7 @@
 """The divisions that torch does not always get right, in plain torch.
 
-On the CPU its remainders are NaN where the quotient overflows. Compiled, it floors an approximate
-quotient, so that 1.0 // 0.1 is 10 and 1e10 % 3 can be 256.
+On the CPU its remainders are NaN where the quotient overflows. Compiled, a float32 quotient is
+approximate, so that 1.0 // 0.1 is 10 and 1e10 % 3 can be 256.
 """
 
 import math
@@ -39,7 +39,11 @@ def _torch_floor(a: Tensor, b: Tensor) -> Tensor:
 
 def _quotient(a: Tensor, b: Tensor) -> Tensor:
     """Correctly rounded, compiled too: float64 has over twice the digits of float32."""
-    return (a.detach().double() / b.detach().double()).to(a.dtype)
+    return (a.double() / b.double()).to(a.dtype)
+
+
+def div(a: Tensor, b: Tensor) -> Tensor:
+    return _quotient(a, b) if is_compiling() else a / b
 
 
 def _crosses_zero(rest: Tensor, b: Tensor) -> Tensor:
@@ -68,7 +72,9 @@ def _remainder(a: Tensor, b: Tensor) -> Tensor:
 
 def _trunc(a: Tensor, b: Tensor) -> Tensor:
     rough = _torch_trunc(a, b)  # which also carries the gradient, of zero
-    return torch.where(b == 0, rough, _quotient(a, b).trunc()) if is_compiling() else rough
+    if not is_compiling():
+        return rough
+    return torch.where(b == 0, rough, _quotient(a.detach(), b.detach()).trunc())
 
 
 def _floor(a: Tensor, b: Tensor) -> Tensor:
