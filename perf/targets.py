@@ -96,19 +96,18 @@ Target = Speedup | Share | Leaner
 
 @dataclass(frozen=True)
 class Goal:
-    """What is asked of a group of workloads: on an H100, unless they need no GPU."""
+    """What is asked of a group of workloads, on an H100."""
 
     subject: str
     targets: tuple[Target, ...]
-    needs_gpu: bool = True
 
     def judge(self, target: Target, found: tuple[Run, Measurement] | None) -> Verdict:
-        if found is None or (self.needs_gpu and found[0].environment.gpu is None):
+        if found is None or found[0].environment.gpu is None:
             return Verdict("not measured")
         run, measurement = found
         if measurement.is_broken:
             return Verdict("missed", measurement.ours.status)
         verdict = target.judge(run, measurement)
-        if self.needs_gpu and not run.environment.is_h100 and verdict.outcome != "not measured":
+        if not run.environment.is_h100 and verdict.outcome != "not measured":
             return Verdict("not measured", f"not an H100; this card gives {verdict.evidence}")
         return verdict

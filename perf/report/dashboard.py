@@ -139,7 +139,7 @@ def _curve(curve: Curve) -> Item:
 def _targets(view: View, workloads: Sequence[Workload]) -> Iterator[Item]:
     """Only by what was timed on this hardware. A CPU has only the host's targets."""
     for each in tables.judge(workloads, view.measured):
-        if view.is_gpu or not each.goal.needs_gpu:
+        if view.is_gpu:
             outcome, evidence = each.verdict
             cells = {
                 "Workload": each.workload.key,
