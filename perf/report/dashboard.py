@@ -137,18 +137,17 @@ def _curve(curve: Curve) -> Item:
 
 
 def _targets(view: View, workloads: Sequence[Workload]) -> Iterator[Item]:
-    """Only by what was timed on this hardware. A CPU has only the host's targets."""
-    for each in tables.judge(workloads, view.measured):
-        if view.is_gpu:
-            outcome, evidence = each.verdict
-            cells = {
-                "Workload": each.workload.key,
-                "Target": str(each.target),
-                "Verdict": outcome,
-                "Measured": evidence,
-                "Goal": each.goal.subject.replace("`", ""),
-            }
-            yield _item(each.workload, cells, verdict=outcome)
+    """Only by what was timed on this hardware. A CPU has none."""
+    for each in tables.judge(workloads, view.measured) if view.is_gpu else ():
+        outcome, evidence = each.verdict
+        cells = {
+            "Workload": each.workload.key,
+            "Target": str(each.target),
+            "Verdict": outcome,
+            "Measured": evidence,
+            "Goal": each.goal.subject.replace("`", ""),
+        }
+        yield _item(each.workload, cells, verdict=outcome)
 
 
 def _run(run: Run) -> Item:

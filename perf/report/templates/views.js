@@ -155,7 +155,7 @@ function targets() {
   const rows = filtered(hardware().targets);
   const order = (row) => ["missed", "met", "not measured"].indexOf(row.verdict);
   const summarise = (members) => tally(members, "verdict", VERDICTS);
-  const about = hardware().isGpu ? "In device time unless stated, against rivals of the same run." : "Only the host's targets need no GPU.";
+  const about = hardware().isGpu ? "In device time unless stated, against rivals of the same run." : "The targets are set for a GPU.";
   return section("Speed targets", `${about} ${summarise(rows)}`,
     foldedTable("targets", rows.sort((a, b) => order(a) - order(b)), summarise, "No target matches."));
 }
