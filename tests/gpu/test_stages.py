@@ -292,7 +292,7 @@ def test_the_sanitizer_wraps_the_check_and_passes_on_its_verdict(tmp_path, tool)
     done = subprocess.run(command, env={"PATH": str(tmp_path)}, **options)
     assert done.returncode == 9
     assert done.stdout.startswith(f"1 --tool {tool} --error-exitcode 1 ")
-    assert done.stdout.endswith("-m tkernels check --small\n")
+    assert done.stdout.endswith("-m tkernels check --small --jobs 1\n")
 
     done = subprocess.run(command, env={"PATH": "", "CUDA_HOME": str(tmp_path)}, **options)
     assert done.returncode == 1
