@@ -22,7 +22,7 @@ for name in ("fork", "forkserver"):
     del multiprocessing.context._concrete_contexts[name]
 
 import tkernels, tkernels.cli
-from tkernels.tuning.worker import Worker
+from tkernels.tuning.pool import Pool, spare_cores
 
 if __name__ == "__main__":
     x = torch.ones(100)
@@ -33,9 +33,8 @@ if __name__ == "__main__":
         assert tkernels.add(x, x).sum() == 200
     assert tkernels.cli.main(["check", "add", "--small"]) == 0
     assert tkernels.cli.main(["info"]) == 0
-    worker = Worker(timeout=300)
-    assert worker.call(abs, -3) == 3
-    worker.close()
+    with Pool(spare_cores(), timeout=300) as pool:
+        assert pool.submit(abs, -3).result() == 3
 """
 
 

@@ -45,4 +45,5 @@ class Pool:
 
 def spare_cores() -> int:
     """All but two of those that this process may use, and from 1 to 32."""
-    return min(max(len(os.sched_getaffinity(0)) - 2, 1), 32)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(max((cores or 1) - 2, 1), 32)
