@@ -8,6 +8,7 @@ from torchvision import ops
 from torchvision.models import detection
 from torchvision.models.detection import anchor_utils, keypoint_rcnn, mask_rcnn, ssdlite
 
+FAMILIES = ["retinanet", "fcos", "ssd", "faster_rcnn"]
 CLASSES, WIDTH = 6, 32
 SIZES = ((60, 90), (100, 70), (50, 50))
 
@@ -83,6 +84,26 @@ def build(name):
         if isinstance(part, nn.Conv2d):
             nn.init.kaiming_normal_(part.weight, a=1.5)
     return model
+
+
+def train(model, images, targets):
+    torch.manual_seed(0)  # the transform and the samplers draw
+    losses = model.to(images[0].device).train().requires_grad_()(images, targets)
+    used = list(model.parameters())
+    return losses, torch.autograd.grad(sum(losses.values()), used, materialize_grads=True)
+
+
+@torch.no_grad()
+def detect(model, images):
+    return model.to(images[0].device).eval()(images)
+
+
+def assert_close(actual, expected):
+    """To a hundred roundings: of each loss, and of the largest gradient, since terms cancel."""
+    error = 100 * torch.finfo(expected[1][0].dtype).eps
+    torch.testing.assert_close(actual[0], expected[0], rtol=error, atol=0)
+    largest = max(float(each.abs().max()) for each in expected[1])
+    torch.testing.assert_close([*actual[1]], [*expected[1]], rtol=0, atol=error * largest)
 
 
 def images():

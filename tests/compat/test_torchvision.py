@@ -3,7 +3,7 @@ import torch
 from torchvision import ops
 from torchvision.models.detection import _utils
 
-from tests.support import NAN, assert_equal, boxes
+from tests.support import INF, NAN, assert_equal, boxes
 from tkernels.compat import torchvision as compat
 
 
@@ -24,14 +24,19 @@ def test_functions(backend, prefix):
 def test_matchers(backend, name, args):
     iou = ops.box_iou(boxes(7), boxes(200))
     stray = torch.cat([iou, torch.zeros(1, 200)])  # a box that overlaps nothing
-    for matrix in (iou, stray):
-        assert_equal(
-            backend(getattr(compat, name)(*args), matrix), getattr(_utils, name)(*args)(matrix)
-        )
+    ours, theirs = getattr(compat, name), getattr(_utils, name)(*args)
+    assert_equal(backend(ours(*args), iou), theirs(iou))
+    assert_equal(backend(ours(*args), stray), theirs(iou))
+    assert_equal(backend(ours(*args, force_above=-INF), stray), theirs(stray))
 
 
-def test_known_faults_of_the_matcher_can_be_avoided():
+def test_a_box_that_overlaps_no_anchor_gets_none(backend):
+    iou = torch.tensor([[0.6, 0.1, 0], [0, 0, 0]])
+    assert backend(compat.Matcher(0.5, 0.4, True), iou).tolist() == [0, -1, -1]
+    assert backend(compat.SSDMatcher(0.5), iou).tolist() == [0, -1, -1]
+
+
+def test_nan_and_no_boxes_match_nothing():
     iou = torch.tensor([[0.6, 0.1, NAN], [0, 0, 0]])
-    assert compat.Matcher(0.5, 0.4, True)(iou).tolist() == [0, 0, 1]
-    assert compat.Matcher(0.5, 0.4, True, force_above=0)(iou).tolist() == [0, -1, -1]
+    assert compat.Matcher(0.5, 0.4, True)(iou).tolist() == [0, -1, -1]
     assert compat.Matcher(0.5, 0.4)(iou[:0]).tolist() == [-1, -1, -1]

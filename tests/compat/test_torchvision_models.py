@@ -17,36 +17,23 @@ from torchvision.models.detection import _utils, retinanet
 
 import tkernels
 from tests.compat import detectors
-from tests.support import NAN, assert_equal, dtypes
-from tkernels.compat.torchvision import accelerate, detections, restore
+from tests.compat.detectors import FAMILIES, assert_close, detect, train
+from tests.compat.habits import reloaded
+from tests.support import INF, NAN, assert_equal, dtypes
+from tkernels.compat.torchvision import Matcher, SSDMatcher, accelerate, detections, restore
 
-FAMILIES = ["retinanet", "fcos", "ssd", "faster_rcnn"]
 DENSE = [name for name in detectors.MODELS if "rcnn" not in name]
+
+
+@pytest.fixture(autouse=True)
+def _batched_proposals(monkeypatch):
+    """As on a GPU. The differential tests leave them to torchvision, as the CPU does."""
+    monkeypatch.setattr(detections, "_takes_cpu_path", lambda boxes: False)
 
 
 def pair(name):
     plain = detectors.build(name)
     return plain, accelerate(copy.deepcopy(plain))
-
-
-def train(model, images, targets):
-    torch.manual_seed(0)  # the transform and the samplers draw
-    losses = model.to(images[0].device).train().requires_grad_()(images, targets)
-    used = list(model.parameters())
-    return losses, torch.autograd.grad(sum(losses.values()), used, materialize_grads=True)
-
-
-@torch.no_grad()
-def detect(model, images):
-    return model.to(images[0].device).eval()(images)
-
-
-def assert_close(actual, expected):
-    """To a hundred roundings: of each loss, and of the largest gradient, since terms cancel."""
-    error = 100 * torch.finfo(expected[1][0].dtype).eps
-    torch.testing.assert_close(actual[0], expected[0], rtol=error, atol=0)
-    largest = max(float(each.abs().max()) for each in expected[1])
-    torch.testing.assert_close([*actual[1]], [*expected[1]], rtol=0, atol=error * largest)
 
 
 def in_dtype(dtype, models, images, targets):
@@ -220,6 +207,7 @@ def test_a_trace_is_of_the_stock_code_and_so_holds_for_other_images():
 def test_under_torch_compile(generated):
     plain, fast = pair("ssd")
     images, targets = detectors.images(), detectors.targets(generated)
+    accelerate(fast, force_above=-INF)  # reversed, the targets have boxes outside their images
     compiled = torch.compile(fast, backend="aot_eager")
     for batch in (targets, targets[::-1]):
         assert_close(train(compiled, images, batch), train(plain, images, batch))
@@ -259,6 +247,15 @@ def class_agnostic(boxes, scores, idxs, threshold):
     return ops.nms(boxes, scores, threshold)
 
 
+def squared_iou(a, b):
+    return ops.box_iou(a, b) ** 2
+
+
+def fixed_default_boxes(grid_sizes, image_size, dtype):
+    count = 4 * sum(height * width for height, width in grid_sizes)
+    return 0.1 + torch.rand(count, 4, generator=torch.Generator().manual_seed(0)) / 2
+
+
 @pytest.mark.parametrize(
     ("name", "owner", "attribute", "patch"),
     [
@@ -268,6 +265,18 @@ def class_agnostic(boxes, scores, idxs, threshold):
         ("ssd", "transform", "normalize", torch.neg),
         ("ssd", ops.boxes, "batched_nms", class_agnostic),
         ("faster_rcnn", ops.boxes, "batched_nms", class_agnostic),
+        ("ssd", ops.boxes, "nms", lambda boxes, scores, threshold: scores.argsort(descending=True)),
+        ("ssd", "anchor_generator", "_grid_default_boxes", fixed_default_boxes),
+        ("ssd", "anchor_generator", "_wh_pairs", [torch.full((4, 2), 0.3) + torch.eye(4, 2)] * 3),
+        ("ssd", ops.boxes, "box_iou", squared_iou),
+        ("ssd", _utils.Matcher, "__call__", lambda matcher, iou: iou.argmax(0)),
+        ("retinanet", ops.boxes, "box_area", lambda x, **_: 2 * (x[:, 2:] - x[:, :2]).prod(1)),
+        ("retinanet", _utils.Matcher, "set_low_quality_matches_", lambda *_: None),
+        ("retinanet", "", "proposal_matcher", lambda iou: iou.argmax(0)),
+        ("retinanet", "", "proposal_matcher", _utils.Matcher(0.2, 0.1)),
+        ("retinanet", "head.classification_head", "BETWEEN_THRESHOLDS", -1),
+        ("retinanet", torch.nn.functional, "l1_loss", torch.nn.functional.mse_loss),
+        ("faster_rcnn", "rpn", "box_similarity", squared_iou),
     ],
 )
 def test_a_patch_after_accelerate_is_honoured(
@@ -277,11 +286,13 @@ def test_a_patch_after_accelerate_is_honoured(
         return train(model, images, targets)[0], detect(model, images)
 
     models, images, targets = pair(name), detectors.images(), detectors.targets(generated)
-    before = results(models[0])
+    before = results(models[1])
     for model in models:
-        monkeypatch.setattr(model.transform if owner == "transform" else owner, attribute, patch)
+        part = model.get_submodule(owner) if isinstance(owner, str) else owner
+        monkeypatch.setattr(part, attribute, patch)
     expected, actual = map(results, models)
-    assert str(expected) != str(before)
+    with pytest.raises(AssertionError, match=r"not close|not equal|do not match"):
+        torch.testing.assert_close(before, expected, rtol=1e-5, atol=1e-4)
     torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-4)
 
 
@@ -333,13 +344,58 @@ def test_what_cannot_be_switched_is_refused_and_left_alone(monkeypatch):
             TypeError, match=r"this release .*detections must take .* got \(logits\)"
         ):
             accelerate(model)
-    model.roi_heads.proposal_matcher = lambda iou: iou.argmax(0)
-    with pytest.raises(TypeError, match="matcher of RoIHeads must be Matcher or SSDMatcher"):
-        accelerate(model)
-    model.rpn.assign_targets_to_anchors = lambda anchors, targets: None
-    with pytest.raises(TypeError, match="assign_targets_to_anchors must be torchvision's"):
-        accelerate(model)
-    assert (type(model), type(model.rpn.proposal_matcher)) == (detection.FasterRCNN, _utils.Matcher)
+    with pytest.raises(ValueError, match="accelerate: force_above must"):
+        accelerate(model, force_above=NAN)
+    assert b"tkernels" not in pickle.dumps(model)
+
+
+class Generous(_utils.Matcher):
+    def __call__(self, iou):
+        return super().__call__(2 * iou)
+
+
+def test_a_matcher_of_the_users_stays_and_the_rest_is_switched(generated, caplog):
+    plain = detectors.build("faster_rcnn")
+    plain.roi_heads.proposal_matcher = Generous(0.5, 0.3)
+    plain.rpn.proposal_matcher = Matcher(0.7, 0.3, True, force_above=0.6)
+    fast = accelerate(copy.deepcopy(plain))
+    batch = detectors.images(), detectors.targets(generated)
+    assert_close(train(fast, *batch), train(plain, *batch))
+    assert [x.split(",")[0] for x in caplog.messages] == ["RoIHeads keeps its own proposal_matcher"]
+    assert restore(fast).rpn.proposal_matcher.force_above == 0.6
+
+
+def test_nothing_in_a_stock_model_is_taken_for_a_patch(caplog):
+    for name in detectors.MODELS:
+        accelerate(detectors.MODELS[name]())
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_checkpoint_is_the_stock_models(generated, name):
+    (plain, fast), batch = pair(name), (detectors.images(), detectors.targets(generated))
+    switched = [type(each) for each in fast.modules()]
+    assert_equal(train(reloaded(fast), *batch), train(plain, *batch))
+    assert [type(each) for each in fast.modules()] == switched
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_names_the_way_out():
+    fast = accelerate(detectors.build("ssd"))
+    for model in (fast, torch.nn.Sequential(fast), fast.transform):
+        with pytest.raises(TypeError, match=r"must not be accelerated\. Call `restore`"):
+            torch.jit.script(model)
+    image = torch.rand(3, 9, 9)
+    expected = fast.transform([image])[0].tensors
+    assert_equal(torch.jit.script(restore(fast).transform)([image])[0].tensors, expected)
+
+
+def test_restore_undoes_a_pickle_in_which_the_matcher_is_ours():
+    model = accelerate(detectors.build("ssd"))
+    del model._force_above
+    model.proposal_matcher = SSDMatcher(0.4)
+    assert type(restore(model).proposal_matcher) is _utils.SSDMatcher
+    assert model.proposal_matcher.high_threshold == 0.4
 
 
 @pytest.mark.parametrize(

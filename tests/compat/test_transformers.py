@@ -1,14 +1,20 @@
 """The loss of each kind of DETR, on given predictions, before and after `accelerate`."""
 
+import contextlib
 import copy
+import functools
+import importlib
+import itertools
 import pickle
 import types
 
 import pytest
 import torch
 
-from tests.support import NAN, assert_equal
-from tkernels.compat.transformers import accelerate, restore
+from tests.compat import habits
+from tests.compat.habits import edit_source, reloaded
+from tests.support import NAN, assert_equal, dtypes
+from tkernels.compat.transformers import _log_once, accelerate, restore
 
 transformers = pytest.importorskip("transformers")
 
@@ -87,6 +93,85 @@ def test_a_batch_with_no_targets(kind):
     assert_equal(step(accelerate(copy.deepcopy(plain)), *inputs), step(plain, *inputs))
 
 
+@functools.cache
+def losses_of(kind):
+    """The stock loss function, the accelerated one, and their configuration."""
+    model = build(kind)
+    return model.loss_function, accelerate(model).loss_function, model.config
+
+
+def loss_terms(function, config, logits, boxes, targets):
+    """Of `[layers + 1, B, queries, ...]`, in the arguments of each kind of DETR."""
+    layers = {"outputs_class": logits[1:], "outputs_coord": boxes[1:]}
+    if config.model_type == "rt_detr":
+        layers = {name: x.transpose(0, 1) for name, x in layers.items()}
+        layers |= {"enc_topk_logits": logits[0], "enc_topk_bboxes": boxes[0]}
+    return function(logits[-1], targets, logits.device, boxes[-1], config, **layers)[1]
+
+
+@pytest.mark.parametrize("kind", ["detr", "deformable", "rt-detr", "rt-detr-softmax"])
+@dtypes([torch.float32, torch.float16, torch.bfloat16])
+def test_what_users_pass(backend, kind, dtype):
+    """Half-precision predictions come from autocast. Their right match is that of their values."""
+    stock, ours, config = losses_of(kind)
+    forms = itertools.product(habits.EMPTY_BOXES, habits.PLACES)
+    for number, (shape, counts) in enumerate(forms):
+        if not any(counts) and shape == (0,):
+            continue  # transformers takes this form only beside an image that has boxes
+        targets = [
+            {
+                "boxes": habits.centred(habits.awkward_boxes(n)) if n else torch.zeros(shape),
+                "class_labels": torch.randint(CLASSES, (n,)),
+            }
+            for n in counts
+        ]
+        size = LAYERS + 1, len(counts), QUERIES
+        logits = torch.randn(*size, CLASSES + (kind == "detr")) * (2, 12)[number % 2]
+        given = logits.to(dtype), (0.05 + 0.9 * torch.rand(*size, 4)).to(dtype), targets
+        with torch.autocast(backend.device.type, dtype, enabled=dtype != torch.float32):
+            actual = backend(loss_terms, ours, config, *given)
+            with matching_in_float32():
+                assert_equal(actual, backend(loss_terms, stock, config, *given))
+
+
+@contextlib.contextmanager
+def matching_in_float32():
+    def widened(module, args):
+        if type(module).__name__.endswith("Matcher"):
+            return {name: args[0][name].float() for name in ("logits", "pred_boxes")}, args[1]
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(widened):
+        yield
+
+
+@pytest.mark.parametrize("kind", ["detr", "deformable", "rt-detr"])
+def test_a_first_image_whose_boxes_are_a_flat_empty_tensor(backend, kind):
+    plain, (pixels, targets) = build(kind), batch((0, 3))
+    targets[0]["boxes"] = torch.tensor([])
+    models = accelerate(copy.deepcopy(plain)), plain
+    assert_equal(*(backend(step, model, pixels, targets)[:2] for model in models))
+
+
+@pytest.mark.parametrize("kind", ["deformable", "rt-detr"])
+def test_a_saturated_half_precision_logit_does_not_win_the_match(backend, kind):
+    _, ours, config = losses_of(kind)
+    target = torch.tensor([[0.3, 0.3, 0.2, 0.2]])
+    boxes = torch.tensor([*target.tolist(), [0.8, 0.8, 0.1, 0.1]]).expand(LAYERS + 1, 1, 2, 4)
+    logits = torch.tensor([[3.0], [9]]).expand(LAYERS + 1, 1, 2, CLASSES).half()
+    targets = [{"boxes": target, "class_labels": torch.tensor([0])}]
+    assert backend(loss_terms, ours, config, logits, boxes, targets)["loss_bbox"] == 0
+
+
+def test_layers_with_other_numbers_of_queries():
+    (stock, ours, config), (_, targets) = losses_of("detr"), batch()
+    last, earlier = (
+        (torch.randn(*size, CLASSES + 1), torch.rand(*size, 4))
+        for size in ((3, QUERIES + 5), (LAYERS, 3, QUERIES))
+    )
+    given = last[0], targets, "cpu", last[1], config, *earlier
+    assert_equal(ours(*given)[:2], stock(*given)[:2])
+
+
 @pytest.mark.parametrize("switch", [restore, accelerate])
 def test_nan_is_noticed_as_it_was(switch):
     model, (_, targets) = switch(build("detr-last-layer")), batch((2, 3))
@@ -114,15 +199,70 @@ def test_segmentation_losses_whose_matchers_are_both_the_plain_one(name):
     assert restore(model).loss_function is stock
 
 
-def test_a_matcher_that_has_been_patched_is_still_used(monkeypatch):
-    def in_order(matcher, outputs, targets):
-        return [(torch.arange(len(each["boxes"])),) * 2 for each in targets]
+def in_order(matcher, outputs, targets):
+    return [(torch.arange(len(each["boxes"])),) * 2 for each in targets]
 
-    plain, inputs = build("detr"), batch((2, 3))
+
+def with_the_first_target_only(criterion, outputs, targets):
+    pairs = criterion.matcher(
+        outputs, [{key: x[:1] for key, x in each.items()} for each in targets]
+    )
+    return criterion.loss_boxes(outputs, targets, pairs, 1)
+
+
+def patched_modules():
+    detr, deformable = (
+        importlib.import_module(f"transformers.loss.loss_{name}")
+        for name in ("for_object_detection", "deformable_detr")
+    )
+    corners, solve = (
+        importlib.import_module("transformers.image_transforms"),
+        detr.linear_sum_assignment,
+    )
+    other_class = deformable.DeformableDetrHungarianMatcher
+    return {
+        "matcher": (detr.HungarianMatcher, "forward", in_order),
+        "other matcher": (detr.HungarianMatcher, "forward", other_class.forward),
+        "criterion": (detr.ImageLoss, "forward", with_the_first_target_only),
+        "overlap": (detr, "generalized_box_iou", lambda a, b: 9 * detr.box_iou(a, b)[1]),
+        "area": (detr, "box_area", lambda boxes: 1 + 9 * boxes[:, 0]),
+        "format": (corners, "_center_to_corners_format_torch", lambda x: x.sort(-1).values),
+        "solver": (detr, "linear_sum_assignment", functools.partial(solve, maximize=True)),
+    }
+
+
+@pytest.mark.parametrize("patch", list(patched_modules()))
+def test_a_patch_after_accelerate_is_honoured(monkeypatch, patch):
+    plain, (_, targets) = build("detr-last-layer"), batch((9, 7, 11))
     fast = accelerate(copy.deepcopy(plain))
-    stock = transformers.loss.loss_for_object_detection.HungarianMatcher
-    monkeypatch.setattr(stock, "forward", in_order)
-    assert_equal(step(fast, *inputs), step(plain, *inputs))
+    logits, boxes = 3 * torch.randn(3, QUERIES, CLASSES + 1), torch.rand(3, QUERIES, 4)
+    given = logits, targets, "cpu", boxes, plain.config
+    before = fast.loss_function(*given)[0]
+    monkeypatch.setattr(*patched_modules()[patch])
+    assert fast.loss_function(*given)[0] == plain.loss_function(*given)[0] != before
+
+
+def test_a_loss_that_is_registered_after_accelerate_is_used(monkeypatch):
+    model = accelerate(build("detr-last-layer"))
+    monkeypatch.setitem(transformers.loss.loss_utils.LOSS_MAPPING, model.loss_type, abs)
+    assert model.loss_function(-3) == 3
+
+
+@pytest.mark.parametrize(
+    ("stock", "edited"), [("0.25", "0.5"), ("-generalized_", "-0.5 * generalized_")]
+)
+def test_an_edit_of_the_matchers_source_is_honoured(monkeypatch, caplog, stock, edited):
+    plain, inputs = build("deformable"), batch((9, 7))
+    module = transformers.loss.loss_deformable_detr
+    edit_source(monkeypatch, module, "DeformableDetrHungarianMatcher", stock, edited)
+    _log_once.cache_clear()
+    assert_equal(step(accelerate(copy.deepcopy(plain)), *inputs), step(plain, *inputs))
+    assert "other matches than ours on a trial scene" in caplog.text
+
+
+def test_a_checkpoint_is_the_stock_models():
+    plain = build("detr-last-layer")
+    assert reloaded(accelerate(copy.deepcopy(plain))).loss_function is plain.loss_function
 
 
 def test_copies_stay_accelerated_and_restore_undoes_it():

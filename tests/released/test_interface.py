@@ -11,6 +11,13 @@ import torch
 import tkernels
 from tests.released import calls, interface
 
+CORRECTED_DEFAULTS = {
+    # The old default let a box that overlaps no anchor make every anchor a positive.
+    f"tkernels.compat.torchvision:{name}": {("force_above", "-inf"): "0.0"}
+    for name in ("Matcher", "SSDMatcher", "accelerate")
+}
+"""Defaults that gave a wrong result, by parameter and old value. The changelog has each."""
+
 
 def released(name):
     return json.loads((interface.DATA / f"{name}.json").read_text())
@@ -32,6 +39,8 @@ def test_signature(name, before):
     now = interface.parameters(pkgutil.resolve_name(name))
     if before is None:
         return
+    corrected = CORRECTED_DEFAULTS.get(name, {})
+    before = [[x, kind, corrected.get((x, default), default)] for x, kind, default in before]
     positional = [each for each in before if each[1] != "KEYWORD_ONLY"]
     assert now[: len(positional)] == positional
     assert [each for each in before if each not in now] == []

@@ -15,6 +15,16 @@ def on_device(values: Any, like: Tensor, dtype: torch.dtype | None = None) -> Te
     return send(torch.as_tensor(values, dtype=dtype, device="cpu"), like.device)
 
 
+def alike(images: Sequence[Tensor], *row_shape: int) -> list[Tensor]:
+    """An image with nothing in it takes the others' shape, dtype and device.
+
+    Loaders give it in many forms, such as `torch.tensor([])`, which is flat, float and on the CPU.
+    """
+    like = next((each for each in images if each.numel()), images[0])
+    nothing = like.new_empty(0, *row_shape)
+    return [each if each.numel() else nothing for each in images]
+
+
 def padded_rows(images: Sequence[Tensor]) -> Tensor:
     """`[B, longest]`: where each image's rows lie among those of all images, and then -1."""
     counts = np.array([len(each) for each in images])[:, None]
@@ -23,8 +33,9 @@ def padded_rows(images: Sequence[Tensor]) -> Tensor:
 
 
 def joined(images: Sequence[Tensor]) -> Tensor:
-    """The rows of all images, and a last one of zeros, which -1 finds."""
-    return torch.cat([*images, images[0].new_zeros(1, *images[0].shape[1:])])
+    """The rows of all images. If one has none, a row of zeros follows, which -1 finds."""
+    zeros = [] if all(map(len, images)) else [images[0].new_zeros(1, *images[0].shape[1:])]
+    return torch.cat([*images, *zeros])
 
 
 def stacked(images: Sequence[Tensor]) -> Tensor:

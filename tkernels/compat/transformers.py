@@ -1,7 +1,8 @@
 """The Hungarian matchers of Hugging Face's DETR, Deformable DETR and RT-DETR."""
 
+import copy
 import functools
-import inspect
+import logging
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,14 +12,23 @@ from torch import Tensor, nn
 
 import tkernels
 from tkernels.compat import _switching
-from tkernels.compat._ragged import joined, padded_rows
+from tkernels.compat._patches import Library
+from tkernels.compat._ragged import alike, joined, padded_rows
+from tkernels.compat._replacing import eagerly, is_checkpoint
 from tkernels.compat._switching import Mixin
+from tkernels.runtime import dtypes, mode
 
+_log = logging.getLogger(__name__)
 _Model = TypeVar("_Model", bound=nn.Module)
 _Outputs = dict[str, Any]
 _Focal = tuple[float, float] | None  # alpha and gamma of a focal class cost; None for a softmax
 _Pairs = list[tuple[Tensor, Tensor]]  # for each image, its matched queries and their targets
 
+_TRANSFORMERS = Library(
+    followed=("transformers.loss", "transformers.image_transforms"),
+    called=("transformers", "torch", "scipy"),
+    decorator=torch.no_grad(),
+)
 
 _CRITERIA = {
     "ForObjectDetectionLoss": "ImageLoss",
@@ -52,8 +62,11 @@ def _costs(
 ) -> tuple[Tensor, Tensor]:
     """`[layers, B, targets, queries]`, and which targets are real."""
     logits, queries = (torch.stack([x[name] for x in layers]) for name in ("logits", "pred_boxes"))
-    rows = padded_rows([target["boxes"] for target in targets])
-    boxes, labels = (joined([x[name] for x in targets])[rows] for name in ("boxes", "class_labels"))
+    # In half precision a sigmoid soon rounds to 1, and the focal cost then becomes infinite.
+    logits, queries = (x.to(dtypes.working_float(x.dtype)) for x in (logits, queries))
+    images = alike([target["boxes"] for target in targets], 4)
+    rows = padded_rows(images)
+    boxes, labels = joined(images)[rows], joined(alike([x["class_labels"] for x in targets]))[rows]
     distance = (boxes[:, :, None] - queries[:, :, None]).abs_().sum(-1)
     by_class = _class_costs(logits, labels.long(), focal)
     giou = tkernels.box_iou(boxes, queries, "cxcywh", mode="giou")
@@ -82,6 +95,60 @@ def _match(
     ]
 
 
+_passed_trial: dict[tuple[type, bool], bool] = {}  # by the matcher's class, and if it is focal
+
+
+def _agrees_on_trial(matcher: Any, focal: _Focal) -> bool:
+    """Only this shows a rule that a release, or an edit of its source, has changed."""
+    twin, draw = copy.copy(matcher), torch.Generator().manual_seed(0)
+    twin.class_cost, twin.bbox_cost, twin.giou_cost = (
+        3,
+        1,
+        2,
+    )  # so that each term decides some pairs
+    with torch.device("cpu"), torch.autocast("cpu", enabled=False), mode.use(mode.ORDINARY):
+        sample = functools.partial(torch.rand, generator=draw, dtype=torch.float64)
+        layer = {"logits": 8 * sample(8, 24, 16) - 4, "pred_boxes": sample(8, 24, 4)}
+        targets = [{"boxes": x, "class_labels": torch.arange(16)} for x in sample(8, 16, 4)]
+        stock, (ours,) = twin.forward(layer, targets), _match(twin, [layer], targets, focal)
+    return [[x.tolist() for x in y] for y in stock] == [[x.tolist() for x in y] for y in ours]
+
+
+def _obstacle(matcher: Any) -> str | None:
+    """Why the matcher must run as it is, if it must."""
+    kind = type(matcher)
+    if kind.__name__ not in _FOCAL or not _TRANSFORMERS.defines(kind):
+        return "is not a matcher of transformers"
+    if own := _TRANSFORMERS.changed_object(matcher, ["forward"]):
+        return f"has its own {own}"
+    focal = _FOCAL[kind.__name__](matcher)
+    if (rule := (kind, focal is not None)) not in _passed_trial:
+        _passed_trial[rule] = _agrees_on_trial(matcher, focal)
+    return None if _passed_trial[rule] else "gives other matches than ours on a trial scene"
+
+
+@functools.cache
+def _log_once(reason: str) -> None:
+    _log.warning("%s, so the matching is not switched", reason)
+
+
+def _matches(matcher: Any, outputs: _Outputs, targets: list[_Outputs]) -> dict[int, _Pairs]:
+    """By the `id` of each layer's logits. There are none if the user has changed the matcher."""
+    name = type(matcher).__name__
+    if obstacle := _obstacle(matcher):
+        _log_once(f"{name} {obstacle}")
+        return {}
+    focal = _FOCAL[name](matcher)
+    by_shape: dict[torch.Size, list[_Outputs]] = {}  # the layers need not have the same queries
+    for layer in (outputs, *outputs.get("auxiliary_outputs", ())):
+        by_shape.setdefault(layer["logits"].shape, []).append(layer)
+    return {
+        id(layer["logits"]): pairs
+        for layers in by_shape.values()
+        for layer, pairs in zip(layers, _match(matcher, layers, targets, focal), strict=True)
+    }
+
+
 class _Criterion(Mixin):
     """Matches all layers first. The stock loop over them then finds its answers ready."""
 
@@ -89,14 +156,9 @@ class _Criterion(Mixin):
     matcher: Any
 
     def forward(self, outputs: _Outputs, targets: list[_Outputs]) -> Any:
-        kind = type(self.matcher)
-        if kind.__name__ not in _FOCAL or not _is_stock(inspect.unwrap(kind.forward)):
-            return super().forward(outputs, targets)  # a patch has put another matcher in its place
-        layers = [outputs, *outputs.get("auxiliary_outputs", ())]
-        matcher = self._modules.pop("matcher")
-        found = _match(matcher, layers, targets, _FOCAL[kind.__name__](matcher))
-        by_logits = {id(x["logits"]): pairs for x, pairs in zip(layers, found, strict=True)}
-        self.matcher = lambda layer, targets: by_logits[id(layer["logits"])]
+        if found := eagerly(_matches)(self.matcher, outputs, targets):
+            self.matcher = copy.copy(self.matcher)
+            self.matcher.forward = lambda layer, targets: found[id(layer["logits"])]
         return super().forward(outputs, targets)
 
 
@@ -107,19 +169,27 @@ class _Loss:
     that has its own globals, and leaves the module of transformers as it is.
     """
 
-    def __init__(self, stock: Any, was_set: bool) -> None:
-        self.stock, self.was_set = stock, was_set
+    loss_type: str | None = None  # under which transformers lists the loss, unless it was set
+
+    def __init__(self, part: Any) -> None:
+        self.stock, self.was_set = part.loss_function, "_loss_function" in vars(part)
+        self.loss_type = None if self.was_set else part.loss_type
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return _with_our_criterion(self.stock)(*args, **kwargs)
+        from transformers.loss.loss_utils import LOSS_MAPPING
 
+        stock = LOSS_MAPPING.get(self.loss_type, self.stock)  # it may have been patched since
+        return (_with_our_criterion(stock) if _is_known(stock) else stock)(*args, **kwargs)
 
-def _is_stock(function: Any) -> bool:
-    return getattr(function, "__globals__", {}).get("__name__", "").startswith("transformers.loss.")
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if is_checkpoint(protocol):
+            return copy.copy, (self.stock,)  # a function's copy is the function
+        return super().__reduce_ex__(protocol)
 
 
 def _is_known(function: Any) -> bool:
-    return isinstance(function, _Loss) or (_is_stock(function) and function.__name__ in _CRITERIA)
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return home.startswith("transformers.loss.") and function.__name__ in _CRITERIA
 
 
 @functools.cache
@@ -134,7 +204,11 @@ def _with_our_criterion(stock: types.FunctionType) -> Callable[..., Any]:
         raise TypeError(
             f"accelerate: in this release of transformers, {stock.__name__} must use {name}"
         )
-    return _switching.with_globals(stock, {name: _mixed(stock.__globals__[name])})
+    criterion = stock.__globals__[name]
+    if not isinstance(criterion, type) or not _TRANSFORMERS.own_method(criterion, "forward"):
+        _log_once(f"{name} has its own forward")  # which may call the matcher in any way
+        return stock
+    return _switching.with_globals(stock, {name: _mixed(criterion)})
 
 
 def _detectors(fn: str, model: nn.Module) -> list[Any]:
@@ -147,7 +221,7 @@ def _detectors(fn: str, model: nn.Module) -> list[Any]:
         for x in modules
         if isinstance(x, PreTrainedModel) and (x.loss_type or "_loss_function" in vars(x))
     ]
-    found = [x for x in owners if _is_known(x.loss_function)]
+    found = [x for x in owners if isinstance(x.loss_function, _Loss) or _is_known(x.loss_function)]
     if not found:
         losses = [getattr(x.loss_function, "__name__", "its own") for x in owners[:1]]
         raise TypeError(
@@ -161,13 +235,14 @@ def accelerate(model: _Model) -> _Model:
     """Match all decoder layers of a DETR, Deformable DETR or RT-DETR at once, on their device.
 
     It works in place and returns the model. The losses are still those of transformers, and the
-    same but for the choice among equal optima. A `loss_function` of your own is refused.
+    same but for the choice among equal optima. Costs are computed in float32 or wider. A matcher
+    that you have changed stays yours, and a `loss_function` of your own is refused.
     """
     parts = [x for x in _detectors("accelerate", model) if not isinstance(x.loss_function, _Loss)]
     for part in parts:
         _with_our_criterion(part.loss_function)
     for part in parts:
-        part.loss_function = _Loss(part.loss_function, "_loss_function" in vars(part))
+        part.loss_function = _Loss(part)
     return model
 
 

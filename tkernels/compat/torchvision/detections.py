@@ -16,6 +16,7 @@ from tkernels.compat._ragged import on_device, padded_rows, rows_at, stacked, un
 from tkernels.compat.torchvision.geometry import Sizes, Targets, clipped
 from tkernels.compat.torchvision.stock import Replacement, or_stock
 from tkernels.ops.boxes.checks import MAX_NMS_BOXES
+from tkernels.runtime import mode
 
 Levels = list[Tensor]  # for each level of the pyramid, `[B, anchors, ...]`
 
@@ -40,6 +41,10 @@ def _detections(model: Any, boxes: Tensor, scores: Tensor, labels: Tensor) -> Ta
     return [{"boxes": b, "scores": s, "labels": c} for b, s, c in zip(*kept, strict=True)]
 
 
+def _takes_cpu_path(boxes: Tensor) -> bool:
+    return boxes.is_cpu and mode.cpu_is_ordinary()
+
+
 def _is_large(boxes: Tensor, min_size: float) -> Tensor:
     return (boxes[..., 2:] - boxes[..., :2]).amin(-1) >= min_size
 
@@ -62,7 +67,6 @@ def _best_of_level(
 
 class _Pyramid(Replacement):
     replaces = ("postprocess_detections",)
-    inlines = ("box_ops.clip_boxes_to_image", "box_ops.batched_nms")
     _scored_by: tuple[str, ...]
 
     @or_stock
@@ -106,7 +110,6 @@ class FCOSDetections(_Pyramid):
 
 class SSDDetections(Replacement):
     replaces = ("postprocess_detections",)
-    inlines = ("box_ops.clip_boxes_to_image", "box_ops.batched_nms")
 
     @or_stock
     def postprocess_detections(
@@ -127,7 +130,6 @@ class SSDDetections(Replacement):
 
 class Proposals(Replacement):
     replaces = ("filter_proposals",)
-    inlines = ("box_ops.clip_boxes_to_image", "box_ops.batched_nms", "box_ops.remove_small_boxes")
 
     @or_stock
     def filter_proposals(
@@ -137,6 +139,8 @@ class Proposals(Replacement):
         image_shapes: Sizes,
         num_anchors_per_level: list[int],
     ) -> tuple[list[Tensor], list[Tensor]]:
+        if _takes_cpu_path(proposals):  # where most boxes are kept, torchvision's NMS is faster
+            return NotImplemented
         logits = objectness.detach().reshape(len(proposals), -1)
         at = self._get_top_n_idx(logits, num_anchors_per_level)
         if at.shape[1] > MAX_NMS_BOXES:
@@ -151,7 +155,6 @@ class Proposals(Replacement):
 
 class RoIDetections(Replacement):
     replaces = ("postprocess_detections",)
-    inlines = ("box_ops.clip_boxes_to_image", "box_ops.batched_nms", "box_ops.remove_small_boxes")
 
     @or_stock
     def postprocess_detections(

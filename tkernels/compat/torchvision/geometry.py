@@ -24,10 +24,11 @@ _default_boxes: weakref.WeakKeyDictionary[Any, tuple[Any, Tensor]] = weakref.Wea
 
 
 def has_only_boxes(targets: Targets) -> bool:
-    """Whether `[n, 4]` boxes are all that a change of size affects."""
+    """Whether `[n, 4]` boxes that can be joined are all that a change of size affects."""
     return all(
         isinstance(boxes := each.get("boxes"), Tensor)
         and boxes.shape[1:] == (4,)
+        and (boxes.dtype, boxes.device) == (targets[0]["boxes"].dtype, targets[0]["boxes"].device)
         and not {"masks", "keypoints"} & each.keys()
         for each in targets
     )
@@ -53,7 +54,6 @@ def _rescaled(targets: Targets, before: Sizes, after: Sizes) -> Targets:
 
 class Transform(Replacement):
     replaces = ("forward", "normalize", "resize", "postprocess")
-    inlines = ("resize_boxes", "_resize_image_and_masks")
     stock_compiles = True
 
     @or_stock
@@ -118,13 +118,14 @@ class GridAnchors(Replacement):
 class DefaultBoxes(Replacement):
     """SSD's images all have one size, so the last step's boxes are kept."""
 
-    replaces = ("forward",)
+    replaces = ("forward", "_grid_default_boxes")
     stock_compiles = True
 
     @or_stock
     def forward(self, image_list: Any, feature_maps: list[Tensor]) -> list[Tensor]:
         like, sizes = feature_maps[0], [x.shape[-2:] for x in (image_list.tensors, *feature_maps)]
-        key = sizes, type(like), like.dtype, like.device, self.steps, self.clip
+        settings = list(self.steps or ()), self.clip, [x.tolist() for x in self._wh_pairs]
+        key = sizes, type(like), like.dtype, like.device, settings
         kept = _default_boxes.get(self)
         if kept is None or kept[0] != key:
             first = type(image_list)(image_list.tensors, image_list.image_sizes[:1])
@@ -141,7 +142,6 @@ class Coder(Replacement):
     """Offsets of centres, and logarithms of sides."""
 
     replaces = ("encode_single", "decode_single")
-    inlines = ("encode_boxes",)
     stock_compiles = True
 
     @or_stock

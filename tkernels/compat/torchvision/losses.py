@@ -12,27 +12,21 @@ from torch import Tensor
 from torch.nn import functional
 
 import tkernels
-from tkernels.compat._ragged import joined, stacked
-from tkernels.compat.torchvision.assignment import matched_rows
+from tkernels.compat._ragged import alike, joined, stacked
+from tkernels.compat.torchvision.assignment import has_a_label_a_box, matched_rows, true_boxes
 from tkernels.compat.torchvision.geometry import Targets
 from tkernels.compat.torchvision.stock import Replacement, or_stock
-from tkernels.runtime import dtypes
 
 Outputs = dict[str, Tensor]
 
 
 def _has_a_label_a_box(targets: Targets) -> bool:
-    """Stock code also takes a label that is left over, as some loaders give an empty image."""
-    return all(
-        x["labels"].shape == x["boxes"].shape[:1] and x["labels"].dtype in dtypes.INDICES
-        for x in targets
-    )
+    return has_a_label_a_box([x["boxes"] for x in targets], [x["labels"] for x in targets])
 
 
-def _of_matched(targets: Targets, matched: Tensor, *names: str) -> list[Tensor]:
-    """Each anchor's entry under each name. For the background it is some other box's, or zeros."""
-    rows = matched_rows([target[names[0]] for target in targets], matched)
-    return [joined([target[name] for target in targets])[rows] for name in names]
+def _all_labels(targets: Targets) -> Tensor:
+    """In the order of `joined(true_boxes(targets))`, so that `matched_rows` finds both."""
+    return joined(alike([target["labels"] for target in targets])).long()
 
 
 def _code_errors(
@@ -54,26 +48,25 @@ def _mean_of_images(sums: Tensor, foreground: Tensor) -> Tensor:
 
 class RetinaNetClassification(Replacement):
     replaces = ("compute_loss",)
-    inlines = ("sigmoid_focal_loss",)
+
+    @staticmethod
+    def changed_setting(part: Any) -> str | None:
+        return None if part.BETWEEN_THRESHOLDS == -2 else "BETWEEN_THRESHOLDS"
 
     @or_stock
     def compute_loss(self, targets: Targets, head_outputs: Outputs, matched_idxs: Any) -> Tensor:
         if not _has_a_label_a_box(targets):
             return NotImplemented
-        matched = stacked(matched_idxs)
-        foreground, (labels,) = matched >= 0, _of_matched(targets, matched, "labels")
-        sums = tkernels.focal_loss(head_outputs["cls_logits"], labels.where(foreground, matched))
+        matched, logits = stacked(matched_idxs), head_outputs["cls_logits"]
+        # To torchvision a label is an index, so a negative one counts from the last class.
+        classes = torch.arange(logits.shape[2], device=logits.device)[_all_labels(targets)]
+        foreground, labels = matched >= 0, classes[matched_rows(true_boxes(targets), matched)]
+        sums = tkernels.focal_loss(logits, torch.where(foreground, labels, matched, out=labels))
         return _mean_of_images(sums, foreground)
 
 
 class RetinaNetRegression(Replacement):
     replaces = ("compute_loss",)
-    inlines = (
-        "_box_loss",
-        "det_utils.generalized_box_iou_loss",
-        "det_utils.distance_box_iou_loss",
-        "det_utils.complete_box_iou_loss",
-    )
 
     @or_stock
     def compute_loss(
@@ -84,7 +77,8 @@ class RetinaNetRegression(Replacement):
             head_outputs["bbox_regression"],
             self._loss_type,
         )
-        foreground, (boxes,) = matched >= 0, _of_matched(targets, matched, "boxes")
+        images = true_boxes(targets)
+        foreground, boxes = matched >= 0, joined(images)[matched_rows(images, matched)]
         if kind in ("l1", "smooth_l1"):
             errors = _code_errors(self.box_coder, codes, boxes, stacked(anchors), foreground)
             losses = errors.abs() if kind == "l1" else _smooth_l1(errors)
@@ -100,7 +94,6 @@ class RetinaNetRegression(Replacement):
 
 class FCOSLoss(Replacement):
     replaces = ("compute_loss",)
-    inlines = ("sigmoid_focal_loss", "generalized_box_iou_loss")
 
     @or_stock
     def compute_loss(
@@ -109,9 +102,10 @@ class FCOSLoss(Replacement):
         if not _has_a_label_a_box(targets):
             return NotImplemented
         matched, points = stacked(matched_idxs), stacked(anchors)
-        labels, boxes = _of_matched(targets, matched, "labels", "boxes")
-        labels = labels.long().masked_fill_(matched < 0, -1)
-        foreground = labels >= 0
+        rows = matched_rows(images := true_boxes(targets), matched)
+        labels = _all_labels(targets).clamp_(min=-1)[rows]  # any negative one is the background
+        labels.masked_fill_(matched < 0, -1)
+        foreground, boxes = labels >= 0, joined(images)[rows]
         codes = head_outputs["bbox_regression"].where(foreground[..., None], 0)
         overlap = tkernels.box_iou_loss(self.box_coder.decode(codes, points), boxes)
 
@@ -139,10 +133,11 @@ class SSDLoss(Replacement):
         if not _has_a_label_a_box(targets):
             return NotImplemented
         matched, codes = stacked(matched_idxs), head_outputs["bbox_regression"]
-        foreground, (labels, boxes) = matched >= 0, _of_matched(targets, matched, "labels", "boxes")
+        rows = matched_rows(images := true_boxes(targets), matched)
+        foreground, labels, boxes = matched >= 0, _all_labels(targets)[rows], joined(images)[rows]
         errors = _code_errors(self.box_coder, codes, boxes, stacked(anchors), foreground)
 
-        labels, logits = labels.long() * foreground, head_outputs["cls_logits"].flatten(0, 1)
+        labels, logits = labels * foreground, head_outputs["cls_logits"].flatten(0, 1)
         losses = functional.cross_entropy(logits, labels.flatten(), reduction="none").view_as(
             labels
         )

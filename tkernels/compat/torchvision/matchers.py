@@ -1,7 +1,5 @@
 """The matchers of `torchvision.models.detection`."""
 
-import math
-
 from torch import Tensor
 
 import tkernels
@@ -14,8 +12,8 @@ class Matcher:
     Unlike torchvision's, it never matches NaN, and with no boxes it gives -1 rather than an error.
 
     Args:
-        force_above: With low-quality matches allowed, torchvision lets a box that overlaps nothing
-            claim every anchor, and so does the default. 0 stops that.
+        force_above: A low-quality match must be above this, so a box that overlaps nothing gets no
+            anchor. With `-math.inf` it claims them all, as in torchvision.
 
     >>> matcher = tkernels.compat.torchvision.Matcher(0.5, 0.4, allow_low_quality_matches=True)
     >>> matcher(torch.tensor([[0.3, 0.1, 0.0], [0.0, 0.45, 0.9]]))
@@ -31,7 +29,7 @@ class Matcher:
         low_threshold: float,
         allow_low_quality_matches: bool = False,
         *,
-        force_above: float = -math.inf,
+        force_above: float = 0.0,
     ) -> None:
         self.high_threshold, self.low_threshold, self.force_above = thresholds(
             type(self).__name__, high_threshold, low_threshold, force_above
@@ -56,7 +54,7 @@ class Matcher:
 class SSDMatcher(Matcher):
     """One threshold, and then each box takes its best anchor. The last box wins a collision."""
 
-    def __init__(self, threshold: float, *, force_above: float = -math.inf) -> None:
+    def __init__(self, threshold: float, *, force_above: float = 0.0) -> None:
         super().__init__(threshold, threshold, force_above=force_above)
 
     @property

@@ -1,7 +1,6 @@
 """Switches the parts of a torchvision detector that lie around its network."""
 
 import logging
-import math
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -11,20 +10,15 @@ from tkernels.compat import _switching
 from tkernels.compat.torchvision import assignment, detections, geometry, losses, steps
 from tkernels.compat.torchvision.matchers import Matcher, SSDMatcher
 from tkernels.compat.torchvision.stock import Replacement, customised
+from tkernels.runtime import checks
 
 _log = logging.getLogger(__name__)
 _Model = TypeVar("_Model", bound=nn.Module)
 
-_USE_A_MATCHER = (
-    assignment.RetinaNetAssignment,
-    assignment.RegionAssignment,
-    assignment.RoIAssignment,
-    steps.SSDStep,
-)
-
 # Pickles of accelerated models hold these names.
 _blank = _switching.blank
-_RetinaNet, _RegionProposals, _RoIHeads, _SSD = _USE_A_MATCHER
+_RetinaNet, _SSD = assignment.RetinaNetAssignment, steps.SSDStep
+_RegionProposals, _RoIHeads = assignment.RegionAssignment, assignment.RoIAssignment
 
 
 def _mixins_by_class() -> dict[type, tuple[type[Replacement], ...]]:
@@ -81,49 +75,24 @@ def _parts(fn: str, model: nn.Module) -> list[tuple[Any, type, tuple[type[Replac
     return parts
 
 
-def _our_matcher(part: Any, overridden: str | None, force_above: float) -> Matcher:
-    """The part's matcher as ours. What a user has customised is refused rather than dropped."""
-    from torchvision.models.detection import _utils
-    from torchvision.ops import box_iou
-
-    name, matcher = type(part).__name__, part.proposal_matcher
-    if overridden:
-        raise TypeError(f"accelerate: {name}.{overridden} must be torchvision's, got an override")
-    if getattr(part, "box_similarity", box_iou) is not box_iou:
-        raise TypeError(
-            f"accelerate: {name}.box_similarity must be box_iou, got {part.box_similarity}"
-        )
-    if type(matcher) in (_utils.SSDMatcher, SSDMatcher):
-        return SSDMatcher(matcher.high_threshold, force_above=force_above)
-    if type(matcher) in (_utils.Matcher, Matcher):
-        thresholds = matcher.high_threshold, matcher.low_threshold
-        return Matcher(*thresholds, matcher.allow_low_quality_matches, force_above=force_above)
-    raise TypeError(
-        f"accelerate: the matcher of {name} must be Matcher or SSDMatcher, "
-        f"got {type(matcher).__name__}"
-    )
-
-
-def accelerate(model: _Model, *, force_above: float = -math.inf) -> _Model:
+def accelerate(model: _Model, *, force_above: float = 0.0) -> _Model:
     """Switch a RetinaNet, FCOS, SSD or R-CNN to batched code, in place, and return it.
 
-    That covers the transform, anchors, target assignment, losses, proposals and detections. Matches
-    and the state dict are unchanged, and so are losses, gradients and detections but for rounding.
-    The model may be wrapped in another module. A matcher of your own, or your own use of one, is
-    refused. Anything else that you have overridden or patched stays yours, which is logged.
+    That covers the transform, anchors, target assignment, losses, proposals and detections. The
+    state dict is unchanged, and so are matches, except that a box which overlaps no anchor gets
+    none. Losses, gradients and detections are the same but for rounding. The model may be wrapped
+    in another module. Whatever you have overridden or patched stays yours, which is logged.
 
     Args:
-        force_above: As for `Matcher`. 0 keeps a box that overlaps no anchor from claiming any.
+        force_above: As for `Matcher`. If the model has one of those, that keeps its own.
     """
-    parts, matchers = _parts("accelerate", model), []
+    parts = _parts("accelerate", model)
+    force_above = checks.threshold("accelerate", "force_above", force_above)
     for part, original, mixins in parts:
         for mixin in mixins:
             patched = (x for x in mixin.replaces if x in vars(part))
             has_all = all(hasattr(original, name) for name in mixin.replaces)
-            own = next(patched, None) or (customised(part, mixin) if has_all else None)
-            if mixin in _USE_A_MATCHER:
-                matchers.append((part, _our_matcher(part, own, force_above)))
-            if own:
+            if own := next(patched, None) or (customised(part, mixin) if has_all else None):
                 _log.warning(
                     "%s keeps its own %s, and is not batched there", type(part).__name__, own
                 )
@@ -131,21 +100,25 @@ def accelerate(model: _Model, *, force_above: float = -math.inf) -> _Model:
                 _switching.check_interface("torchvision", mixin, original)
     for part, _, mixins in parts:
         _switching.switch(part, mixins)
-    for part, matcher in matchers:
-        part.proposal_matcher = matcher
+        if isinstance(part, assignment.Matching):
+            part._force_above = force_above
     return model
 
 
 def restore(model: _Model) -> _Model:
-    """Undo `accelerate`, in place, and return the model. Do so before TorchScript or ONNX."""
+    """Undo `accelerate`, in place, and return the model. Do so before `torch.jit.script`."""
     from torchvision.models.detection import _utils
 
     for part, *_ in _parts("restore", model):
-        matcher: Any = part.proposal_matcher if isinstance(part, _USE_A_MATCHER) else None
-        if type(matcher) is SSDMatcher:
-            part.proposal_matcher = _utils.SSDMatcher(matcher.high_threshold)
-        elif type(matcher) is Matcher:
-            thresholds = matcher.high_threshold, matcher.low_threshold
-            part.proposal_matcher = _utils.Matcher(*thresholds, matcher.allow_low_quality_matches)
+        if hasattr(part, "_force_above"):
+            del part._force_above
+        elif isinstance(part, assignment.Matching):
+            # In a pickle from version 0.1, `accelerate` has replaced the matcher itself.
+            matcher = part.proposal_matcher
+            if type(matcher) is SSDMatcher:
+                part.proposal_matcher = _utils.SSDMatcher(matcher.high_threshold)
+            elif type(matcher) is Matcher:
+                rule = matcher.high_threshold, matcher.low_threshold, matcher.force == "ties"
+                part.proposal_matcher = _utils.Matcher(*rule)
         _switching.switch(part, ())
     return model

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels.compat.torchvision.assignment import assign
+from tkernels.compat._replacing import eagerly
+from tkernels.compat.torchvision.assignment import Matching, true_boxes
 from tkernels.compat.torchvision.geometry import Targets
-from tkernels.compat.torchvision.stock import Replacement, customised, eagerly
+from tkernels.compat.torchvision.stock import Replacement, customised
 
 DEGENERATE = "All bounding boxes should have positive height and width."
 
@@ -19,18 +20,18 @@ def _are_boxes(targets: Targets) -> bool:
     return all(isinstance(x["boxes"], Tensor) and x["boxes"].shape[1:] == (4,) for x in targets)
 
 
+def _is_stock(model: Any) -> bool:
+    step = next(x for x in type(model).__mro__ if x.__module__ == __name__)
+    return not customised(model, step)
+
+
 class _Step(Replacement):
     replaces = ("forward",)
 
     def forward(self, images: list[Tensor], targets: Targets | None = None) -> Any:
-        if (
-            self.training
-            and targets
-            and _are_boxes(targets)
-            and not eagerly(customised)(self, _Step)
-        ):
+        if self.training and targets and _are_boxes(targets) and eagerly(_is_stock)(self):
             batch, resized = self.transform(images, targets)
-            corners = torch.cat([target["boxes"] for target in resized])
+            corners = torch.cat(true_boxes(resized))
             if self._accepts((corners[:, 2:] <= corners[:, :2]).any()):
                 features = self.backbone(batch.tensors)
                 features = {"0": features} if isinstance(features, Tensor) else features
@@ -69,10 +70,9 @@ class FCOSStep(_DenseStep):
         return ([each.shape[2] * each.shape[3] for each in maps],)
 
 
-class SSDStep(_DenseStep):
+class SSDStep(_DenseStep, Matching):
     def _last_loss_arguments(self, targets: Targets, anchors: list[Tensor], maps: Any) -> Any:
-        boxes = [target["boxes"] for target in targets]
-        return (list(assign(self.proposal_matcher, boxes, anchors)),)
+        return (list(self._assign(true_boxes(targets), anchors)),)
 
 
 class RCNNStep(_Step):

@@ -1,8 +1,4 @@
-"""When one of our methods gives way to the model's own.
-
-People change torchvision's detectors by subclassing, and by patching objects, classes and modules,
-before `accelerate` or after it. So each call first looks whether what it replaces is still stock.
-"""
+"""When one of our methods gives way to the model's own."""
 
 import functools
 from collections.abc import Callable
@@ -10,44 +6,38 @@ from typing import Any, ClassVar
 
 import torch
 
+from tkernels.compat._patches import Library
+from tkernels.compat._replacing import DetectorPart, eagerly
 from tkernels.compat._switching import Mixin, is_traced
 
+TORCHVISION = Library(
+    followed=("torchvision.models.detection", "torchvision.ops"),
+    called=("torchvision", "torch"),
+    decorator=torch.jit.script_if_tracing,
+)
 
-class Replacement(Mixin):
-    inlines: ClassVar[tuple[str, ...]] = ()
-    """The functions whose work it does too, by the names that the stock method has for them."""
 
+class Replacement(DetectorPart):
     stock_compiles: ClassVar[bool] = False
     """Whether `torch.compile` makes one graph of the stock methods, and so should see those."""
 
-
-def _is_stock(function: Any, name: str) -> bool:
-    """By where its code was defined, which `functools.wraps` does not copy."""
-    home = getattr(function, "__globals__", {}).get("__name__", "")
-    return home.startswith(("torchvision.", "torch.")) and function.__name__ == name
+    @staticmethod
+    def changed_setting(part: Any) -> str | None:
+        """An attribute that the stock methods use, and whose value this mixin cannot follow."""
+        return None
 
 
 def customised(part: Any, mixin: type[Replacement]) -> str | None:
-    """The first of the things that `mixin` replaces that is not torchvision's, if there is one."""
-    own = super(Mixin, part) if isinstance(part, Mixin) else part
-    for name in mixin.replaces:
-        if not _is_stock(getattr(own, name), name) or (
-            name in vars(part) and not hasattr(mixin, name)
-        ):
-            return name
-    scope = getattr(own, mixin.replaces[0]).__globals__
-    for path in mixin.inlines:
-        module, _, name = path.rpartition(".")
-        if not _is_stock(
-            getattr(scope.get(module), name, None) if module else scope.get(name), name
-        ):
-            return path
-    return None
+    """The first of the things that `mixin` replaces that is not torchvision's, if there is one.
 
-
-def eagerly(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Kept from `torch.compile`, which would compile it again for each step's numbers of boxes."""
-    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+    A method that `mixin` overrides may be patched on `part` itself: that patch runs before ours.
+    """
+    passed_by = (x for x in mixin.replaces if x in vars(part) and not hasattr(mixin, x))
+    return (
+        next(passed_by, None)
+        or TORCHVISION.changed_method(type(part), mixin.replaces)
+        or mixin.changed_setting(part)
+    )
 
 
 def or_stock(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,33 +1,54 @@
 """Switches a YOLO model's loss, which the model builds only when it is first needed."""
 
 import copy
+import logging
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from tkernels.compat import _switching
-from tkernels.compat._switching import Mixin
+from tkernels.compat._replacing import DetectorPart, eagerly
+from tkernels.compat.ultralytics import trial
 from tkernels.compat.ultralytics.criterion import Assigner, BoxLoss
-from tkernels.runtime import mode
 
+_log = logging.getLogger(__name__)
 _Model = TypeVar("_Model", bound=nn.Module)
 _EVENT = "on_train_start"
+_MIXINS: dict[str, Any] = {"assigner": Assigner, "bbox_loss": BoxLoss}  # by attribute of the loss
 
 
-def _switch_parts(criterion: Any, is_on: bool = True) -> Any:
-    if criterion is not None:
-        _switching.switch(criterion.assigner, [Assigner] * is_on)
-        _switching.switch(criterion.bbox_loss, [BoxLoss] * is_on)
-    return criterion
+def _obstacle(criterion: Any, name: str) -> str | None:
+    """Why this part of the loss must stay as it is, if it must."""
+    from ultralytics.utils.loss import v8DetectionLoss
+
+    if type(criterion) is not v8DetectionLoss:
+        return f"must use v8DetectionLoss, got {type(criterion).__name__}, whose rule differs"
+    part, mixin = getattr(criterion, name), _MIXINS[name]
+    if own := mixin.customised(part) or ("forward" if "forward" in vars(part) else None):
+        return f"has its own {own}"
+    _switching.check_interface("ultralytics", mixin, _switching.own_class("accelerate", part))
+    return None if trial.agrees(part, mixin) else "gives other results than ours on a trial scene"
 
 
-class _Detector(Mixin):
+def _obstacles(criterion: Any) -> dict[str, str]:
+    return {name: found for name in _MIXINS if (found := _obstacle(criterion, name))}
+
+
+def _switch_parts(criterion: Any, obstacles: dict[str, str]) -> None:
+    for name, mixin in _MIXINS.items():
+        if name in obstacles:
+            _log.warning("%s is not switched: the loss %s", name, obstacles[name])
+        else:
+            _switching.switch(getattr(criterion, name), [mixin])
+
+
+class _Detector(DetectorPart):
     replaces = ("init_criterion",)
 
     def init_criterion(self) -> Any:
-        _check(criterion := super().init_criterion())  # the head may have changed since
-        return _switch_parts(criterion)
+        criterion = super().init_criterion()
+        _switch_parts(criterion, eagerly(_obstacles)(criterion))  # the head may have changed since
+        return criterion
 
 
 def _accelerate_trained(trainer: Any) -> None:
@@ -49,7 +70,13 @@ def _detectors(fn: str, model: nn.Module) -> list[Any]:
 def _criterion_of(detector: Any) -> Any:
     """The one that it has, or one like that which it will build, without changing the model."""
     from ultralytics.cfg import get_cfg
+    from ultralytics.nn.modules import RTDETRDecoder
 
+    if isinstance(detector.model[-1], RTDETRDecoder):  # its loss cannot be built before training
+        raise TypeError(
+            "accelerate: the model's loss must use v8DetectionLoss, got that of RT-DETR, "
+            "whose rule differs"
+        )
     if getattr(detector, "criterion", None) is not None:
         return detector.criterion
     twin = copy.copy(detector)
@@ -58,79 +85,28 @@ def _criterion_of(detector: Any) -> Any:
     return twin.init_criterion()
 
 
-def _check(criterion: Any) -> None:
-    from ultralytics.utils import loss, tal
-
-    parts = getattr(criterion, "assigner", None), getattr(criterion, "bbox_loss", None)
-    originals = tal.TaskAlignedAssigner, loss.BboxLoss
-    for part, original in zip((criterion, *parts), (loss.v8DetectionLoss, *originals), strict=True):
-        if _switching.own_class("accelerate", part) is not original:
-            raise TypeError(
-                f"accelerate: the model's loss must use {original.__name__}, as YOLOv8 and YOLO11 "
-                f"detectors do, got {type(part).__name__}, whose rule differs"
-            )
-    for part, mixin, original in zip(parts, (Assigner, BoxLoss), originals, strict=True):
-        _switching.check_interface("ultralytics", mixin, original)
-        if patched := [name for name in vars(part) if callable(getattr(original, name, None))]:
-            raise TypeError(f"accelerate: {original.__name__}.{patched[0]} must not be patched")
-    if criterion.bbox_loss.dfl_loss is None:
-        raise TypeError(
-            "accelerate: the model must predict distributions of distances, got reg_max 1"
-        )
-    twin = copy.copy(criterion)
-    twin.assigner, twin.bbox_loss = map(copy.copy, parts)
-    stock, ours = (_trial(_switch_parts(twin, is_on)) for is_on in (False, True))
-    if not all(
-        torch.allclose(x, y, rtol=1e-3, atol=1e-5) for x, y in zip(stock, ours, strict=True)
-    ):
-        raise TypeError(
-            "accelerate: the model's assigner and box loss must follow the rule of "
-            "assign_task_aligned, got other results on a trial scene"
-        )
-
-
-def _trial(criterion: Any) -> tuple[Tensor, ...]:
-    """Target scores and losses for boxes that overlap, with sides on both sides of each stride.
-
-    Only this shows a rule that a release or a setting has changed, under the same signature.
-    """
-    draw, cpu = torch.Generator().manual_seed(0), torch.device("cpu")
-    with cpu, torch.no_grad(), torch.autocast("cpu", enabled=False), mode.use(mode.ORDINARY):
-        points = torch.cartesian_prod(*[torch.arange(4.0, 128, 8)] * 2)
-        sides = torch.tensor([5.0, 7, 10, 13, 20, 27, 40, 70, 90, 110])[:, None].repeat(1, 2)
-        centres = 24 + 80 * torch.rand(len(sides), 2, generator=draw)
-        gt = torch.cat([centres - sides / 2, centres + sides / 2], 1)[None]
-        # Each point predicts some box nearly right.
-        nearest = (torch.cdist(points, centres) / sides[:, 0].sqrt()).argmin(1)
-        boxes = gt[:, nearest] + torch.rand(1, len(points), 4, generator=draw)
-        scores = torch.rand(1, len(points), criterion.nc, generator=draw)
-        labels = (torch.arange(len(sides)) % criterion.nc).view(1, -1, 1).float()
-        _, matched, targets, fg, _ = criterion.assigner(
-            scores, boxes, points, labels, gt, labels >= 0
-        )
-        logits = torch.randn(1, len(points), 4 * criterion.reg_max, generator=draw)
-        in_cells = boxes / 8, points / 8, matched / 8
-        image = torch.tensor([128.0, 128]), torch.full((len(points), 1), 8.0)
-        return targets, *criterion.bbox_loss(logits, *in_cells, targets, targets.sum(), fg, *image)
-
-
 def accelerate(model: _Model) -> _Model:
     """Switch a YOLO detector to `assign_task_aligned` and `box_iou_loss`, in place, and return it.
 
     `model` is a `DetectionModel`, a module around one, or a `YOLO`, whose `train` then switches the
-    model that it builds. A loss with another rule is refused: those for end-to-end models such as
-    YOLOv10 and YOLO26, rotated boxes, masks and keypoints.
+    model that it builds. An assigner or a box loss that you have changed stays yours, which is
+    logged. A loss of which neither can be switched is refused, as are those for end-to-end models
+    such as YOLOv10 and YOLO26, rotated boxes, masks, keypoints and RT-DETR.
     """
     from ultralytics.engine.model import Model
 
     detectors = _detectors("accelerate", model)
-    for detector in detectors:
-        _check(_criterion_of(detector))
+    obstacles = [_obstacles(_criterion_of(detector)) for detector in detectors]
+    for found in obstacles:
+        if len(found) == len(_MIXINS):
+            reasons = dict.fromkeys(found.values())
+            raise TypeError(f"accelerate: the model's loss {', and '.join(reasons)}")
     if isinstance(model, Model) and _accelerate_trained not in model.callbacks[_EVENT]:
         model.add_callback(_EVENT, _accelerate_trained)
-    for detector in detectors:
+    for detector, found in zip(detectors, obstacles, strict=True):
         _switching.switch(detector, [_Detector])
-        _switch_parts(getattr(detector, "criterion", None))
+        if getattr(detector, "criterion", None) is not None:
+            _switch_parts(detector.criterion, found)
     return model
 
 
@@ -139,9 +115,10 @@ def restore(model: _Model) -> _Model:
     from ultralytics.engine.model import Model
 
     for detector in _detectors("restore", model):
-        if isinstance(detector, _Detector):
-            _switching.switch(detector, ())
-            _switch_parts(getattr(detector, "criterion", None), is_on=False)
+        criterion = getattr(detector, "criterion", None)
+        for part in (detector, *(getattr(criterion, name, None) for name in _MIXINS)):
+            if isinstance(part, DetectorPart):
+                _switching.switch(part, ())
     if isinstance(model, Model) and _accelerate_trained in model.callbacks[_EVENT]:
         model.callbacks[_EVENT].remove(_accelerate_trained)
     return model
