@@ -28,7 +28,7 @@ DENSE = [name for name in detectors.MODELS if "rcnn" not in name]
 @pytest.fixture(autouse=True)
 def _batched_proposals(monkeypatch):
     """As on a GPU. The differential tests leave them to torchvision, as the CPU does."""
-    monkeypatch.setattr(detections, "_takes_cpu_path", lambda boxes: False)
+    monkeypatch.setattr(detections, "takes_cpu_path", lambda boxes: False)
 
 
 def pair(name):

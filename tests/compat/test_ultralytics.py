@@ -25,6 +25,12 @@ def ultralytics(tmp_path_factory):
     torch.set_num_threads(1)
 
 
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """The CPU otherwise leaves the box loss to Ultralytics."""
+    monkeypatch.setattr("tkernels.compat.ultralytics.criterion.takes_cpu_path", lambda x: False)
+
+
 def build(ultralytics, name="yolo11n"):
     model = ultralytics.YOLO(f"{name}.yaml").model
     model.args = ultralytics.cfg.get_cfg()
@@ -79,6 +85,7 @@ def test_the_assigner_on_the_benchmarks_scene(ultralytics):
     assert (ours.scores > 0).sum() > 200
 
 
+@pytest.mark.usefixtures("as_on_a_gpu")
 def test_what_the_background_predicts_is_never_used(plain):
     points, fg = torch.full((2, 2), 4.0), torch.tensor([[True, False]])
     true, logits = torch.tensor([[[1.0, 2, 8, 9]] * 2]), torch.randn(1, 2, 64)
@@ -152,6 +159,7 @@ def criteria(plain):
 
 
 @dtypes([torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.usefixtures("as_on_a_gpu")
 def test_what_users_pass(backend, plain, dtype):
     """Half-precision predictions come from autocast, and YOLO then rounds more often than we do."""
     pair, error = criteria(plain), max(1e-4, 4 * torch.finfo(dtype).eps)
@@ -165,6 +173,12 @@ def test_what_users_pass(backend, plain, dtype):
             assert_close(*(backend(loss_and_gradients, x, given, inputs) for x in pair), error)
 
 
+def test_the_cpu_computes_the_box_loss_of_the_foreground_only(plain, monkeypatch):
+    pair, given = criteria(plain), (predictions(3), batch())
+    monkeypatch.delattr(tkernels, "box_iou_loss")
+    assert_close(*(loss_and_gradients(criterion, *given) for criterion in pair))
+
+
 def as_diou(bbox_iou):
     @functools.wraps(bbox_iou)
     def patched(a, b, **options):
@@ -173,6 +187,7 @@ def as_diou(bbox_iou):
     return patched
 
 
+@pytest.mark.usefixtures("as_on_a_gpu")
 def test_a_patched_bbox_iou_stays_the_box_loss(backend, ultralytics, plain, monkeypatch, caplog):
     given = predictions(3), batch()
     before = backend(loss_and_gradients, plain.init_criterion(), *given)
@@ -213,6 +228,7 @@ def grown(convert):
         ("bbox_loss", "dfl_loss", Doubled),
     ],
 )
+@pytest.mark.usefixtures("as_on_a_gpu")
 def test_a_patch_after_accelerate_is_honoured(ultralytics, plain, monkeypatch, owner, name, change):
     pair, given = criteria(plain), (predictions(3), batch())
     before = loss_and_gradients(pair[0], *given)

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 from tkernels.compat._switching import Mixin
+from tkernels.runtime import mode
 
 
 def is_checkpoint(protocol: int) -> bool:
@@ -17,6 +18,11 @@ def is_checkpoint(protocol: int) -> bool:
 def eagerly(function: Callable[..., Any]) -> Callable[..., Any]:
     """Kept from `torch.compile`, which would compile it again for each step's numbers of boxes."""
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+
+
+def takes_cpu_path(x: torch.Tensor) -> bool:
+    """Whether `x` is on the CPU, outside any mode. Work that only spares a wait is a loss there."""
+    return x.is_cpu and mode.cpu_is_ordinary()
 
 
 def _as_own_class(part: Any) -> Iterator[None]:

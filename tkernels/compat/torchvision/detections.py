@@ -13,10 +13,10 @@ from torch import Tensor
 
 import tkernels
 from tkernels.compat._ragged import on_device, padded_rows, rows_at, stacked, unpadded
+from tkernels.compat._replacing import takes_cpu_path
 from tkernels.compat.torchvision.geometry import Sizes, Targets, clipped
 from tkernels.compat.torchvision.stock import Replacement, or_stock
 from tkernels.ops.boxes.checks import MAX_NMS_BOXES
-from tkernels.runtime import mode
 
 Levels = list[Tensor]  # for each level of the pyramid, `[B, anchors, ...]`
 
@@ -39,10 +39,6 @@ def _detections(model: Any, boxes: Tensor, scores: Tensor, labels: Tensor) -> Ta
     limits = model.nms_thresh, model.detections_per_img
     kept = _suppressed(boxes, scores, labels, scores > model.score_thresh, *limits)
     return [{"boxes": b, "scores": s, "labels": c} for b, s, c in zip(*kept, strict=True)]
-
-
-def _takes_cpu_path(boxes: Tensor) -> bool:
-    return boxes.is_cpu and mode.cpu_is_ordinary()
 
 
 def _is_large(boxes: Tensor, min_size: float) -> Tensor:
@@ -139,7 +135,7 @@ class Proposals(Replacement):
         image_shapes: Sizes,
         num_anchors_per_level: list[int],
     ) -> tuple[list[Tensor], list[Tensor]]:
-        if _takes_cpu_path(proposals):  # where most boxes are kept, torchvision's NMS is faster
+        if takes_cpu_path(proposals):  # where most boxes are kept, torchvision's NMS is faster
             return NotImplemented
         logits = objectness.detach().reshape(len(proposals), -1)
         at = self._get_top_n_idx(logits, num_anchors_per_level)

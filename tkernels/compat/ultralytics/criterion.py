@@ -8,7 +8,7 @@ from torch import Tensor
 import tkernels
 from tkernels.compat._patches import Library
 from tkernels.compat._ragged import rows_at
-from tkernels.compat._replacing import DetectorPart, eagerly
+from tkernels.compat._replacing import DetectorPart, eagerly, takes_cpu_path
 from tkernels.compat._switching import own_class
 
 _LAST_BIN_MARGIN = 0.01  # keeps a distance below the last bin, so that it lies between two
@@ -105,7 +105,7 @@ class BoxLoss(DetectorPart):
 
         Selecting the foreground would wait, so all points are computed, and the others weigh 0.
         """
-        if eagerly(BoxLoss.customised)(self):
+        if takes_cpu_path(pred_dist) or eagerly(BoxLoss.customised)(self):
             targets = target_bboxes, target_scores, target_scores_sum, fg_mask
             return super().forward(pred_dist, pred_bboxes, anchor_points, *targets, imgsz, stride)
         weight = target_scores.sum(-1) * fg_mask / target_scores_sum

@@ -68,7 +68,7 @@ def agrees(part: Any, mixin: type) -> bool:
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),
-        mode.use(mode.ORDINARY),
+        mode.use(mode.ORDINARY),  # in a mode, our box loss runs on the CPU too
     ):
         pairs = zip(_results(part, [], run), _results(part, [mixin], run), strict=True)
         return all(torch.allclose(x, y, rtol=1e-4, atol=1e-6) for x, y in pairs)
