@@ -1,6 +1,5 @@
 """The loss of each kind of DETR, on given predictions, before and after `accelerate`."""
 
-import contextlib
 import copy
 import functools
 import importlib
@@ -75,16 +74,28 @@ def step(model, pixels, targets):
     )
 
 
+def before_each_matcher(function):
+    """A context in which `function` sees each matcher's arguments, and may return others."""
+
+    def hook(module, args):
+        return function(*args) if type(module).__name__.endswith("Matcher") else None
+
+    return torch.nn.modules.module.register_module_forward_pre_hook(hook)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_losses_and_gradients_are_the_same(backend, kind):
     plain, inputs = build(kind), batch()
     fast = accelerate(copy.deepcopy(plain))
-    actual, expected = (backend(step, model, *inputs) for model in (fast, plain))
+    actual, shapes = backend(step, fast, *inputs), set()
+    with before_each_matcher(lambda layer, targets: shapes.add(layer["logits"].shape)):
+        expected = backend(step, plain, *inputs)
     assert expected[0].isfinite()
     compared = 2 if backend.name == "cuda" else 3  # torch's backward adds in no fixed order there
     assert_equal(actual[:compared], expected[:compared])
     if backend.name != "reference":
-        assert [each.name for each in backend.launches].count("hungarian_kernel") == 1
+        # One, except that transformers 5.17 leaves RT-DETR's denoising queries in its last layer.
+        assert [each.name for each in backend.launches].count("hungarian_kernel") == len(shapes)
 
 
 @pytest.mark.parametrize("kind", ["detr", "rt-detr"])
@@ -130,18 +141,12 @@ def test_what_users_pass(backend, kind, dtype):
         given = logits.to(dtype), (0.05 + 0.9 * torch.rand(*size, 4)).to(dtype), targets
         with torch.autocast(backend.device.type, dtype, enabled=dtype != torch.float32):
             actual = backend(loss_terms, ours, config, *given)
-            with matching_in_float32():
+            with before_each_matcher(in_float32):
                 assert_equal(actual, backend(loss_terms, stock, config, *given))
 
 
-@contextlib.contextmanager
-def matching_in_float32():
-    def widened(module, args):
-        if type(module).__name__.endswith("Matcher"):
-            return {name: args[0][name].float() for name in ("logits", "pred_boxes")}, args[1]
-
-    with torch.nn.modules.module.register_module_forward_pre_hook(widened):
-        yield
+def in_float32(layer, targets):
+    return {name: layer[name].float() for name in ("logits", "pred_boxes")}, targets
 
 
 @pytest.mark.parametrize("kind", ["detr", "deformable", "rt-detr"])
@@ -180,7 +185,8 @@ def test_nan_is_noticed_as_it_was(switch):
         return model.loss_function(logits, targets, "cpu", boxes, model.config)[0]
 
     logits, boxes = torch.randn(2, QUERIES, CLASSES + 1), torch.rand(2, QUERIES, 4)
-    assert loss(logits.index_fill(0, torch.tensor(1), NAN), boxes).isnan()
+    if switch is accelerate:  # the stock matcher of transformers 5.17 raises SciPy's error instead
+        assert loss(logits.index_fill(0, torch.tensor(1), NAN), boxes).isnan()
     boxes[1, 7, 0] = NAN  # one query, which the optimum could do without
     with pytest.raises(ValueError, match="corner"):
         loss(logits, boxes)
