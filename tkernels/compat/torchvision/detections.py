@@ -13,6 +13,7 @@ from torch import Tensor
 
 import tkernels
 from tkernels.compat._ragged import on_device, padded_rows, rows_at, stacked, unpadded
+from tkernels.compat._replacing import takes_cpu_path
 from tkernels.compat.torchvision.geometry import Sizes, Targets, clipped
 from tkernels.compat.torchvision.stock import Replacement, or_stock
 from tkernels.ops.boxes.checks import MAX_NMS_BOXES
@@ -62,7 +63,6 @@ def _best_of_level(
 
 class _Pyramid(Replacement):
     replaces = ("postprocess_detections",)
-    inlines = ("box_ops.clip_boxes_to_image", "box_ops.batched_nms")
     _scored_by: tuple[str, ...]
 
     @or_stock
@@ -106,7 +106,6 @@ class FCOSDetections(_Pyramid):
 
 class SSDDetections(Replacement):
     replaces = ("postprocess_detections",)
-    inlines = ("box_ops.clip_boxes_to_image", "box_ops.batched_nms")
 
     @or_stock
     def postprocess_detections(
@@ -127,7 +126,6 @@ class SSDDetections(Replacement):
 
 class Proposals(Replacement):
     replaces = ("filter_proposals",)
-    inlines = ("box_ops.clip_boxes_to_image", "box_ops.batched_nms", "box_ops.remove_small_boxes")
 
     @or_stock
     def filter_proposals(
@@ -137,6 +135,8 @@ class Proposals(Replacement):
         image_shapes: Sizes,
         num_anchors_per_level: list[int],
     ) -> tuple[list[Tensor], list[Tensor]]:
+        if takes_cpu_path(proposals):  # where most boxes are kept, torchvision's NMS is faster
+            return NotImplemented
         logits = objectness.detach().reshape(len(proposals), -1)
         at = self._get_top_n_idx(logits, num_anchors_per_level)
         if at.shape[1] > MAX_NMS_BOXES:
@@ -151,7 +151,6 @@ class Proposals(Replacement):
 
 class RoIDetections(Replacement):
     replaces = ("postprocess_detections",)
-    inlines = ("box_ops.clip_boxes_to_image", "box_ops.batched_nms", "box_ops.remove_small_boxes")
 
     @or_stock
     def postprocess_detections(
