@@ -10,7 +10,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-import tkernels
 from tests.support import assert_equal
 from tkernels.compat.pyg import accelerate, indices, restore
 
@@ -89,45 +88,13 @@ def test_other_forms_of_weight(weight, is_fused):
     assert ("gather_scatter" in compare(FUSED["graph"](), features(), edges(), weight)) == is_fused
 
 
-NARROWING = {
-    "sage": lambda: nn.SAGEConv(4, 2),
-    "sage, normalised": lambda: nn.SAGEConv(4, 2, "sum", normalize=True, bias=False),
-    "sage, no root": lambda: nn.SAGEConv(4, 2, root_weight=False),
-    "graph": lambda: nn.GraphConv(4, 2),
-}
-
-
-def widths(monkeypatch):
-    found, run = [], tkernels.gather_scatter
-
-    def noting(x, *args, **kwargs):
-        found.append(x.shape[-1])
-        return run(x, *args, **kwargs)
-
-    monkeypatch.setattr(tkernels, "gather_scatter", noting)
-    return found
-
-
-@pytest.mark.parametrize("name", NARROWING)
-@pytest.mark.parametrize("batch", [(), (3,)], ids=str)
-def test_a_map_that_narrows_goes_before_the_sum(name, batch, monkeypatch):
-    found, weight = widths(monkeypatch), [features(EDGES)] * (name == "graph")
-    compare(NARROWING[name](), features(*batch, NODES, 4), edges(), *weight)
-    assert found == [2]
-
-
-@pytest.mark.parametrize("reason", ["max", "project", "lazy", "hook", "pair"])
-def test_unless_that_could_change_anything(reason, monkeypatch):
-    options = {"max": {"aggr": "max"}, "project": {"project": True}}.get(reason, {})
-    layer, found, x = (
-        nn.SAGEConv(-1 if reason == "lazy" else 4, 2, **options),
-        widths(monkeypatch),
-        features(),
-    )
-    if reason == "hook":
-        layer.lin_l.register_forward_hook(lambda _, inputs, out: out.tanh())
-    compare(layer, (x, features()) if reason == "pair" else x, edges())
-    assert found == [4]
+@pytest.mark.parametrize("cls", [nn.SAGEConv, nn.GraphConv])
+def test_rows_that_cancel_are_summed_before_the_linear_map(backend, cls):
+    layer = cls(2, 1, bias=False).half().requires_grad_(False).to(backend.device)
+    for weight, value in zip(layer.parameters(), (1, 0), strict=True):  # the second is the root's
+        weight.fill_(value)
+    x = torch.tensor([[4e4, 4e4], [-4e4, -4e4], [0, 0]]).half()
+    assert backend(accelerate(layer), x, torch.tensor([[0, 1], [2, 2]])).tolist() == [[0]] * 3
 
 
 @pytest.mark.parametrize("name", ["sage", "gin", "graph", "gat"])
@@ -151,7 +118,7 @@ def test_no_edges(name):
     assert "gather_scatter" in compare(FUSED[name](), features(), edges()[:, :0])
 
 
-@pytest.mark.parametrize("make", [*FUSED.values(), *NARROWING.values()])
+@pytest.mark.parametrize("make", FUSED.values())
 def test_autocast(make):
     layer, args = make(), (features(), edges())
     with torch.autocast("cpu"):
@@ -290,8 +257,8 @@ def test_what_is_attached_later_still_counts(change):
     torch.testing.assert_close(results(ours, *args), results(stock, *args))
 
 
-def test_a_patched_propagate_sees_the_rows_before_the_linear_map():
-    stock, args = NARROWING["sage"](), (features(), edges())
+def test_a_wrapper_around_propagate_runs():
+    stock, args = FUSED["sage"](), (features(), edges())
     ours = accelerate(copy.deepcopy(stock))
     for layer in (stock, ours):
         layer.propagate = lambda *a, run=layer.propagate, **k: run(*a, **k).relu()
@@ -398,7 +365,7 @@ def test_a_bad_edge_is_an_index_error():
 
 @pytest.mark.parametrize("name", ["sage", "graph", "gat", "gatv2"])
 def test_compiled_it_is_one_graph_that_fuses_or_leaves_the_scatter_to_inductor(name):
-    layer = (NARROWING.get(name) or FUSED.get(name) or OTHERS[name][0])()
+    layer = (FUSED.get(name) or OTHERS[name][0])()
     layer.add_self_loops = False  # removing the old ones depends on values
     graphs, stock = [], copy.deepcopy(layer)
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from tkernels.compat import _switching
-from tkernels.compat.pyg import fusing, projecting, scattering
+from tkernels.compat.pyg import fusing, scattering
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _log = logging.getLogger("tkernels.compat.pyg")
@@ -31,7 +31,7 @@ def _mixin(cls: type) -> type[_switching.Mixin]:
 
     if not issubclass(cls, MessagePassing):
         return scattering.Scattering
-    mixin = projecting.mixin_for(cls) if fusing.can_fuse(cls) else scattering.Layer
+    mixin = fusing.Fused if fusing.can_fuse(cls) else scattering.Layer
     _switching.check_interface("PyG", mixin, MessagePassing)
     return mixin
 
