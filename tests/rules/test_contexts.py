@@ -133,7 +133,7 @@ def test_second_derivatives_are_right_or_refused(case, device):
     def by_differences():
         return (slope(x + 1e-6 * direction) - slope(x - 1e-6 * direction)) / 2e-6
 
-    refusal = (is_product(case) or case.name == "gather_scatter/max") and "no second derivative"
+    refusal = is_product(case) and "no second derivative"
     if case.operator.startswith("box_iou"):
         refusal = "second derivatives are not supported"
     right_or_refused(refusal, lambda: curvature().float(), lambda: by_differences().float())

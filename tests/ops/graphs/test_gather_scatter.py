@@ -221,7 +221,7 @@ def test_empty_input(backend, reduce, form, nodes, edges, n, features):
 
 
 @pytest.mark.interpreted
-@pytest.mark.parametrize("reduce", ["sum", "mean"])
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
 @forms
 def test_second_derivatives(backend, reduce, form):
     x, source, target, weight = graph(2, 3, edges=12, dtype=torch.float64)
@@ -248,12 +248,22 @@ def test_gradients_against_finite_differences(reduce):
         return gather_scatter(x, source, target, 9, reduce, weight=weight)
 
     assert torch.autograd.gradcheck(fn, inputs)
-    if reduce in ("sum", "mean"):
-        assert torch.autograd.gradgradcheck(fn, inputs)
-    else:
-        (grad,) = torch.autograd.grad(fn(*inputs).sin().sum(), inputs[0], create_graph=True)
-        with pytest.raises(NotImplementedError, match="no second derivative"):
-            grad.sum().backward()
+    assert torch.autograd.gradgradcheck(fn, inputs)
+
+
+@pytest.mark.parametrize("features", [(), (3,)], ids=str)
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("out_of_range", ["skip", "wrap"])
+def test_second_derivatives_of_a_max_over_edges_out_of_range(features, weighted, out_of_range):
+    source, target = torch.tensor([[0, 1, -1, 2, 3, 1], [0, 0, 1, 1, -1, 2]])
+    shapes = [(4, *features), (6,)][: 1 + weighted]
+
+    def fn(x, weight=None):
+        return gather_scatter(x, source, target, 4, "max", weight=weight, out_of_range=out_of_range)
+
+    assert torch.autograd.gradgradcheck(
+        fn, [torch.randn(x).double().requires_grad_() for x in shapes]
+    )
 
 
 @pytest.mark.thorough

@@ -24,7 +24,7 @@ def gather_scatter(
 
     It is `scatter(weight[..., None] * x[source], target, 0, dim_size, reduce)`, except that
     half-precision products are not rounded before they are reduced. It is differentiable in `x`
-    and `weight`, and for a sum or a mean more than once.
+    and `weight`, any number of times.
 
     Args:
         x: `[N, F]`, or `[N, H, F]` with heads. Without a weight it may be of any dtype.

@@ -2,7 +2,8 @@
 
 `gather_scatter` reduces a term of `formulas.py` into the edges' targets, and `edge_dot` gives each
 edge the dot product of the rows at its ends. With the term "message", the gradient of each is made
-of the two, so sums and means can be differentiated any number of times.
+of the two, so sums and means can be differentiated any number of times. So can a max or a min, but
+from its second derivative on, that is done in torch, on a row for every edge.
 """
 
 from types import ModuleType
@@ -14,12 +15,12 @@ from torch import Tensor
 from tkernels.ops.graphs import batching, checks, reference
 from tkernels.ops.graphs.edges import N_TENSORS, SCHEMA, Edges
 from tkernels.ops.graphs.formulas import widen
+from tkernels.ops.graphs.winners import SOURCE, TARGET, Winners
 from tkernels.ops.scatter import axis
 from tkernels.runtime.autograd import Gradient, first_gradients
 from tkernels.runtime.operator import Operator
 
 _Gradients = tuple[Tensor | None, ...]
-_ONLY_ONCE = "gather_scatter: reduce='max' and 'min' have no second derivative"
 
 
 def _launches() -> ModuleType:
@@ -53,19 +54,36 @@ def _sum(
 
 def _context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     """Only what backward reads is saved: for a plain sum, neither `x` nor the result."""
-    x, weight, _, _, *edges, _, ctx.reduce, ctx.term = inputs
+    x, weight, at_source, at_target, *edges, _, ctx.reduce, ctx.term = inputs
     ctx.n_sources = x.shape[0]
     ctx.set_materialize_grads(False)  # or autograd would make zeros for the counts
+    if ctx.term == "share_if_best":
+        return _save(ctx, Edges(*edges), x, weight, at_source, at_target)
     is_extreme = ctx.reduce in ("max", "min")
     reads_x = is_extreme or ctx.needs_input_grad[1]
     _save(ctx, Edges(*edges), x if reads_x else None, weight, output[0 if is_extreme else 1])
 
 
+def _share_backward(ctx: Any, grad: Tensor) -> _Gradients:
+    """Of the call that gave each source its winning edges' shares, along the reversed edges."""
+    edges, (share, weight, best, x) = _load(ctx)
+    winners = Winners(edges.reversed(), x, weight, best)
+    rows = winners.gather(grad, SOURCE)
+    if weight is None:
+        return first_gradients(ctx, winners.sum(rows, TARGET))
+    products = rows * winners.gather(share, TARGET)
+    return first_gradients(
+        ctx,
+        winners.sum(rows * winners.per_edge(weight), TARGET),
+        products.sum(-1) if products.ndim > 1 else products,
+    )
+
+
 def _backward(ctx: Any, grad: Tensor | None, _: None) -> _Gradients:
-    if ctx.term != "message":
-        raise NotImplementedError(_ONLY_ONCE)
     if grad is None:
         return first_gradients(ctx)
+    if ctx.term == "share_if_best":
+        return _share_backward(ctx, grad)
     edges, (x, weight, kept) = _load(ctx)
     wants_x, wants_weight = ctx.needs_input_grad[:2]
     term: tuple[Any, ...] = ()
@@ -88,16 +106,21 @@ def _backward(ctx: Any, grad: Tensor | None, _: None) -> _Gradients:
 
 
 def _dot_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    at_source, at_target, best, _, *edges = inputs
-    ctx.is_plain = best is None
-    _save(ctx, Edges(*edges), at_source, at_target)
+    at_source, at_target, best, weight, *edges = inputs
+    _save(ctx, Edges(*edges), at_source, at_target, best, weight)
 
 
 def _dot_backward(ctx: Any, grad: Tensor) -> _Gradients:
-    if not ctx.is_plain:
-        raise NotImplementedError(_ONLY_ONCE)
-    edges, (at_source, at_target) = _load(ctx)
+    edges, (at_source, at_target, best, weight) = _load(ctx)
     wants_source, wants_target = ctx.needs_input_grad[:2]
+    if best is not None:
+        winners = Winners(edges, at_source, weight, best)
+        grad = winners.per_edge(grad)
+        return first_gradients(
+            ctx,
+            winners.sum(grad * winners.gather(at_target, TARGET), SOURCE),
+            winners.sum(grad * winners.gather(at_source, SOURCE), TARGET),
+        )
     return first_gradients(
         ctx,
         _sum(edges.reversed(), at_source.shape[0], grad, at_target) if wants_source else None,
