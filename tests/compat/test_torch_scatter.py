@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import random
 
 import pytest
 import torch
@@ -181,3 +182,46 @@ def test_composed_gradients(call):
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def by_torch(src, index, dim, size, reduce, start):
+    """torch's operators on the expanded index, with each slot's count for a mean."""
+    if index.ndim == 1:
+        index = index[(None,) * dim]
+    index = index[(..., *[None] * (src.ndim - index.ndim))].long().expand_as(src)
+    zeros = src.new_zeros(*src.shape[:dim], size, *src.shape[dim + 1 :])
+    if reduce in ("max", "min"):
+        return zeros.scatter_reduce(dim, index, src, f"a{reduce}", include_self=False)
+    total = (zeros + (start or 0)).scatter_add(dim, index, src)
+    counts = torch.zeros(zeros.shape).scatter_add(dim, index, torch.ones(src.shape)).clamp(min=1)
+    if reduce == "sum":
+        return total
+    return total / counts if src.is_floating_point() or src.is_complex() else total // counts.long()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min"])
+def test_drawn_calls(backend, reduce):
+    """Empty in each way, with indices of each rank and dtype, in autocast and out of it."""
+    choose, is_sum = random.Random(reduce).choice, reduce in ("sum", "mean")
+    dtypes = [torch.float32, torch.float16, torch.bfloat16, torch.int64, *[torch.cfloat] * is_sum]
+    for _ in range(120 if backend.name == "reference" else 15):
+        shape = [choose([0, 1, 3, 3, 5, 5]) for _ in range(choose([1, 2, 3]))]
+        dim, dtype, size = choose(range(len(shape))), choose(dtypes), choose([1, 4])
+        src = torch.randint(-9, 9, shape) * choose([1, 1024]) * (1 + 2j if dtype.is_complex else 1)
+        src = src.to(dtype).conj() if choose([False, True]) else src.to(dtype)
+        spanned = choose(range(max(dim + 1, 2), len(shape) + 2))  # beyond the rank: a vector
+        index = torch.randint(size, shape[:spanned] if spanned <= len(shape) else [shape[dim]])
+        index = index.to(choose([torch.int64, torch.int32, *[torch.float32] * (not index.numel())]))
+        start = choose([None, 2]) if is_sum else None
+        wide = src.float() if dtype.is_floating_point else src
+        expected = by_torch(wide, index, dim, size, reduce, start).to(dtype)
+        out = start and torch.full_like(expected, start)
+        with torch.autocast(backend.device.type, enabled=choose([False, True])):
+            actual = backend(ts.scatter, src, index, dim - choose([0, src.ndim]), out, size, reduce)
+        torch.testing.assert_close(actual, expected)
+
+
+def test_the_gradient_of_a_complex_mean():
+    src = torch.randn(4, 2, dtype=torch.cdouble, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda x: ts.scatter_mean(x, INDEX, 0), src)

@@ -10,7 +10,7 @@ does. Leaving out both `out` and `dim_size` waits for the GPU, as it does there.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
@@ -40,6 +40,8 @@ def _aligned(
 ) -> Tensor:
     """A vector lies along `dim`. Any other index gains axes at the end, not at the front."""
     checks.tensor("torch_scatter", "src", src, scatter_checks.DTYPES)
+    if isinstance(index, Tensor) and index.dtype not in allowed and index.numel() == 0:
+        index = index.long()  # torch takes an empty index of any dtype, such as `torch.tensor([])`
     checks.tensor("torch_scatter", "index", index, allowed)
     if index.dim() == 1:
         return axis.aligned(index, src.dim(), _axis(src, dim))
@@ -79,11 +81,34 @@ def _accumulate(
     return out.add_(total) if reduce == "sum" else out.mul_(total)
 
 
+def _is_complex(src: object) -> bool:
+    return isinstance(src, Tensor) and src.is_complex()
+
+
+def _by_parts(
+    function: Callable[..., Tensor],
+    src: Tensor,
+    index: Tensor,
+    dim: int,
+    out: Tensor | None,
+    dim_size: int | None,
+) -> Tensor:
+    """A sum or a mean of complex numbers, with their two parts along a further axis."""
+    src = src.resolve_conj()
+    index, dim = _aligned(index, src.real, dim)[..., None], _axis(src, dim)
+    if out is None:
+        return torch.view_as_complex(function(torch.view_as_real(src), index, dim, None, dim_size))
+    function(torch.view_as_real(src), index, dim, torch.view_as_real(out))
+    return out
+
+
 def scatter_sum(
     src: Tensor, index: Tensor, dim: int = -1,
     out: Tensor | None = None, dim_size: int | None = None,
 ) -> Tensor:  # fmt: skip
     """Each slot's sum, added to `out` if given."""
+    if _is_complex(src):
+        return _by_parts(scatter_sum, src, index, dim, out, dim_size)
     return _accumulate("sum", src, index, dim, out, dim_size)
 
 
@@ -100,6 +125,8 @@ def scatter_mean(
     out: Tensor | None = None, dim_size: int | None = None,
 ) -> Tensor:  # fmt: skip
     """Each slot's mean. A value in `out` joins the sum, but not the count."""
+    if _is_complex(src):
+        return _by_parts(scatter_mean, src, index, dim, out, dim_size)
     index = _aligned(index, src, dim)
     size = _size(src, index, dim, out, dim_size)
     if out is None:
@@ -148,9 +175,8 @@ def scatter(
     checks.option("torch_scatter.scatter", "reduce", reduce, (*_SEGMENT_REDUCTIONS, "mul"))
     if reduce in ("min", "max"):
         return _extreme(reduce, src, index, dim, out, dim_size)[0]
-    if reduce == "mean":
-        return scatter_mean(src, index, dim, out, dim_size)
-    return _accumulate("mul" if reduce == "mul" else "sum", src, index, dim, out, dim_size)
+    function = {"mean": scatter_mean, "mul": scatter_mul}.get(reduce, scatter_sum)
+    return function(src, index, dim, out, dim_size)
 
 
 def _floats_only(fn: str, src: Tensor) -> None:
