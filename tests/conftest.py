@@ -126,3 +126,12 @@ def data(request, generated):
     if not datasets.REAL.is_dir():
         pytest.skip("needs the real data in ../shared/data")
     return datasets.REAL
+
+
+@pytest.fixture
+def any_size(monkeypatch):
+    """On the CPU the PyG adapter leaves small calls to PyG, and most tests' graphs are small."""
+    from tkernels.compat.pyg import functions
+
+    monkeypatch.setattr(functions, "FEWEST_CPU_VALUES", 0)
+    monkeypatch.setattr(functions, "NARROWEST_CPU_ROW", 0)

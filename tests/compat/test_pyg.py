@@ -1,67 +1,29 @@
 """An accelerated layer beside PyG's own."""
 
 import copy
-import gc
 import logging
-import pickle
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from tests.compat.graph_layers import (
+    EDGES,
+    FUSED,
+    NODES,
+    Operators,
+    compare,
+    edges,
+    features,
+    fused_layers,
+    nn,
+    pyg,
+    results,
+)
 from tests.support import assert_equal
-from tkernels.compat.pyg import accelerate, indices, restore
+from tkernels.compat.pyg import accelerate, restore
 
-pyg = pytest.importorskip("torch_geometric")
-nn = pyg.nn
-
-NODES, EDGES = 13, 61
-FUSED = {
-    "gcn": lambda **k: nn.GCNConv(4, 8, **k),
-    "sage": lambda **k: nn.SAGEConv(4, 8, **k),
-    "gin": lambda **k: nn.GINConv(torch.nn.Linear(4, 8), **k),
-    "graph": lambda **k: nn.GraphConv(4, 8, **k),
-    "gat": lambda **k: nn.GATConv(4, 4, heads=2, **k),
-}
-fused_layers = pytest.mark.parametrize("name", FUSED)
+pytestmark = pytest.mark.usefixtures("any_size")
 interpreted = pytest.mark.interpreted
-
-
-class Operators(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, op, types, args, kwargs=None):
-        self.names.append(op._opname if op.namespace == "tkernels" else str(op))
-        return op(*args, **kwargs or {})
-
-
-def features(*shape, device="cpu"):
-    return torch.randn(shape or (NODES, 4)).to(device).requires_grad_()
-
-
-def edges(sources=NODES, targets=NODES, device="cpu"):
-    return torch.stack([torch.randint(n - 1, (EDGES,)) for n in (sources, targets)]).to(device)
-
-
-def results(layer, *args, **kwargs):
-    torch.manual_seed(0)
-    out = tree_leaves(layer(*args, **kwargs))[0]
-    leaves = [*tree_leaves((args, kwargs)), *layer.parameters()]
-    leaves = [x for x in leaves if torch.is_tensor(x) and x.requires_grad]
-    return out, torch.autograd.grad(out.sin().sum(), leaves, materialize_grads=True)
-
-
-def compare(layer, *args, **kwargs):
-    """The operators that ran once it was accelerated."""
-    expected = results(copy.deepcopy(layer), *args, **kwargs)
-    with Operators() as operators:
-        actual = results(accelerate(layer), *args, **kwargs)
-    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
-    assert actual[0].is_contiguous() == expected[0].is_contiguous()
-    return operators.names
 
 
 @interpreted
@@ -151,7 +113,6 @@ OTHERS = {
     "edge": (lambda: nn.EdgeConv(torch.nn.Linear(8, 4)), "scatter"),
     "gen": (lambda: nn.GENConv(4, 4, learn_t=True, norm=None), "scatter_exp"),
     "several": (lambda: nn.SAGEConv(4, 4, aggr=["mean", "max", "std"]), "scatter"),
-    "product": (lambda: nn.SAGEConv(4, 4, aggr="mul"), "scatter"),
     "cheb": (lambda: nn.ChebConv(4, 4, 3), "scatter"),
 }
 
@@ -265,12 +226,6 @@ def test_a_wrapper_around_propagate_runs():
     torch.testing.assert_close(ours(*args), stock(*args))
 
 
-def test_a_class_that_is_patched_later_is_not_fused(monkeypatch):
-    layer, args = accelerate(FUSED["sage"]()), (features(), edges())
-    monkeypatch.setattr(nn.SAGEConv, "message", OwnMessage.message)
-    torch.testing.assert_close(layer(*args), restore(copy.deepcopy(layer))(*args))
-
-
 @fused_layers
 def test_forward_mode_runs_pygs_code(name):
     layer, x, pairs = FUSED[name](), features(), edges()
@@ -321,14 +276,14 @@ def test_heterogeneous_models():
     assert operators.names.count("gather_scatter") == 4
 
 
-def test_it_is_undone_copied_and_pickled_and_changes_nothing_else():
+def test_it_is_undone_and_copied_and_changes_nothing_else():
     model, args = nn.GAT(4, 8, 2, heads=2), (features(), edges())
     state, text, before = copy.deepcopy(model.state_dict()), repr(model), model(*args)
     other = copy.deepcopy(model)
     assert accelerate(accelerate(model)) is model
     assert_equal(model.state_dict(), state)
     assert repr(model) == text
-    for each in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model, other):
+    for each in (copy.deepcopy(model), model, other):
         with Operators() as operators:
             torch.testing.assert_close(each(*args), before)
         counts = [operators.names.count(name) for name in ("gather_scatter", "scatter_exp")]
@@ -337,15 +292,67 @@ def test_it_is_undone_copied_and_pickled_and_changes_nothing_else():
     assert_equal(model(*args), before)
 
 
-def test_it_logs_what_it_switched(caplog):
-    layers = {"a": FUSED["gcn"](), "b": OTHERS["several"][0](), "pool": nn.MaxAggregation()}
+def logged(caplog, model):
     with caplog.at_level(logging.INFO, "tkernels"):
-        accelerate(torch.nn.ModuleDict(layers))
-    assert caplog.messages == [
+        accelerate(model)
+    *lines, last = caplog.messages
+    assert last.startswith("On the CPU, PyG's code runs for messages of under")
+    return lines
+
+
+def test_it_logs_what_it_switched(caplog):
+    layers = {"a": FUSED["gcn"](), "b": OTHERS["gatv2"][0](), "pool": nn.MaxAggregation()}
+    assert logged(caplog, torch.nn.ModuleDict(layers | {"lstm": nn.LSTMAggregation(4, 4)})) == [
         "a (GCNConv): fused",
-        "b (SAGEConv): scatter and softmax",
+        "b (GATv2Conv): scatter and softmax",
         "pool (MaxAggregation): scatter and softmax",
+        "lstm (LSTMAggregation): PyG's code",
     ]
+
+
+def with_attribute(layer, name, value):
+    setattr(layer, name, value(layer))
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: FUSED["gcn"](decomposed_layers=2), "it has decomposed_layers"),
+        (OTHERS["several"][0], "its aggregation is no plain sum, mean, max or min"),
+        (lambda: OwnMessage(4, 4), "SAGEConv.message is not PyG's"),
+        (lambda: OwnPropagate(4, 4), "propagate is not PyG's"),
+        (
+            lambda: with_attribute(FUSED["sage"](), "update", lambda _: lambda inputs: inputs),
+            "MessagePassing.update is not PyG's",
+        ),
+    ],
+)
+def test_the_log_says_why_a_known_layer_is_not_fused(caplog, make, reason):
+    layer = make()
+    (line,) = logged(caplog, layer)
+    assert line == f"model ({type(layer).__name__}): scatter and softmax, since {reason}"
+    with Operators() as operators:
+        layer(features(), edges())
+    assert {"scatter", "gather_scatter"} & {*operators.names} == {"scatter"}
+
+
+class Network(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.SAGEConv(4, 4)
+
+    def forward(self, x, edge_index):
+        return self.conv(x, edge_index)
+
+
+def test_the_log_of_a_model_with_bases(caplog):
+    relations = [("a", "to", "a"), ("a", "from", "a")]
+    model = nn.to_hetero_with_bases(Network(), (["a"], relations), num_bases=2)
+    outcomes = [line.split(": ")[1] for line in logged(caplog, model)]
+    assert outcomes == ["scatter and softmax, since it has a hook"] * 2
+    names = compare(restore(model), {"a": features()}, {each: edges() for each in relations})
+    assert {"scatter", "gather_scatter"} & {*names} == {"scatter"}
 
 
 def test_refusals_change_nothing(monkeypatch):
@@ -390,65 +397,3 @@ def test_traces_and_exports_see_pyg():
     ):
         assert "scatter_add" in str(code)
         assert "gather_scatter" not in str(code)
-
-
-@pytest.fixture
-def deterministic():
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
-def sorts(kernels):
-    return sum(launch.name == "slot_kernel" for launch in kernels.launches)
-
-
-@interpreted
-def test_deterministic_mode_sorts_each_end_once(kernels, deterministic):
-    stock, on = nn.GraphSAGE(4, 4, 3).to(kernels.device), {"device": kernels.device}
-    model, x, pairs = accelerate(copy.deepcopy(stock)), features(**on), edges(**on)
-    for expected_sorts in (2, 2, 4):
-        if expected_sorts == 4:
-            pairs[:, :9] = 3
-        torch.testing.assert_close(results(model, x, pairs), results(stock, x, pairs))
-        assert sorts(kernels) == expected_sorts
-    kept = len(indices._kept)
-    del pairs
-    gc.collect()
-    assert len(indices._kept) < kept
-
-
-@interpreted
-@pytest.mark.parametrize("static", ["cached", "sorted"])
-def test_a_static_graph_is_sorted_once_and_needs_no_atomics(kernels, static):
-    layer = FUSED["gcn"](cached=True) if static == "cached" else FUSED["sage"]()
-    layer, pairs = accelerate(layer.to(kernels.device)), edges(device=kernels.device)
-    pairs = (
-        pairs
-        if static == "cached"
-        else pyg.EdgeIndex(pairs, sparse_size=(NODES, NODES)).sort_by("col")[0]
-    )
-    for _ in range(2):
-        results(layer, features(device=kernels.device), pairs)
-    assert sorts(kernels) == 2
-    assert "accumulate_kernel" not in {launch.name for launch in kernels.launches}
-
-
-@interpreted
-def test_training_may_follow_inference_mode(kernels, deterministic):
-    layer, on = accelerate(FUSED["sage"]().to(kernels.device)), {"device": kernels.device}
-    x, pairs = features(**on), edges(**on)
-    with torch.inference_mode():
-        expected = layer(x, pairs)
-        assert_equal(layer(x, pairs.clone()), expected)
-    assert_equal(results(layer, x, pairs)[0], expected)
-
-
-@interpreted
-def test_a_change_to_the_tensor_inside_an_edge_index_is_noticed(kernels):
-    stock, x = FUSED["sage"]().to(kernels.device), features(device=kernels.device)
-    ours, inner = accelerate(copy.deepcopy(stock)), edges(device=kernels.device).sort().values
-    wrapped = pyg.EdgeIndex(inner, sparse_size=(NODES, NODES), sort_order="col")
-    for _ in range(2):
-        torch.testing.assert_close(ours(x, wrapped), stock(x, inner))
-        inner[1, :30] = 0

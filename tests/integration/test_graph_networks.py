@@ -17,6 +17,7 @@ from tests.support import meta, meta_indices
 from tkernels.compat.pyg import accelerate
 
 pyg = pytest.importorskip("torch_geometric")
+pytestmark = pytest.mark.usefixtures("any_size")
 
 MODELS = {
     "gcn": pyg.nn.GCN,

@@ -10,15 +10,36 @@ from torch import Tensor
 
 import tkernels
 from tkernels.compat.pyg import indices
-from tkernels.runtime import dtypes, guard
+from tkernels.ops.scatter.checks import MAX_RANK
+from tkernels.runtime import dtypes, guard, mode
 
 _REDUCTIONS = ("sum", "add", "mean", "mul", "max", "min", "amax", "amin")
 
+FEWEST_CPU_VALUES = 2**18
+NARROWEST_CPU_ROW = 8
+
 
 def is_dense_float(x: Any) -> bool:
-    """What our operators treat as PyG's do. Its mean of integers is a float, and it has `jvp`."""
-    is_dense = isinstance(x, Tensor) and x.layout == torch.strided and not guard.is_forward_mode()
+    """What our operators treat as PyG's do.
+
+    Its mean of integers is a float, it has `jvp`, and a subclass of Tensor knows only torch's.
+    """
+    if not (isinstance(x, Tensor) and guard.are_plain([x])) or guard.is_forward_mode():
+        return False
+    is_dense = x.layout == torch.strided and not x.is_nested and x.ndim <= MAX_RANK
     return is_dense and x.dtype in dtypes.FLOATS and x.device.type in ("cuda", "cpu", "meta")
+
+
+def is_small_for_the_cpu(x: Tensor, dim: int, n_rows: int) -> bool:
+    """Whether PyG is faster on that many of the rows along `dim`, which then take little memory.
+
+    With few values our checks cost more than the work does, and so with narrow rows do our passes
+    over the index.
+    """
+    if not (x.is_cpu and mode.cpu_is_ordinary()):
+        return False
+    width = x.numel() // max(x.size(dim), 1)
+    return width < NARROWEST_CPU_ROW or n_rows * width < FEWEST_CPU_VALUES
 
 
 def _is_index(index: Any) -> bool:
@@ -31,13 +52,22 @@ def _with_size(index: Tensor, dim_size: Any) -> tuple[Any, int | None]:
     return indices.prepared(index, int(dim_size)), int(dim_size)
 
 
-def _lies_along(index: Any, src: Any, dim: int) -> bool:
+def _suits(src: Any, dim: int) -> bool:
     has_axis = is_dense_float(src) and -src.ndim <= dim < src.ndim
-    return has_axis and _is_index(index) and index.shape[0] == src.shape[dim]
+    return has_axis and not is_small_for_the_cpu(src, dim, src.shape[dim])
+
+
+def _lies_along(index: Any, src: Any, dim: int) -> bool:
+    return _suits(src, dim) and _is_index(index) and index.shape[0] == src.shape[dim]
+
+
+def _is_ours(reduce: str, src: Tensor) -> bool:
+    """torch's product has a second derivative, which a backward pass may turn out to want."""
+    return reduce in _REDUCTIONS and not (reduce == "mul" and guard.wants_gradient([src]))
 
 
 def scatter(src: Any, index: Any, dim: int = 0, dim_size: Any = None, reduce: str = "sum") -> Any:
-    if not (_lies_along(index, src, dim) and reduce in _REDUCTIONS):
+    if not (_lies_along(index, src, dim) and _is_ours(reduce, src)):
         return NotImplemented
     index, dim_size = _with_size(index, dim_size)
     return tkernels.scatter(src, index, dim, dim_size, reduce)
@@ -46,8 +76,8 @@ def scatter(src: Any, index: Any, dim: int = 0, dim_size: Any = None, reduce: st
 def softmax(
     src: Any, index: Any = None, ptr: Any = None, num_nodes: Any = None, dim: int = 0
 ) -> Any:
-    if _is_index(ptr) and is_dense_float(src):
-        index, num_nodes = indices.of_offsets(ptr, index, src.size(dim)), None
+    if _is_index(ptr) and _suits(src, dim):
+        index, num_nodes = indices.of_offsets(ptr, src.size(dim)), None
     elif ptr is None and _lies_along(index, src, dim):
         index, num_nodes = _with_size(index, num_nodes)
     else:
@@ -62,7 +92,7 @@ def softmax(
 
 
 def segment(src: Any, ptr: Any, reduce: str = "sum") -> Any:
-    if not (is_dense_float(src) and _is_index(ptr) and reduce in _REDUCTIONS):
+    if not (_suits(src, 0) and _is_index(ptr) and _is_ours(reduce, src)):
         return NotImplemented
     out = tkernels.segment_csr(src, indices.plain(ptr), reduce)
     return out.masked_fill(out.isinf(), 0) if reduce.endswith(("max", "min")) else out

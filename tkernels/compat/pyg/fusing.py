@@ -8,21 +8,23 @@ from torch import Tensor
 
 import tkernels
 from tkernels.compat._switching import is_traced
-from tkernels.compat.pyg import indices
-from tkernels.compat.pyg.functions import is_dense_float
+from tkernels.compat.pyg import indices, stock
+from tkernels.compat.pyg.functions import is_dense_float, is_small_for_the_cpu
 from tkernels.compat.pyg.scattering import Layer
-from tkernels.runtime import dtypes
+from tkernels.runtime import dtypes, guard, mode
 
 _WEIGHTS = {
-    "GCNConv.message": ["edge_weight"],
-    "GraphConv.message": ["edge_weight"],
-    "GATConv.message": ["alpha"],
-    "SAGEConv.message": [],
-    "GINConv.message": [],
+    "GCNConv": ["edge_weight"],
+    "GraphConv": ["edge_weight"],
+    "GATConv": ["alpha"],
+    "SAGEConv": [],
+    "GINConv": [],
 }
-"""The arguments of each known message after `x_j`."""
+"""The arguments of each known layer's `message` after `x_j`."""
 
-_PASSED_BY = ("message", "aggregate", "update", "message_and_aggregate")
+_INHERITED = "aggregate", "update", "_collect", "_lift", "_index_select", "_index_select_safe"
+"""The methods of `MessagePassing` that its `propagate` calls, and ours does not."""
+
 _HOOKS = [
     f"_{step}_forward{when}_hooks"
     for step in ("propagate", "message", "aggregate", "message_and_aggregate")
@@ -30,53 +32,48 @@ _HOOKS = [
 ]
 
 
-def home(method: Any) -> str:
-    """Where its code was defined, which `functools.wraps` does not copy."""
-    return getattr(method, "__globals__", {}).get("__name__", "")
+def _known_base(cls: type) -> type | None:
+    pygs = (x for x in cls.__mro__ if x.__module__.startswith("torch_geometric.nn.conv."))
+    return next((x for x in pygs if x.__name__ in _WEIGHTS), None)
 
 
-def can_fuse(cls: Any) -> bool:
-    """Whether all that `Fused` passes by is PyG's own."""
-    name = cls.message.__qualname__
-    is_stock = all(home(getattr(cls, x)).startswith("torch_geometric.nn.") for x in _PASSED_BY)
-    if not is_stock or name not in _WEIGHTS:
+def can_fuse(cls: type) -> bool:
+    """Whether it is, or derives from, a known layer. `obstacle` looks at its methods."""
+    base: Any = _known_base(cls)
+    if base is None:
         return False
-    wanted, found = ["self", "x_j", *_WEIGHTS[name]], [*inspect.signature(cls.message).parameters]
-    if found != wanted:
-        raise TypeError(
-            f"accelerate: in this release of PyG, {name} must take ({', '.join(wanted[1:])}), "
-            f"got ({', '.join(found[1:])})"
-        )
-    # PyG generates a `propagate` for each class, in a module of its own.
-    return home(cls.propagate).endswith(("_propagate", ".conv.message_passing")) and all(
-        getattr(cls, x).__qualname__ == f"MessagePassing.{x}" for x in ("aggregate", "update")
-    )
+    name = f"{base.__name__}.message"
+    wanted = ["x_j", *_WEIGHTS[base.__name__]]
+    if stock.is_pygs(base.message, name):
+        _, *found = inspect.signature(base.message).parameters
+        if found != wanted:
+            raise TypeError(
+                f"accelerate: in this release of PyG, {name} must take ({', '.join(wanted)}), "
+                f"got ({', '.join(found)})"
+            )
+    return True
 
 
-def is_only_its_forward(module: Any) -> bool:
-    """Whether calling a module does nothing more. One that is lazy or pruned has a hook."""
-    return "forward" not in module.__dict__ and not any(
-        getattr(module, hooks) or getattr(torch.nn.modules.module, f"_global{hooks}")
-        for hooks in (
-            "_forward_hooks",
-            "_forward_pre_hooks",
-            "_backward_hooks",
-            "_backward_pre_hooks",
-        )
-    )
-
-
-def needs_messages(layer: Any) -> bool:
-    """Whether a hook, a patch or an explainer may want to read or change the layer's messages."""
-    return bool(
-        layer.explain
-        or not is_only_its_forward(layer.aggr_module)
-        or any(getattr(layer, hooks) for hooks in _HOOKS)
-        or any(
-            name in layer.__dict__ or getattr(type(layer), name) is not stock
-            for name, stock in layer.passed_by.items()
-        )
-    )
+def obstacle(layer: Any) -> str | None:
+    """What would read or change a `Fused` layer's messages, or reduce them in another way."""
+    aggregation = layer.aggr_module
+    if getattr(aggregation, "basic_reduction", None) is None:
+        return "its aggregation is no plain sum, mean, max or min"
+    if layer.explain:
+        return "it is being explained"
+    if stock.has_hooks(aggregation) or any(getattr(layer, hooks) for hooks in _HOOKS):
+        return "it has a hook"
+    propagate = layer.own_class.propagate
+    if stock.is_generated(propagate, "propagate"):
+        if not stock.is_generated(stock.method(layer, "collect"), "collect"):
+            return "collect is not PyG's"
+    elif not stock.is_pygs(propagate, "MessagePassing.propagate"):
+        return "propagate is not PyG's"
+    for part in (layer, aggregation):
+        for name, qualified in part.passed_by.items():
+            if not stock.is_pygs(stock.method(part, name), qualified):
+                return f"{qualified} is not PyG's"
+    return None
 
 
 def is_edge_list(edges: Any) -> bool:
@@ -86,7 +83,7 @@ def is_edge_list(edges: Any) -> bool:
 
 def _per_edge(name: str, weight: Any, n_edges: int, x: Tensor, axis: int) -> Tensor | None:
     """As `gather_scatter` takes it once `axis` comes first, or None if it broadcasts otherwise."""
-    if not isinstance(weight, Tensor) or weight.is_complex():
+    if not isinstance(weight, Tensor) or weight.is_complex() or not guard.are_plain([weight]):
         return None
     if name == "alpha":
         fits = axis == 0 and weight.shape == (n_edges, *x.shape[1:-1])
@@ -98,24 +95,41 @@ def _per_edge(name: str, weight: Any, n_edges: int, x: Tensor, axis: int) -> Ten
 class Fused(Layer):
     replaces = (*Layer.replaces, "_check_input", "_set_size")
     weight_names: ClassVar[list[str]]
-    passed_by: ClassVar[dict[str, Any]]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if hasattr(cls, "message"):  # a subclass without one is only another mixin
-            cls.passed_by = {name: getattr(cls, name) for name in _PASSED_BY}
-            cls.weight_names = _WEIGHTS[cls.message.__qualname__]
+        if base := _known_base(cls):
+            cls.weight_names = _WEIGHTS[base.__name__]
+            cls.passed_by = {name: f"MessagePassing.{name}" for name in _INHERITED}
+            cls.passed_by["message"] = f"{base.__name__}.message"
+            if "message_and_aggregate" in vars(base):
+                cls.passed_by["message_and_aggregate"] = f"{base.__name__}.message_and_aggregate"
 
-    def propagate(self, edge_index: Any, *args: Any, **kwargs: Any) -> Any:
-        out = None if args or is_traced() else self._fused(edge_index, **kwargs)
-        return super().propagate(edge_index, *args, **kwargs) if out is None else out
+    def propagate(self, /, *args: Any, **kwargs: Any) -> Any:
+        """A subclass's own may take any arguments."""
+        is_known = len(args) + ("edge_index" in kwargs) == 1 and not is_traced()
+        out = self._fused(*args, **kwargs) if is_known else None
+        return super().propagate(*args, **kwargs) if out is None else out
 
     _jinja_propagate = propagate  # which PyG puts back when it has done explaining
 
-    def _fused(self, edges: Any, /, x: Any = None, size: Any = None, **weights: Any) -> Any:
+    def _is_for_pyg(self, edge_index: Any, x: Tensor, weights: dict[str, Any]) -> bool:
+        """Whether PyG is faster at this call, or reads it in another way."""
+        is_small = is_small_for_the_cpu(x, self.node_dim, edge_index.numel() // 2)
+        is_sorted = getattr(edge_index, "is_sorted_by_col", False)
+        if not (is_sorted and self.fuse and self.SUPPORTS_FUSED_EDGE_INDEX):
+            return is_small
+        # PyG takes these edges for a sparse matrix, and multiplies by it whatever the flow is.
+        if self.flow != "source_to_target":
+            return True
+        if not (x.is_cpu and mode.cpu_is_ordinary()) or edge_index.dtype != torch.int64:
+            return False
+        is_plain_sum = self.aggr in ("sum", "add", "mean") and x.ndim == 2
+        return is_small or (is_plain_sum and not guard.wants_gradient(weights.values()))
+
+    def _fused(self, /, edge_index: Any, x: Any = None, size: Any = None, **weights: Any) -> Any:
         """None if this call must be PyG's."""
-        reduce = getattr(self.aggr_module, "basic_reduction", None)
-        if reduce is None or needs_messages(self) or not is_edge_list(edges):
+        if not is_edge_list(edge_index):
             return None
         start, end = (0, 1) if self.flow == "source_to_target" else (1, 0)
         is_pair = isinstance(x, tuple | list) and len(x) == 2
@@ -124,8 +138,10 @@ class Fused(Layer):
             return None
         if [*weights] != self.weight_names or not is_dense_float(x) or x.ndim < 2:
             return None
+        if self._is_for_pyg(edge_index, x, weights) or obstacle(self):
+            return None
 
-        sizes = self._check_input(edges, size)
+        sizes = self._check_input(edge_index, size)
         if is_pair and isinstance(at_end, Tensor):
             self._set_size(sizes, end, at_end)
         self._set_size(sizes, start, x)
@@ -133,16 +149,17 @@ class Fused(Layer):
         n_targets = n_sources if sizes[end] is None else sizes[end]
         n_targets = int(n_targets) if isinstance(n_targets, Tensor) else n_targets
         for name, given in weights.items():
-            weight = _per_edge(name, given, edges.shape[1], x, axis)
+            weight = _per_edge(name, given, edge_index.shape[1], x, axis)
             if weight is None and given is not None:
                 return None
 
-        is_static = getattr(self, "cached", False) or getattr(edges, "is_sorted", False)
-        target = indices.prepared(edges[end], n_targets, is_static)
+        reduce = self.aggr_module.basic_reduction
+        is_static = getattr(self, "cached", False) or getattr(edge_index, "is_sorted", False)
+        target = indices.prepared(edge_index[end], n_targets, is_static)
         if x.requires_grad and torch.is_grad_enabled():
-            source = indices.prepared(edges[start], x.shape[axis], is_static)
+            source = indices.prepared(edge_index[start], x.shape[axis], is_static)
         else:
-            source = indices.plain(edges[start])
+            source = indices.plain(edge_index[start])
         if axis == 0:
             return tkernels.gather_scatter(x, source, target, n_targets, reduce, weight=weight)
         x = x.movedim(axis, 0)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from tkernels.compat import _switching
-from tkernels.compat.pyg import fusing, scattering
+from tkernels.compat.pyg import functions, fusing, scattering, stock
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _log = logging.getLogger("tkernels.compat.pyg")
@@ -26,11 +26,23 @@ def _parts(fn: str, model: nn.Module) -> dict[str, tuple[Any, type]]:
     return {name: (x, _switching.own_class(fn, x)) for name, x in found.items()}
 
 
+def _check_functions() -> None:
+    """Refuse a release in which they take other arguments. A user's patch may take any."""
+    from torch_geometric import utils
+
+    for name, ours in scattering.STAND_INS.items():
+        if stock.is_pygs(function := getattr(utils, name), name):
+            _switching.check_parameters("PyG", name, function, ours)
+
+
 def _mixin(cls: type) -> type[_switching.Mixin]:
     from torch_geometric.nn import MessagePassing
+    from torch_geometric.nn.aggr.fused import FusedAggregation
 
     if not issubclass(cls, MessagePassing):
-        return scattering.Scattering
+        return (
+            scattering.Fusable if cls in FusedAggregation.FUSABLE_AGGRS else scattering.Scattering
+        )
     mixin = fusing.Fused if fusing.can_fuse(cls) else scattering.Layer
     _switching.check_interface("PyG", mixin, MessagePassing)
     return mixin
@@ -44,6 +56,32 @@ def _switch(part: Any, mixins: list[type]) -> None:
     _switching.switch(part, mixins)
 
 
+def _has_stand_ins(part: Any) -> bool:
+    """Every aggregation inherits `reduce`, but some, such as an LSTM, never call it."""
+    used = {name for name in part.redirections if scattering.stand_ins(stock.method(part, name))}
+    if "reduce" in used:
+        codes = (
+            getattr(stock.method(part, name), "__code__", None) for name in dir(part.own_class)
+        )
+        if not any(code and "reduce" in code.co_names for code in codes):
+            used.remove("reduce")
+    inner = (x for x in part.children() if isinstance(x, scattering.Scattering))
+    return bool(used) or any(map(_has_stand_ins, inner))
+
+
+def _outcome(part: Any) -> str:
+    outcome = "scatter and softmax" if _has_stand_ins(part) else "PyG's code"
+    if not isinstance(part, fusing.Fused):
+        return outcome
+    if part.decomposed_layers > 1:
+        obstacle: str | None = "it has decomposed_layers"
+    elif "propagate" in vars(part):
+        obstacle = "propagate is not PyG's"
+    else:
+        obstacle = fusing.obstacle(part)
+    return f"{outcome}, since {obstacle}" if obstacle else "fused"
+
+
 def accelerate(model: _Model) -> _Model:
     """Switch a PyTorch Geometric model, or a single layer, in place, and return it.
 
@@ -51,15 +89,21 @@ def accelerate(model: _Model) -> _Model:
     and the aggregations get our scatter and softmax. Which is which is logged at level INFO.
     """
     parts = _parts("accelerate", model)
-    scattering.stand_ins()
+    _check_functions()
     mixins = {name: _mixin(cls) for name, (_, cls) in parts.items()}
     for name, (part, _) in parts.items():
         _switch(part, [mixins[name]])
+    for switched in {type(part) for part, _ in parts.values()}:
+        scattering.redirect(switched)  # the class may have been patched when it was first met
     for name, (part, cls) in parts.items():
-        if isinstance(part, fusing.Fused) and getattr(part.aggr_module, "basic_reduction", None):
-            _log.info("%s (%s): fused", name or "model", cls.__name__)
-        elif "aggr_module" not in name.split("."):  # a layer's line stands for its aggregation
-            _log.info("%s (%s): scatter and softmax", name or "model", cls.__name__)
+        if "aggr_module" not in name.split("."):  # a layer's line stands for its aggregation
+            _log.info("%s (%s): %s", name or "model", cls.__name__, _outcome(part))
+    if not any(x.is_cuda for x in model.parameters()):
+        _log.info(
+            "On the CPU, PyG's code runs for messages of under %d values in all, or %d an edge",
+            functions.FEWEST_CPU_VALUES,
+            functions.NARROWEST_CPU_ROW,
+        )
     return model
 
 

@@ -1,0 +1,96 @@
+"""Accelerated modules that are copied, saved, scripted, or built into others."""
+
+import copy
+import io
+import pickle
+import pickletools
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+import torch
+
+from tests.compat.graph_layers import FUSED, NODES, Operators, edges, features, nn
+from tests.support import assert_equal
+from tkernels.compat.pyg import accelerate, restore
+
+pytestmark = pytest.mark.usefixtures("any_size")
+
+
+def is_fused(model, *args):
+    with Operators() as operators:
+        model(*args)
+    return "gather_scatter" in operators.names
+
+
+@pytest.mark.parametrize("protocol", [2, pickle.HIGHEST_PROTOCOL])
+@pytest.mark.parametrize("explained", [False, True])
+def test_a_pickle_needs_no_tkernels(protocol, explained):
+    stock, args = nn.GAT(4, 8, 2, heads=2), (features(), edges())
+    ours = accelerate(copy.deepcopy(stock))
+    if explained:
+        ours.convs[0].explain = True
+        ours.convs[0].explain = False
+    saved = pickle.dumps(ours, protocol)
+    assert not [x for _, x, _ in pickletools.genops(saved) if str(x).startswith("tkernels")]
+    loaded = pickle.loads(saved)
+    assert [type(x) for x in loaded.modules()] == [type(x) for x in stock.modules()]
+    assert_equal(loaded(*args), stock(*args))
+    assert is_fused(ours, *args)
+    assert is_fused(accelerate(loaded), *args)
+
+
+@pytest.mark.parametrize("mixin", ["projecting.Sage", "projecting.Graph", "fusing.Fused"])
+def test_a_pickle_that_names_our_classes_opens(mixin):
+    stock, args = FUSED["graph" if "Graph" in mixin else "sage"](), (features(), edges())
+    file = io.BytesIO()
+    ForkingPickler(file, 2).dump(accelerate(copy.deepcopy(stock).requires_grad_(False).to("meta")))
+    assert b"pyg.fusing\nFused" in file.getvalue()
+    named = f"pyg.{mixin.replace('.', chr(10))}".encode()
+    loaded = pickle.loads(file.getvalue().replace(b"pyg.fusing\nFused", named))
+    loaded.load_state_dict(stock.state_dict(), assign=True)
+    torch.testing.assert_close(loaded(*args), stock(*args))
+    assert is_fused(loaded, *args)
+
+
+@pytest.mark.parametrize("make_copy", [copy.copy, copy.deepcopy])
+def test_copies_stay_accelerated(make_copy):
+    layer, args = accelerate(FUSED["gcn"]()), (features(), edges())
+    twin = make_copy(layer)
+    assert (twin.bias is layer.bias) == (make_copy is copy.copy)
+    assert_equal(twin(*args), layer(*args))
+    assert is_fused(twin, *args)
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_a_parametrized_layer_is_copied(first):
+    layer, args = FUSED["gcn"](), (features(), edges())
+    layer = accelerate(layer) if first else layer
+    torch.nn.utils.parametrize.register_parametrization(layer, "bias", torch.nn.Sigmoid())
+    twin = copy.deepcopy(layer if first else accelerate(layer))
+    assert_equal(twin(*args), layer(*args))
+    assert is_fused(twin, *args)
+
+
+@pytest.mark.parametrize("cls", [nn.aggr.fused.FusedAggregation, nn.MultiAggregation])
+@pytest.mark.parametrize("part", [nn.SumAggregation, nn.StdAggregation])
+def test_an_accelerated_aggregation_is_fusable(cls, part):
+    args = features(), torch.arange(NODES) % 3
+    stock, ours = cls([part(), "mean"]), cls([accelerate(part()), "mean"])
+    assert getattr(ours, "is_fused_aggr", None) == getattr(stock, "is_fused_aggr", None)
+    assert_equal(ours(*args), stock(*args))
+    assert type(restore(accelerate(part()))) is part
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("make", [FUSED["sage"], lambda: nn.GATv2Conv(4, 4), nn.SumAggregation])
+def test_scripting_names_restore(make):
+    model = torch.nn.ModuleList([accelerate(make())])
+    for each in (model, model[0]):
+        with pytest.raises(TypeError, match=r"Call tkernels\.compat\.pyg\.restore"):
+            torch.jit.script(each)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_restored_layer_is_scripted():
+    layer, args = restore(accelerate(FUSED["sage"]())), (features(), edges())
+    torch.testing.assert_close(torch.jit.script(layer)(*args), layer(*args))
