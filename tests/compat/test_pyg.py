@@ -69,6 +69,10 @@ def test_bipartite_graphs(name):
         accelerate(FUSED[name]())((x, x), pairs, size=(7, NODES))
 
 
+def test_a_lazy_layer():
+    assert "gather_scatter" in compare(nn.SAGEConv(-1, 2), features(), edges())
+
+
 def test_attention_with_dropout_and_edge_features():
     layer, args = FUSED["gat"](edge_dim=3, dropout=0.3), (features(), edges(), features(EDGES, 3))
     names = compare(layer, *args, return_attention_weights=True)

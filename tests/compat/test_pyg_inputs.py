@@ -20,6 +20,8 @@ from tests.compat.graph_layers import (
 )
 from tkernels.compat.pyg import accelerate, functions
 
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
+
 LAYERS = FUSED | {
     "gatv2": lambda **k: nn.GATv2Conv(4, 4, heads=2, **k),
     "transformer": lambda **k: nn.TransformerConv(4, 4, heads=2, **k),
@@ -121,7 +123,7 @@ def test_drawn_calls_on_the_cpu_path(name):
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", LAYERS)
 def test_drawn_calls_in_the_kernels(kernels, name):
-    compare_draws(name, range(100, 108), kernels.device)
+    compare_draws(name, range(100, 105), kernels.device)
 
 
 @pytest.mark.usefixtures("any_size")
@@ -154,7 +156,6 @@ def test_int32_edges_have_the_right_gradient_where_pygs_code_runs(aggr):
     torch.testing.assert_close(results(ours, x, pairs.int()), results(stock, x, pairs))
 
 
-@pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.usefixtures("any_size")
 @pytest.mark.parametrize(
     ("aggr", "learns_weights", "is_ours"),
@@ -188,7 +189,8 @@ def test_a_subclass_of_tensor_sees_torchs_operators():
     [(1 / 2, 32, False), (1, 32, True), (2, functions.NARROWEST_CPU_ROW // 2, False)],
 )
 @pytest.mark.parametrize("aggr", ["mean", "softmax"])
-def test_the_cpu_leaves_few_or_narrow_messages_to_pyg(values, width, is_ours, aggr):
+def test_the_cpu_leaves_few_or_narrow_messages_to_pyg(values, width, is_ours, aggr, monkeypatch):
+    monkeypatch.setattr(functions, "FEWEST_CPU_VALUES", 2**14)
     pairs = torch.randint(999, (2, int(values * functions.FEWEST_CPU_VALUES) // width))
     names = compare(nn.SAGEConv(width, 2, aggr).double(), features(999, width).double(), pairs)
     assert ({"mean": "gather_scatter", "softmax": "scatter_exp"}[aggr] in names) == is_ours

@@ -30,6 +30,7 @@ def test_none_is_left_out():
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.usefixtures("any_size")
 def test_it_runs(name, generated, tmp_path, monkeypatch, capsys):
     needs, printed = EXAMPLES[name]
     monkeypatch.setenv("YOLO_OFFLINE", "true")

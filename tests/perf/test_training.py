@@ -22,6 +22,7 @@ def measured(model, dtype=torch.float32):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("model", [training.gcn(TINY), training.gat(TINY)], ids=lambda x: x.name)
+@pytest.mark.usefixtures("any_size")
 def test_a_graph_network_trains_as_the_stock_one_does(model, dtype):
     assert [each.status for each in measured(model, dtype).timings] == ["ok", "ok", "skipped"]
 

@@ -114,7 +114,7 @@ class Fused(Layer):
     _jinja_propagate = propagate  # which PyG puts back when it has done explaining
 
     def _is_for_pyg(self, edge_index: Any, x: Tensor, weights: dict[str, Any]) -> bool:
-        """Whether PyG is faster at this call, or reads it in another way."""
+        """Whether PyG serves this call as well as we would, or reads it in another way."""
         is_small = is_small_for_the_cpu(x, self.node_dim, edge_index.numel() // 2)
         is_sorted = getattr(edge_index, "is_sorted_by_col", False)
         if not (is_sorted and self.fuse and self.SUPPORTS_FUSED_EDGE_INDEX):
