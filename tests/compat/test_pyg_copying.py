@@ -1,10 +1,8 @@
 """Accelerated modules that are copied, saved, scripted, or built into others."""
 
 import copy
-import io
 import pickle
 import pickletools
-from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -22,15 +20,14 @@ def is_fused(model, *args):
     return "gather_scatter" in operators.names
 
 
-@pytest.mark.parametrize("protocol", [2, pickle.HIGHEST_PROTOCOL])
 @pytest.mark.parametrize("explained", [False, True])
-def test_a_pickle_needs_no_tkernels(protocol, explained):
+def test_a_checkpoint_needs_no_tkernels(explained):
     stock, args = nn.GAT(4, 8, 2, heads=2), (features(), edges())
     ours = accelerate(copy.deepcopy(stock))
     if explained:
         ours.convs[0].explain = True
         ours.convs[0].explain = False
-    saved = pickle.dumps(ours, protocol)
+    saved = pickle.dumps(ours, torch.serialization.DEFAULT_PROTOCOL)
     assert not [x for _, x, _ in pickletools.genops(saved) if str(x).startswith("tkernels")]
     loaded = pickle.loads(saved)
     assert [type(x) for x in loaded.modules()] == [type(x) for x in stock.modules()]
@@ -42,12 +39,10 @@ def test_a_pickle_needs_no_tkernels(protocol, explained):
 @pytest.mark.parametrize("mixin", ["projecting.Sage", "projecting.Graph", "fusing.Fused"])
 def test_a_pickle_that_names_our_classes_opens(mixin):
     stock, args = FUSED["graph" if "Graph" in mixin else "sage"](), (features(), edges())
-    file = io.BytesIO()
-    ForkingPickler(file, 2).dump(accelerate(copy.deepcopy(stock).requires_grad_(False).to("meta")))
-    assert b"pyg.fusing\nFused" in file.getvalue()
+    saved = pickle.dumps(accelerate(copy.deepcopy(stock)), 3)  # which spells names out in lines
+    assert b"pyg.fusing\nFused" in saved
     named = f"pyg.{mixin.replace('.', chr(10))}".encode()
-    loaded = pickle.loads(file.getvalue().replace(b"pyg.fusing\nFused", named))
-    loaded.load_state_dict(stock.state_dict(), assign=True)
+    loaded = pickle.loads(saved.replace(b"pyg.fusing\nFused", named))
     torch.testing.assert_close(loaded(*args), stock(*args))
     assert is_fused(loaded, *args)
 
@@ -86,7 +81,7 @@ def test_an_accelerated_aggregation_is_fusable(cls, part):
 def test_scripting_names_restore(make):
     model = torch.nn.ModuleList([accelerate(make())])
     for each in (model, model[0]):
-        with pytest.raises(TypeError, match=r"Call tkernels\.compat\.pyg\.restore"):
+        with pytest.raises(TypeError, match=r"Call `restore` on the model"):
             torch.jit.script(each)
 
 

@@ -4,11 +4,12 @@ Patched methods would stay bound to the original when a model is replicated, and
 would change every model. An object with another class keeps its state, and copies as it should.
 """
 
+import copyreg
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import FunctionType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 
@@ -24,7 +25,35 @@ class Mixin(_Base):
     replaces: ClassVar[tuple[str, ...]]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return blank, type(self).__bases__, self.__getstate__()
+        """A checkpoint holds just what the stock model's would, so it loads wherever that does.
+
+        Pickle names only the class that an object has at that moment. Its next step is to read the
+        object's list items, and this iterator of none gives the switched class back.
+        """
+        if not is_checkpoint(protocol):
+            return blank, type(self).__bases__, self.__getstate__()
+        next(no_items := _as_own_class(self))
+        return vars(copyreg)["__newobj__"], (type(self),), self.__getstate__(), no_items
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise TypeError(
+            f"torch.jit.script: {type(self).__name__} must not be accelerated. "
+            "Call `restore` on the model first"
+        )
+
+
+def is_checkpoint(protocol: int) -> bool:
+    """Whether `torch.save` is the one that pickles. `copy` and `pickle` use later protocols."""
+    return protocol <= 2
+
+
+def _as_own_class(part: Any) -> Iterator[None]:
+    """Gives `part` its own class from the first `next` until the second."""
+    switched, part.__class__ = type(part), type(part).__bases__[-1]
+    try:
+        yield
+    finally:
+        part.__class__ = switched
 
 
 @functools.cache

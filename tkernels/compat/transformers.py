@@ -14,8 +14,8 @@ import tkernels
 from tkernels.compat import _switching
 from tkernels.compat._patches import Library
 from tkernels.compat._ragged import alike, joined, padded_rows
-from tkernels.compat._replacing import eagerly, is_checkpoint
-from tkernels.compat._switching import Mixin
+from tkernels.compat._replacing import eagerly
+from tkernels.compat._switching import Mixin, is_checkpoint
 from tkernels.runtime import dtypes, mode
 
 _log = logging.getLogger(__name__)
@@ -101,11 +101,7 @@ _passed_trial: dict[tuple[type, bool], bool] = {}  # by the matcher's class, and
 def _agrees_on_trial(matcher: Any, focal: _Focal) -> bool:
     """Only this shows a rule that a release, or an edit of its source, has changed."""
     twin, draw = copy.copy(matcher), torch.Generator().manual_seed(0)
-    twin.class_cost, twin.bbox_cost, twin.giou_cost = (
-        3,
-        1,
-        2,
-    )  # so that each term decides some pairs
+    twin.class_cost, twin.bbox_cost, twin.giou_cost = 3, 1, 2  # each term then decides some pairs
     with torch.device("cpu"), torch.autocast("cpu", enabled=False), mode.use(mode.ORDINARY):
         sample = functools.partial(torch.rand, generator=draw, dtype=torch.float64)
         layer = {"logits": 8 * sample(8, 24, 16) - 4, "pred_boxes": sample(8, 24, 4)}

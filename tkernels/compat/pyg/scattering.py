@@ -15,7 +15,6 @@ import torch
 
 from tkernels.compat import _switching
 from tkernels.compat.pyg import functions, stock
-from tkernels.compat.pyg.copying import Portable
 
 STAND_INS: dict[str, Callable[..., Any]] = {
     ours.__name__: ours for ours in (functions.scatter, functions.softmax, functions.segment)
@@ -81,8 +80,9 @@ def redirect(switched: Any) -> None:
             setattr(switched, name, switched.redirections[name])
 
 
-class Scattering(Portable):
+class Scattering(_switching.Mixin):
     replaces: ClassVar[tuple[str, ...]] = ()
+    own_class: ClassVar[Any]
     redirections: ClassVar[dict[str, Callable[..., Any]]]
 
     basic_reduction: ClassVar[str | None] = None

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 
 from tkernels.compat._patches import Library
-from tkernels.compat._replacing import DetectorPart, eagerly
+from tkernels.compat._replacing import eagerly
 from tkernels.compat._switching import Mixin, is_traced
 
 TORCHVISION = Library(
@@ -17,7 +17,7 @@ TORCHVISION = Library(
 )
 
 
-class Replacement(DetectorPart):
+class Replacement(Mixin):
     stock_compiles: ClassVar[bool] = False
     """Whether `torch.compile` makes one graph of the stock methods, and so should see those."""
 

@@ -8,8 +8,8 @@ from torch import Tensor
 import tkernels
 from tkernels.compat._patches import Library
 from tkernels.compat._ragged import rows_at
-from tkernels.compat._replacing import DetectorPart, eagerly, takes_cpu_path
-from tkernels.compat._switching import own_class
+from tkernels.compat._replacing import eagerly, takes_cpu_path
+from tkernels.compat._switching import Mixin, own_class
 
 _LAST_BIN_MARGIN = 0.01  # keeps a distance below the last bin, so that it lies between two
 _METRIC_EPS = 1e-9  # what `assign_task_aligned` adds to a box's highest metric
@@ -34,7 +34,7 @@ def _changed(part: Any, original: str) -> str | None:
     return next(patched, None) or _ULTRALYTICS.changed_method(cls, methods)
 
 
-class Assigner(DetectorPart):
+class Assigner(Mixin):
     replaces = ("forward",)
 
     @staticmethod
@@ -79,7 +79,7 @@ class Assigner(DetectorPart):
         return labels.squeeze(2), rows_at(gt_bboxes, rows), by_class, indices >= 0, rows
 
 
-class BoxLoss(DetectorPart):
+class BoxLoss(Mixin):
     replaces = ("forward",)
 
     @staticmethod

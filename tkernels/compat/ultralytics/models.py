@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 from torch import nn
 
 from tkernels.compat import _switching
-from tkernels.compat._replacing import DetectorPart, eagerly
+from tkernels.compat._replacing import eagerly
+from tkernels.compat._switching import Mixin
 from tkernels.compat.ultralytics import trial
 from tkernels.compat.ultralytics.criterion import Assigner, BoxLoss
 
@@ -42,7 +43,7 @@ def _switch_parts(criterion: Any, obstacles: dict[str, str]) -> None:
             _switching.switch(getattr(criterion, name), [mixin])
 
 
-class _Detector(DetectorPart):
+class _Detector(Mixin):
     replaces = ("init_criterion",)
 
     def init_criterion(self) -> Any:
@@ -117,7 +118,7 @@ def restore(model: _Model) -> _Model:
     for detector in _detectors("restore", model):
         criterion = getattr(detector, "criterion", None)
         for part in (detector, *(getattr(criterion, name, None) for name in _MIXINS)):
-            if isinstance(part, DetectorPart):
+            if isinstance(part, Mixin):
                 _switching.switch(part, ())
     if isinstance(model, Model) and _accelerate_trained in model.callbacks[_EVENT]:
         model.callbacks[_EVENT].remove(_accelerate_trained)
