@@ -117,4 +117,6 @@ def test_a_third_of_the_memory_at_arxivs_size(name, form):
     with fx_config.patch(meta_nonzero_assume_all_nonzero=True):  # there are no self-loops
         theirs, found = peak(stock), peak(ours)
     print(f"{name}, {form}: {theirs / 1e9:.2f} GB, and {found / 1e9:.2f} GB accelerated")
-    assert NODES * 256 * 4 * 2 < found <= theirs * (0.35 if name == "sage" else 1 / 3)
+    # GraphSAGE's last layer sums before its linear map, so it saves 256 columns and not 40.
+    saved_sums = NODES * (256 - 40) * 4 if name == "sage" else 0
+    assert NODES * 256 * 4 * 2 < found <= theirs / 3 + saved_sums
