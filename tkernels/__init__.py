@@ -60,7 +60,7 @@ from tkernels.ops.scatter.api import (
 from tkernels.ops.scatter.sorted_index import SortedIndex
 from tkernels.tuning import explain, tune
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Assignment",

@@ -96,7 +96,7 @@ def _header(table: Table, *columns: Sequence[str]) -> Row | None:
     comments = [row for row in table.comments if len(row.fields) == width]
     naming = [row for row in (*comments, *table.titles) if len(known.intersection(_names(row))) > 1]
     titles = [row for row in table.titles if sum(map(bool, row.fields)) > 1]
-    return (naming or titles or [None])[-1]
+    return next(reversed(naming or titles), None)
 
 
 def _columns(header: Row | None, *columns: Sequence[str]) -> list[int]:

@@ -43,16 +43,15 @@ def test_nothing_is_fused(arch, fmt, force):
         audit(launch.compiled)
 
 
-@pytest.mark.skipif(not FUSES, reason="the PTX is rewritten only for an assembler that fuses")
 @blackwell
 @assignments
-def test_the_rewritten_code_matches_as_the_cpu_does(arch, fmt, force):
+def test_the_code_matches_as_the_cpu_does(arch, fmt, force):
     assign = assignment(fmt, force)
     wanted = assign()
     with tkernels.testing.execute(arch, seed=0) as runs:
         assert_equal(assign(), wanted)
     assert (wanted >= 0).any()
-    assert any(run.compiled.metadata.ir_override for run in runs)
+    assert any(run.compiled.metadata.ir_override for run in runs) == FUSES
 
 
 def ciou_launch(arch):

@@ -196,8 +196,8 @@ def _lanewise(op: _Opcode) -> str:
 
     name, op.modifiers = ".".join([op.name, *op.modifiers]), []
     value = _formula(name, type_)
-    if name in ("min", "max") and type_ == "f32" and len(op.shape) == 4:  # from sm_100 on
-        value = value.replace("b)", value.replace("a, b", "b, c") + ")")
+    if op.name in ("min", "max") and type_ == "f32" and len(op.shape) == 4:  # from sm_100 on
+        value = f"(a = ({value}), b = c, {value})"
     n_inputs = len({*re.findall(r"\b[abcd]\b", value.replace("r2", "b").replace("r3", "c"))})
     if op.shape != (1,) * (1 + n_inputs) or len(op.types) > 1:
         raise KeyError(name)
