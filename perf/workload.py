@@ -61,7 +61,7 @@ class Workload:
         name: "operator/case".
         size: Its place on the curve that all workloads of this name and dtype make.
         inputs: Makes the arguments on torch's default device, which may be "meta".
-        prepare: Turns the inputs into the form that `run` takes, as a contender's does.
+        needs, prepare: For `run`, what they are for a `Contender`.
         rivals: The first that runs on the CPU gives the expected result.
         judged_on_device: That rival gives it on the device instead. A network's convolutions
             round differently there.
@@ -93,6 +93,7 @@ class Workload:
     size: int | None = None
     inputs: Callable[[], Inputs]
     run: Callable[..., Any]
+    needs: str | None = None
     prepare: Callable[..., Inputs] = lambda *inputs: inputs
     rivals: tuple[Contender, ...]
     judged_on_device: bool = False
@@ -142,7 +143,7 @@ class Workload:
 
     @property
     def ours(self) -> Contender:
-        return Contender(OURS, self.run, prepare=self.prepare)
+        return Contender(OURS, self.run, self.needs, self.prepare)
 
     def build(self, device: torch.device | str) -> Inputs:
         """The same inputs on every run."""

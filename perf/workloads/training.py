@@ -80,6 +80,7 @@ def step(model: Model, dtype: torch.dtype) -> Workload:
         dtype=dtype,
         inputs=model.batches,
         run=run,
+        needs=model.needs,
         prepare=functools.partial(prepare, model.accelerate),
         rivals=tuple(Contender(name, run, model.needs, as_it_comes) for name in names),
         judged_on_device=True,

@@ -47,6 +47,13 @@ def test_a_step_with_other_gradients_is_wrong():
     assert measured(training.gcn(TINY)._replace(accelerate=spoiled)).ours.status == "wrong"
 
 
+def test_a_model_whose_library_is_missing_is_no_failure():
+    step = training.step(training.gcn(TINY)._replace(needs="no_such_library"), torch.float32)
+    found = contest.measure(step, BriefBench(), rounds=1)
+    assert {each.status for each in found.timings} == {"missing"}
+    assert not found.is_broken
+
+
 def test_the_page_gives_time_and_memory():
     timings = timing(OURS, 0.02, peak_bytes=10**9), timing("stock", 0.05, peak_bytes=4 * 10**9)
     found = dataclasses.replace(measurement(*timings, name="training/gat-arxiv"), family=TRAINING)
