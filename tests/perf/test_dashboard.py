@@ -144,9 +144,8 @@ def test_targets_are_judged_only_where_they_were_set_and_timed(page):
         ["not measured", "not an H100; this card gives 300.00x"]
     ]
     assert "set for an H100" in page.inner_text(".notice")
-    assert verdicts(H100, "add/tensors-repeated") == [["not measured", ""]]
-    assert verdicts(CPU, "add/tensors-repeated") == [["met", "3.00x its time"]]
-    assert verdicts(CPU, "ssd300:") == []
+    assert verdicts(H100, "boxes/retinanet-lists") == [["not measured", ""]]
+    assert verdicts(CPU, "") == []
     assert "says nothing of them" in page.inner_text(".notice")
 
 

@@ -115,10 +115,10 @@ def as_rotated(numbers: Tensor, fmt: str) -> Rotated:
     """From boxes whose first axis holds their numbers."""
     if fmt != "xyxyxyxy":
         return _rectangles(numbers, fmt)
-    as_given = signed_area(numbers[0::2].double(), numbers[1::2].double())
-    area = (signed_area(*hull(numbers)[:2]).abs() + 0 * as_given).to(numbers.dtype)
+    fault = 0 * signed_area(numbers[0::2].double(), numbers[1::2].double()).to(numbers.dtype)
+    area = signed_area(*hull(numbers)[:2]).abs().to(numbers.dtype)
     points = numbers.unflatten(0, (4, 2))
-    return Quadrilaterals(points.amin(0) + 0 * area, points.amax(0), area + 0 * area, numbers)
+    return Quadrilaterals(points.amin(0) + fault, points.amax(0), area + 0 * area + fault, numbers)
 
 
 def placed(a: Tensor, b: Tensor) -> tuple[Tensor, ...]:

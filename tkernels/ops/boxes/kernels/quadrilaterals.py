@@ -78,16 +78,15 @@ def hull(numbers: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def from_numbers(numbers: tl.tuple) -> Rotated:
+    # NaN unless every number is finite. The hull would not tell: it may leave an infinite one out.
+    fault = 0 * signed_area(_every_other(numbers, 0), _every_other(numbers, 1)).to(numbers[0].dtype)
     xs, ys, _ = hull(numbers)
-    # The hull may have left out an infinite corner, and that must still make the area NaN.
-    as_given = signed_area(_every_other(numbers, 0), _every_other(numbers, 1))
-    area = (tl.abs(signed_area(xs, ys)) + 0 * as_given).to(numbers[0].dtype)
+    area = tl.abs(signed_area(xs, ys)).to(numbers[0].dtype)
     x1, y1, x2, y2 = numbers[0], numbers[1], numbers[0], numbers[1]
     for i in tl.static_range(2, 8, 2):
         x1, y1 = minimum(x1, numbers[i]), minimum(y1, numbers[i + 1])
         x2, y2 = maximum(x2, numbers[i]), maximum(y2, numbers[i + 1])
-    fault = 0 * area  # NaN unless every number is finite
-    return Rotated(x1 + fault, y1 + fault, x2, y2, area + fault, numbers)
+    return Rotated(x1 + fault, y1 + fault, x2, y2, area + (0 * area + fault), numbers)
 
 
 @triton.jit
