@@ -12,7 +12,7 @@ from torch import Tensor
 from tkernels.runtime import dtypes
 
 from .excerpts import Excerpt
-from .results import COMPILED, HOST, OURS, TRAINING, key_of
+from .results import COMPILED, OURS, TRAINING, key_of
 from .targets import Goal
 
 Inputs = tuple[Any, ...]
@@ -126,8 +126,8 @@ class Workload:
 
     @property
     def is_counted(self) -> bool:
-        """Whether it has static figures. A network's own operators are not ours to count."""
-        return self.family not in (HOST, TRAINING)
+        """Whether it has static figures and a rate. A network's operators are not ours to count."""
+        return not self.stubbed and self.family != TRAINING
 
     @property
     def operator(self) -> str:

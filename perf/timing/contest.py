@@ -174,7 +174,7 @@ def measure(workload: Workload, bench: Bench, rounds: int, compiled: bool = True
         workload.dtype_name,
         workload.size,
         tensors.shapes(inputs),
-        ours.nbytes if ours.running and not workload.stubbed else 0,
+        ours.nbytes if ours.running and workload.is_counted else 0,
         workload.ceiling,
         [entrant.timing for entrant in entrants],
     )

@@ -24,7 +24,9 @@ def measured(model, dtype=torch.float32):
 @pytest.mark.parametrize("model", [training.gcn(TINY), training.gat(TINY)], ids=lambda x: x.name)
 @pytest.mark.usefixtures("any_size")
 def test_a_graph_network_trains_as_the_stock_one_does(model, dtype):
-    assert [each.status for each in measured(model, dtype).timings] == ["ok", "ok", "skipped"]
+    found = measured(model, dtype)
+    assert [each.status for each in found.timings] == ["ok", "ok", "skipped"]
+    assert found.rate(found.ours) is None  # the bytes that a network moves are not known
 
 
 @pytest.mark.thorough
