@@ -1,4 +1,4 @@
-"""What decides, in the adapters of all detectors, how our code runs and whether it is worth it."""
+"""What decides, in the adapters, how our code runs and whether it is worth it."""
 
 from collections.abc import Callable
 from typing import Any

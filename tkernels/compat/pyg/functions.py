@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 import tkernels
+from tkernels.compat._replacing import takes_cpu_path
 from tkernels.compat.pyg import indices
 from tkernels.ops.scatter.checks import MAX_RANK
-from tkernels.runtime import dtypes, guard, mode
+from tkernels.runtime import dtypes, guard
 
 _REDUCTIONS = ("sum", "add", "mean", "mul", "max", "min", "amax", "amin")
 
@@ -36,7 +37,7 @@ def is_small_for_the_cpu(x: Tensor, dim: int, n_rows: int) -> bool:
     Few or narrow rows are cheap to store, and do not repay our checks and passes over the index.
     With a quarter as many as the limit, steps took up to 1.3 times PyG's time on one core.
     """
-    if not (x.is_cpu and mode.cpu_is_ordinary()):
+    if not takes_cpu_path(x):
         return False
     width = x.numel() // max(x.size(dim), 1)
     return width < NARROWEST_CPU_ROW or n_rows * width < FEWEST_CPU_VALUES

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 import tkernels
+from tkernels.compat._replacing import takes_cpu_path
 from tkernels.compat._switching import is_traced
 from tkernels.compat.pyg import indices, stock
 from tkernels.compat.pyg.functions import is_dense_float, is_small_for_the_cpu
 from tkernels.compat.pyg.scattering import Layer
-from tkernels.runtime import dtypes, guard, mode
+from tkernels.runtime import dtypes, guard
 
 _WEIGHTS = {
     "GCNConv": ["edge_weight"],
@@ -122,7 +123,7 @@ class Fused(Layer):
         # PyG takes these edges for a sparse matrix, and multiplies by it whatever the flow is.
         if self.flow != "source_to_target":
             return True
-        if not (x.is_cpu and mode.cpu_is_ordinary()) or edge_index.dtype != torch.int64:
+        if not takes_cpu_path(x) or edge_index.dtype != torch.int64:
             return False
         is_plain_sum = self.aggr in ("sum", "add", "mean") and x.ndim == 2
         return is_small or (is_plain_sum and not guard.wants_gradient(weights.values()))
