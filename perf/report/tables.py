@@ -153,6 +153,7 @@ def static_row(key: str, figures: Figures, rivals: Rivals) -> Row:
         "Instructions": units.plain(figures.instructions),
         "Pressure": units.percent(figures.pressure),
         "Atomics": units.plain(atomics),
+        "Atomics reach": units.size(figures.atomic_bytes or None),
         "Bound by (model)": figures.bound,
         "Rivals: operators, syncs, scratch": "; ".join(theirs),
     }
@@ -175,6 +176,7 @@ def work_row(key: str, work: Work) -> Row:
         "Counted on": work.shapes,
         "Issued": f"{work.issued:,}",
         "Path": f"{work.path:,}",
+        "Chain": units.plain(work.chain),
         "Atomics": f"{work.atomics_issued:,}",
         "Sectors read": f"{work.sectors_read:,}",
         "Sectors written": f"{work.sectors_written:,}",

@@ -85,6 +85,10 @@ class Recording:
         overall, hot = atomics.per_update(self._workload) if self._workload.index else (None, None)
         # A step's kernels have workloads of their own.
         is_counted = not self._workload.is_step and (issued is None or self._workload.sample)
+        counted, atomic_bytes = work.count(self._workload) if is_counted else (None, None)
+        if counted is None or self._workload.sample not in (None, self._workload.inputs):
+            is_wanted = "atomic_bytes" in self._workload.limits  # its inputs take seconds to make
+            atomic_bytes = atomics.bytes_at_once(self._workload) if is_wanted else None
         return Figures(
             self.counts,
             [_read(compiled)[0] for compiled in distinct],
@@ -93,5 +97,6 @@ class Recording:
             atomics=overall,
             hot_atomics=hot,
             bound=model.binding(self.counts.launches, self._moved_bytes, issued),
-            work=work.count(self._workload) if is_counted else None,
+            work=counted,
+            atomic_bytes=atomic_bytes,
         )

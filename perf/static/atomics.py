@@ -1,17 +1,29 @@
-"""Counts a scatter's atomics, which depend on its indices, by interpreting its first rows."""
+"""Counts the atomics of a scatter that is too large to run whole. They depend on its indices."""
 
 import collections
+import random
+from collections.abc import Sequence
 from typing import Any
 from unittest import mock
 
 import torch
 
+from tkernels.runtime import mode
+from tkernels.runtime.plan import Launch
 from tkernels.testing import interpret
+from tkernels.testing.executor import Emulator
+from tkernels.testing.launchers import CPU
 from tkernels.testing.memory import Memory
+from tkernels.testing.modes import Launching
+from tkernels.testing.regions import Region
+from tkernels.tuning.gpus import stand_in
 
+from .. import tensors
 from ..workload import Workload
+from . import model
 
 _ROWS, _VALUES = 256, 2048  # at least so many of each: several tiles at every width
+_PROGRAMS, _GROUPS = 2048, 64  # enough programs to reach each group of slots many times
 
 
 def per_update(workload: Workload) -> tuple[float, float]:
@@ -32,3 +44,34 @@ def per_update(workload: Workload) -> tuple[float, float]:
         workload.run(src, index, len(slots))
     fullest = int(index.bincount().max())
     return round(hits.total() / src.numel(), 3), round(max(hits.values()) / fullest, 3)
+
+
+class _Sampling(Emulator):
+    """Runs a random few of each launch's programs, so its results mean nothing."""
+
+    def programs_to_run(self, programs: int) -> Sequence[int]:
+        return random.Random(0).sample(range(programs), min(programs, _PROGRAMS))
+
+    def start(self, launch: Launch, regions: dict[int, Region]) -> None:
+        for region in regions.values():
+            region.mark_written()
+        super().start(launch, regions)
+
+
+def bytes_at_once(workload: Workload) -> int:
+    """`Run.atomic_bytes` of the launches that the workload makes at its full size.
+
+    A few programs would seldom reach the same slot twice. So neighbouring slots are merged into
+    groups, in every index among the inputs, and a group counts as all the slots that it stands for.
+    That keeps the order of an index, and overstates the bytes where some slots get few atomics.
+    """
+    inputs = workload.build("cpu")
+    indices = [x for x in tensors.within(inputs) if not x.is_floating_point()]
+    slots = max(int(index.max()) for index in indices) + 1
+    groups = min(slots, _GROUPS)
+    for index in indices:
+        index.copy_(index.long() * groups // slots)
+    emulator = _Sampling(stand_in(model.ARCH))
+    with mode.use(Launching(CPU, emulator)):
+        workload.function(workload.ours)(*inputs)
+    return max(run.atomic_bytes for run in emulator.launches) * slots // groups

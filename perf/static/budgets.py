@@ -18,8 +18,8 @@ UNIVERSAL = {"syncs": 0, "spilled_bytes": 0}
 """The limits of every workload."""
 
 _LEEWAY = {
-    **dict.fromkeys(("registers", "code", "instructions", "issued", "path"), 1.05),
-    **dict.fromkeys(("sectors_read", "sectors_written", "atomics_issued"), 1.05),
+    **dict.fromkeys(("registers", "code", "instructions", "issued", "path", "chain"), 1.05),
+    **dict.fromkeys(("sectors_read", "sectors_written", "atomics_issued", "atomic_bytes"), 1.05),
 }
 """Registers, scheduling and the order of programs move a little with edits of no substance."""
 
@@ -88,7 +88,8 @@ def beyond_recorded(values: Values, recorded: Values) -> Iterator[str]:
 
 def beyond_budget(figures: Figures, budget: Figures) -> Iterator[str]:
     """Kernel by kernel, so that a good one cannot hide a bad one."""
-    own = {name: getattr(figures, name) for name in ("instructions", "atomics", "hot_atomics")}
+    overall = "instructions", "atomics", "hot_atomics", "atomic_bytes"
+    own = {name: getattr(figures, name) for name in overall}
     own |= figures.work.values() if figures.work else {}
     yield from beyond_recorded(asdict(figures.counts) | own, budget.values())
     names, budgeted = ([kernel.name for kernel in each.kernels] for each in (figures, budget))

@@ -40,6 +40,7 @@ class Work:
     atomics_issued: int
     main_programs: int  # of the launch that issues the most
     floor: int  # the sectors of the inputs and results
+    chain: int | None = None
 
     def values(self) -> Values:
         return {name: x for name, x in asdict(self).items() if name not in ("shapes", "floor")}
@@ -55,6 +56,7 @@ class Figures:
     hot_atomics: float | None  # on the busiest address, for each update of the fullest slot
     bound: Bound
     work: Work | None = None  # where the data decide, or the workload has a sample
+    atomic_bytes: int | None = None  # in use at one time, at the workload's full size
 
     def values(self) -> Values:
         """The figures that a limit can name. Of a kernel's, the largest over all kernels."""
@@ -65,6 +67,7 @@ class Figures:
             "instructions": self.instructions,
             "atomics": self.atomics,
             "hot_atomics": self.hot_atomics,
+            "atomic_bytes": self.atomic_bytes,
             **(self.work.values() if self.work else {}),
         }
 

@@ -12,12 +12,15 @@ from .figures import Work
 SECTOR_BYTES = 32
 
 
-def count(workload: Workload) -> Work:
-    """On the workload's sample, if it has one. Programs are interleaved, the same way each time."""
+def count(workload: Workload) -> tuple[Work, int]:
+    """The work, and the most bytes that atomics go to at one time.
+
+    On the workload's sample, if it has one. Programs are interleaved, the same way each time.
+    """
     inputs = replace(workload, inputs=workload.sample or workload.inputs).build("cpu")
     with execute(model.ARCH, seed=0) as runs:
         result = workload.function(workload.ours)(*inputs)
-    return Work(
+    work = Work(
         shapes=tensors.shapes(tensors.within(inputs)[:2]),
         issued=sum(run.instructions for run in runs),
         path=sum(run.longest for run in runs),
@@ -26,4 +29,6 @@ def count(workload: Workload) -> Work:
         atomics_issued=sum(run.atomics for run in runs),
         main_programs=max(runs, key=lambda run: run.instructions).launch.programs,
         floor=tensors.nbytes((inputs, result)) // SECTOR_BYTES,
+        chain=sum(run.chain for run in runs),
     )
+    return work, max(run.atomic_bytes for run in runs)

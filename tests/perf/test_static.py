@@ -17,6 +17,7 @@ from tests.perf.samples import workload
 
 pytest.importorskip("triton")
 
+from perf.static import atomics
 from perf.static.analysis import Recording
 from perf.static.paths import Flow
 from tkernels.runtime.plan import Tracer
@@ -116,6 +117,23 @@ def test_a_scatter_that_combines_nothing_is_beyond_its_limit():
     distinct = dataclasses.replace(runs, index=lambda: torch.arange(4096))
     faults = budgets.beyond_limits(Recording(distinct).figures().values(), runs.limits)
     assert list(faults) == ["atomics is 1.0, and the limit is 0.125"]
+
+
+@pytest.mark.parametrize(
+    ("is_sorted", "slabs", "share"), [(False, 1, 1), (False, 2, 1 / 2), (True, 1, 1 / 32)]
+)
+def test_atomic_bytes_from_a_sample_of_programs(is_sorted, slabs, share, monkeypatch):
+    def inputs():
+        index = torch.randint(5000, (200_000,))
+        return torch.ones(200_000, 32), index.sort().values if is_sorted else index
+
+    def run(src, index):
+        return [tkernels.scatter(x, index, 0, 5000) for x in src.chunk(slabs, 1)]
+
+    monkeypatch.setattr(atomics, "_PROGRAMS", 256)
+    found = atomics.bytes_at_once(dataclasses.replace(workload(run), inputs=inputs))
+    whole = 5000 * 32 * 4
+    assert 0 < found <= whole * share if is_sorted else found == whole * share
 
 
 def test_assignment_that_skips_no_tile_is_beyond_its_limit():

@@ -45,6 +45,33 @@ def test_counts():
     assert (work.sectors_read, work.sectors_written, work.atomics) == (8, 16, 0)
 
 
+LOAD = "ld.global.b32 {}, [%rd2];"
+FOLLOW = "mad.wide.u32 %rd2, %r3, 4, %rd1; ld.global.b32 %r3, [%rd2];"  # x[i] is i
+LOOP = "mov.u32 %r4, 0; $L: {} add.s32 %r4, %r4, 1; setp.lt.u32 %p0, %r4, 5; @%p0 bra $L;"
+
+
+@pytest.mark.parametrize(
+    ("body", "chain"),
+    [
+        ("", 0),
+        (FOLLOW * 3, 3),
+        (f"{LOAD.format('%r3')} {LOAD.format('%r5')} add.s32 %r3, %r3, %r5;", 1),
+        (LOOP.format(FOLLOW), 5),
+        (LOOP.format(f"{LOAD.format('%r5')} add.s32 %r3, %r3, %r5;"), 5),  # each trip waits
+        (LOOP.format(LOAD.format("%r3")), 1),  # no trip does
+        (f"setp.eq.u32 %p0, %r1, 99; @%p0 {LOAD.format('%r3')}", 0),  # no lane loads
+        (f"{FOLLOW} bar.sync 0; bar.sync 0; {FOLLOW}", 3),  # the first load outlasts a barrier
+        (f"@%p1 bra $A; {FOLLOW * 3} $A: bar.sync 0; @!%p1 bra $B; {FOLLOW * 2} $B:", 2 + 1 + 2),
+        ("atom.global.add.u32 %r5, [%rd2], 0;", 0),
+        ("atom.global.add.u32 %r3, [%rd2], 0;", 1),
+    ],
+)
+def test_the_chain_of_loads_and_barriers(body, chain):
+    middle = SWAP[SWAP.index("st.global") : SWAP.index("st.global.b32 [%rd2+256]")]
+    ptx = SWAP.replace(middle, f"mov.u32 %r3, %r1; {body}")
+    assert launch(ptx, torch.arange(128).int()).chain == chain
+
+
 def test_a_path_follows_the_slowest_warp_from_barrier_to_barrier():
     three = "add.s32 %r4, %r1, 1;" * 3
     uneven = f"@%p1 bra $L1; {three} $L1: bar.sync 0; @!%p1 bra $L2; {three} $L2:"

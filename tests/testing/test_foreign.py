@@ -46,6 +46,24 @@ def test_it_runs_among_our_own_launches():
 
 
 @triton.jit
+def count_into(out_ptr, rows_ptr):
+    row = tl.load(rows_ptr + tl.program_id(0))
+    tl.atomic_add(out_ptr + row * 32 + tl.arange(0, 32), 1, sem="relaxed")
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize(
+    ("rows", "at_once"),
+    [([0, 1, 2, 3], 1), ([0, 0, 1, 1], 1), ([0, 1, 2, 0, 1, 2], 3), ([3, 0, 1, 0, 2, 2, 3], 3)],
+    ids=str,
+)
+def test_the_bytes_that_atomics_go_to_at_one_time(rows, at_once, seed):
+    with execute(seed=seed) as runs:
+        count_into[(len(rows),)](torch.zeros(4, 32, dtype=torch.int32), torch.tensor(rows))
+    assert (runs[0].atomic_bytes, runs[0].chain) == (at_once * 128, 1)
+
+
+@triton.jit
 def locate(out_ptr):
     x, y, z = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     at = (x * tl.num_programs(1) + y) * tl.num_programs(2) + z

@@ -1,6 +1,7 @@
 """The launcher of `execute()`: it runs the PTX that a GPU would be given, in the emulator."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,7 +40,12 @@ class Emulator(OnCpu):
             [*parameters, 0, 0],  # Triton adds two pointers to scratch, for what is not emulated
             regions,
             None if self._rng is None else self._rng.getrandbits(48),
+            self.programs_to_run(math.prod(grid)),
         )
+
+    def programs_to_run(self, programs: int) -> Sequence[int] | None:
+        """Their numbers, or None for all of a launch's."""
+        return None
 
 
 def _bits(leaf: Any, regions: dict[int, Region]) -> int:

@@ -43,6 +43,11 @@ class Run(RecordedLaunch):
             access, before any cache. Atomics are not among them.
         atomics: One for each thread's instruction, so a vector counts once.
         hottest: The most atomics on one address.
+        chain: The most global loads and barriers that wait for one another in any program. An
+            instruction waits for its operands and for all before the last branch or barrier.
+            An atomic counts as a load if its result is used. No load is taken to hit a cache.
+        atomic_bytes: The most bytes that atomics go to at one time, if programs run in ascending
+            order. A sector counts from the first program that sends it one to the last.
     """
 
     by_line: collections.Counter[str] = field(compare=False)
@@ -51,6 +56,8 @@ class Run(RecordedLaunch):
     sectors_written: int
     atomics: int
     hottest: int
+    chain: int
+    atomic_bytes: int
 
     @property
     def instructions(self) -> int:

@@ -22,6 +22,7 @@ HANG = 10**9
 _FAULTS = {1: KernelFault, 2: OutOfBounds, 3: DeviceAssertion}  # by machine.h's Outcome
 _SHARED_BASE = 1024
 _MAX_OPERANDS = 17
+_SECTOR_BYTES = 32
 _GRID = "%nctaid.x", "%nctaid.y", "%nctaid.z"
 
 
@@ -34,13 +35,18 @@ class Work(NamedTuple):
     sectors_written: int
     atomics: int
     hottest: int
+    chain: int
+    atomic_bytes: int
+
+
+_COUNTED_IN_C = Work._fields[1:-1]
 
 
 class _Region(ctypes.Structure):
     _fields_ = (
         ("name", ctypes.c_char_p),
         *[(x, ctypes.c_uint64) for x in ("base", "itemsize", "size")],
-        *[(x, ctypes.c_void_p) for x in ("offsets", "unwritten", "shadow")],
+        *[(x, ctypes.c_void_p) for x in ("offsets", "unwritten", "shadow", "spans")],
     )
 
 
@@ -51,7 +57,7 @@ class _Launch(ctypes.Structure):
             (x, ctypes.c_uint64)
             for x in (
                 "n_constants", "n_registers", "n_regions", "programs", "grid_x", "grid_y", "warps",
-                "shared_bytes", "seed", "resident", "limit", *Work._fields[1:],
+                "shared_bytes", "seed", "resident", "limit", *_COUNTED_IN_C,
                 "fault_position", "fault_program",
             )
         ],
@@ -70,6 +76,7 @@ class Kernel:
             [] if form.kind == Kind.BRANCH else [*itertools.chain(*instruction.operands)]
             for instruction, form in zip(module.code, forms, strict=True)
         ]
+        self._has_atomics = any(x.opcode.startswith(("atom.", "red.")) for x in module.code)
         self._data = {name: np.frombuffer(x, np.uint8) for name, x in module.data.items()}
         # machine.c sets the first five for each program, and `launch` the others that are 0 here.
         special = ["%tid.x", "%laneid", "%ctaid.x", "%ctaid.y", "%ctaid.z", *_GRID, "%ntid.x", "_"]
@@ -91,6 +98,7 @@ class Kernel:
                 module.labels[x.operands[0][0]] if form.kind == Kind.BRANCH else 0,
                 x.offset,
                 not x.opcode.startswith("mov"),  # the cost: ptxas removes nearly every move
+                form.wait,
                 form.n_outputs,
                 len(names),
                 *[registers[name] for name in names],
@@ -108,15 +116,20 @@ class Kernel:
         parameters: Sequence[int],
         regions: Mapping[int, Region],
         seed: int | None,
+        only: Sequence[int] | None = None,
     ) -> Work:
-        """`parameters` are bit patterns. Pointers come from `Region.pointer`."""
+        """`parameters` are bit patterns. Pointers come from `Region.pointer`.
+
+        Given `only`, the programs of these numbers run, and no others.
+        """
         regions, values = dict(regions), dict(self._constants)
         for name, array in self._data.items():
             number = max(regions, default=-1) + 1
             regions[number] = Region(number, name, array.ctypes.data, 1, array.size)
             values[name] = regions[number].pointer
         values.update(zip(self._module.parameters, parameters, strict=True))
-        programs, sizes = math.prod(grid), (*grid, 1, 1)[:3]
+        order = np.array(np.arange(math.prod(grid)) if only is None else only, np.uint32)
+        programs, sizes = len(order), (*grid, 1, 1)[:3]
         values.update(zip([*_GRID, "%ntid.x"], [*sizes, 32 * warps], strict=True))
 
         machine = native.machine()
@@ -124,9 +137,10 @@ class Kernel:
             ctypes.c_uint64.in_dll(machine, f"ptx_{x}_bytes").value for x in ("program", "shadow")
         )
         table, shadows = (_Region * (max(regions, default=0) + 1))(), []
+        spans = {n: _no_spans(r) for n, r in regions.items() if r.writable and self._has_atomics}
         for number, r in regions.items():
             shadows.append(np.zeros(r.size * shadow_bytes, np.uint8) if r.writable else None)
-            arrays = map(_address, (r.offsets, r.unwritten, shadows[-1]))
+            arrays = map(_address, (r.offsets, r.unwritten, shadows[-1], spans.get(number)))
             table[number] = _Region(r.name.encode(), r.base, r.itemsize, r.size, *arrays)
         constants = np.array([value % 2**64 for value in values.values()], np.uint64)
         issued = np.zeros(len(self._code), np.uint64)
@@ -138,8 +152,9 @@ class Kernel:
         )  # fmt: skip
         workspace = (
             np.zeros(resident * program_bytes, np.uint8),
-            np.empty(programs, np.uint32),
+            order,
             np.empty((resident, warps, self._n_registers, 32), np.uint64),
+            np.empty((resident, warps, self._n_registers), np.uint32),
             np.empty(resident * shared_bytes, np.uint8),
             np.zeros(resident * shared_bytes * shadow_bytes, np.uint8),
         )
@@ -153,7 +168,25 @@ class Kernel:
         by_line: collections.Counter[str] = collections.Counter()
         for position in issued.nonzero()[0].tolist():
             by_line[self._module.code[position].line] += int(issued[position])
-        return Work(by_line, *[getattr(launch, name) for name in Work._fields[1:]])
+        counts = {name: getattr(launch, name) for name in _COUNTED_IN_C}
+        return Work(
+            by_line, **counts, atomic_bytes=_SECTOR_BYTES * _most_at_once([*spans.values()])
+        )
+
+
+def _no_spans(region: Region) -> np.ndarray:
+    """Room for machine.h's Span of each sector. A tensor may start and end within a sector."""
+    extent = region.size if region.offsets is None else region.offsets[-1] + 1
+    return np.zeros((extent * region.itemsize // _SECTOR_BYTES + 2, 2), np.uint32)
+
+
+def _most_at_once(spans: Sequence[np.ndarray]) -> int:
+    """The most spans of programs that any one program lies in."""
+    if not spans:
+        return 0
+    first, last = np.sort(np.concatenate([each[each[:, 0] > 0] for each in spans]), axis=0).T
+    begun, ended = np.arange(1, len(first) + 1), np.searchsorted(last, first)
+    return int((begun - ended).max(initial=0))
 
 
 def _address(array: np.ndarray | None) -> int | None:

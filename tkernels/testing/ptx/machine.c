@@ -5,8 +5,9 @@
 
 #include "machine.h"
 
-/* semantics.Kind describes these. */
+/* semantics.Kind and semantics.Wait describe these. */
 enum Kind { PLAIN, BRANCH, EXIT, BARRIER, COLLECTIVE, MASKED_COLLECTIVE, GIVES_WAY, ASSERT };
+enum Wait { NO_WAIT, ROUND_TRIP, FENCE };
 enum { THREAD_ID, LANE_ID, PROGRAM_X, PROGRAM_Y, PROGRAM_Z }; /* the first registers */
 enum { POISON = 0xA5 }; /* what registers and shared memory hold at first */
 
@@ -18,6 +19,20 @@ static _Noreturn void fail(const Warp *w, enum Outcome outcome, const char *form
   va_end(arguments);
   launch->fault_position = w->position, launch->fault_program = w->program->number;
   longjmp(*launch->escape, outcome);
+}
+
+/* The assembler may reorder instructions between fences, so there only operands make one wait.
+   A move waits for nothing, since nearly all are removed: it passes its operand's depth on. */
+static inline void extend_chain(Warp *w, const Instruction *i, u32 lanes) {
+  u32 depth = i->guard < 0 ? w->fenced : MAX(w->fenced, w->depths[i->guard]);
+  for (int k = i->n_outputs; k < i->n_operands; k++) depth = MAX(depth, w->depths[i->operands[k]]);
+  if (i->cost) w->depth = MAX(w->depth, depth);
+  if (i->wait == FENCE) w->fenced = w->depth;
+  depth += i->wait == ROUND_TRIP;
+  for (int k = 0; k < i->n_outputs && lanes; k++) {
+    u32 *output = w->depths + i->operands[k];
+    *output = i->guard < 0 ? depth : MAX(*output, depth); /* other lanes keep the old value */
+  }
 }
 
 static void park(Warp *w, u32 lanes, int position) { EACH_LANE w->parked[l] = position; }
@@ -40,12 +55,15 @@ static void arrive_at_barrier(Warp *w) {
   if (++p->arrived < p->running) return;
   if (p->running < w->launch->warps) fail(w, FAULT, "divergence: a warp ended before a barrier");
   u64 slowest = 0;
+  u32 deepest = 0;
   for (Warp *each = p->warps; each < end; each++) {
     if (each->position != w->position) fail(w, FAULT, "divergence: warps wait at different barriers");
-    slowest = MAX(slowest, each->clock);
+    slowest = MAX(slowest, each->clock), deepest = MAX(deepest, each->depth);
   }
-  for (Warp *each = p->warps; each < end; each++)
+  for (Warp *each = p->warps; each < end; each++) {
     each->at_barrier = 0, each->position++, each->clock = slowest;
+    each->depth = each->fenced = deepest + 1;
+  }
   p->arrived = 0, p->barriers++;
 }
 
@@ -69,6 +87,7 @@ static void advance(Warp *w) {
     if (i->kind == GIVES_WAY && launch->seed && (w->gave_way ^= 1)) return;
     u32 lanes = guarded_lanes(w, i);
     launch->issued[w->position] += i->cost, w->clock += i->cost;
+    extend_chain(w, i, lanes);
 
     if (!lanes) {
     } else if (i->run) {
@@ -92,6 +111,7 @@ static void advance(Warp *w) {
       if (!w->live) {
         if (w->program->arrived) fail(w, FAULT, "divergence: a warp ended before a barrier");
         w->program->running--, launch->longest = MAX(launch->longest, w->clock);
+        launch->chain = MAX(launch->chain, w->depth);
         return;
       }
     }
@@ -107,7 +127,8 @@ static void start(Launch *launch, Program *p, u32 number) {
   memset(p->shared, POISON, launch->shared_bytes);
   for (int k = 0; k < (int)launch->warps; k++) {
     Warp *w = p->warps + k;
-    *w = (Warp){w->registers, launch, p, .number = k, .live = ALL, .active = ALL};
+    memset(w->depths, 0, launch->n_registers * sizeof *w->depths);
+    *w = (Warp){w->registers, w->depths, launch, p, .number = k, .live = ALL, .active = ALL};
     EVERY_LANE {
       w->registers[THREAD_ID][l] = 32 * k + l;
       w->registers[LANE_ID][l] = l;
@@ -125,9 +146,9 @@ static u64 draw(u64 *state, u64 n) {
 /* As on a GPU, a few programs are resident at once, and a new one starts when one ends. */
 static void schedule(Launch *launch, Program *resident, u32 *order) {
   u64 random = launch->seed * 0x9E3779B97F4A7C15 | 1, n_warps = launch->resident * launch->warps;
-  for (u64 k = 0; k < launch->programs; k++) {
-    u64 place = launch->seed ? draw(&random, k + 1) : k;
-    order[k] = order[place], order[place] = k;
+  for (u64 k = 0; k < launch->programs && launch->seed; k++) {
+    u32 place = draw(&random, k + 1), number = order[k];
+    order[k] = order[place], order[place] = number;
   }
   u64 started = 0, ended = 0;
   for (; started < launch->resident; started++) start(launch, resident + started, order[started]);
@@ -143,15 +164,17 @@ static void schedule(Launch *launch, Program *resident, u32 *order) {
   }
 }
 
-/* The caller provides the memory: zeros for `resident` and `shadow`, and anything for the rest. */
+/* The caller provides the memory: in `order` the numbers of the programs to run, zeros for
+   `resident` and `shadow`, and anything for the rest. */
 const u64 ptx_program_bytes = sizeof(Program), ptx_shadow_bytes = sizeof(Shadow);
 
-int ptx_run(Launch *launch, Program *resident, u32 *order, u64 (*registers)[32], u8 *shared, Shadow *shadow) {
+int ptx_run(Launch *launch, Program *resident, u32 *order, u64 (*registers)[32], u32 *depths,
+            u8 *shared, Shadow *shadow) {
   for (u64 k = 0; k < launch->resident; k++) {
     resident[k].shared = shared + k * launch->shared_bytes;
     resident[k].shadow = shadow + k * launch->shared_bytes;
-    for (u64 n = 0; n < launch->warps; n++, registers += launch->n_registers) {
-      resident[k].warps[n].registers = registers;
+    for (u64 n = 0; n < launch->warps; n++, registers += launch->n_registers, depths += launch->n_registers) {
+      resident[k].warps[n].registers = registers, resident[k].warps[n].depths = depths;
       memset(registers, POISON, launch->n_registers * sizeof *registers);
       for (u64 r = 0; r < launch->n_constants; r++) EVERY_LANE registers[r][l] = launch->constants[r];
     }

@@ -18,7 +18,7 @@ typedef struct Instruction Instruction;
 
 struct Instruction {
   void (*run)(Warp *w, const Instruction *i, u32 lanes); /* NULL for control flow */
-  s64 kind, guard /* a register, or -1 */, negated, target, offset, cost, n_outputs, n_operands;
+  s64 kind, guard /* a register, or -1 */, negated, target, offset, cost, wait, n_outputs, n_operands;
   s64 operands[17]; /* registers, outputs first */
 };
 
@@ -28,6 +28,9 @@ enum Access { LOAD, STORE, ATOMIC, VOLATILE_LOAD };
 typedef struct { u32 program /* its number + 1; 0 for none */, barriers, warps; } Accessors;
 typedef struct { Accessors by[ATOMIC + 1]; u32 atomics; } Shadow;
 
+/* The lowest and the highest program, each as its number + 1, to send an atomic to a sector. */
+typedef struct { u32 first, last; } Span;
+
 /* One tensor. The top 16 bits of a pointer are the number of its region, plus 1. */
 typedef struct {
   const char *name;
@@ -35,6 +38,7 @@ typedef struct {
   const s64 *offsets; /* of each element, ascending; NULL if there are no gaps */
   u8 *unwritten;      /* a flag for each element; NULL if the tensor is read-only */
   Shadow *shadow;
+  Span *spans;        /* for each sector; NULL if no atomic can reach the tensor */
 } Region;
 #define UNTAGGED(pointer) ((pointer) & ((1ull << 48) - 1))
 
@@ -45,7 +49,7 @@ typedef struct {
   u64 *issued; /* for each instruction, how often */
   u64 n_constants, n_registers, n_regions, programs, grid_x, grid_y, warps, shared_bytes;
   u64 seed /* 0 for none */, resident, limit;
-  u64 longest, sectors_read, sectors_written, atomics, hottest;
+  u64 longest, sectors_read, sectors_written, atomics, hottest, chain;
   u64 fault_position, fault_program;
   char fault[256];
   jmp_buf *escape;
@@ -55,9 +59,12 @@ typedef struct Program Program;
 
 struct Warp {
   u64 (*registers)[32];
+  u32 *depths; /* for each register, the longest chain of loads and barriers behind its value */
   Launch *launch;
   Program *program;
   u64 clock; /* instructions on the longest path to here */
+  u32 depth;  /* the longest chain that any instruction so far has waited for */
+  u32 fenced; /* that, at the last branch or barrier: no later instruction can start before it */
   int number, position, at_barrier, gave_way;
   u32 live;   /* the lanes that have not exited */
   u32 active; /* those at `position`; the others are parked elsewhere */

@@ -93,6 +93,9 @@ static u8 *check_global(Warp *w, u64 pointer, enum Access how, int size, const u
   if (how == ATOMIC) {
     u32 count = ++r->shadow[first].atomics;
     launch->atomics++, launch->hottest = MAX(launch->hottest, count);
+    Span *span = r->spans + ((u64)p / 32 - r->base / 32);
+    u32 program = w->program->number + 1;
+    *span = (Span){span->first ? MIN(span->first, program) : program, MAX(span->last, program)};
   }
   return p;
 }

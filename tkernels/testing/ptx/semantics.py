@@ -71,10 +71,19 @@ class Kind(enum.IntEnum):
     ASSERT = 7
 
 
+class Wait(enum.IntEnum):
+    """An instruction's part in a chain of dependent loads and barriers."""
+
+    NONE = 0
+    ROUND_TRIP = 1  # its result comes from global memory
+    FENCE = 2  # what follows it cannot start before what precedes it
+
+
 class Form(NamedTuple):
     body: str | None  # None for control flow, which is the scheduler's
     n_outputs: int = 0
     kind: Kind = Kind.PLAIN
+    wait: Wait = Wait.NONE
 
 
 class _Opcode:
@@ -109,7 +118,7 @@ def _form(op: _Opcode) -> Form:
     match op.name:
         case "bra":
             op.take("uni")
-            return Form(None, kind=Kind.BRANCH)
+            return Form(None, kind=Kind.BRANCH, wait=Wait.FENCE)
         case "ret" | "exit":
             return Form(None, kind=Kind.EXIT)
         case "assert" | "trap":
@@ -117,7 +126,7 @@ def _form(op: _Opcode) -> Form:
         case "bar" | "barrier" if op.take("sync") and op.shape == (1,):
             op.take("cta", "aligned")
             if op.take("warp"):
-                return Form("", kind=Kind.MASKED_COLLECTIVE)
+                return Form("", kind=Kind.MASKED_COLLECTIVE, wait=Wait.FENCE)
             return Form(None, kind=Kind.BARRIER)
         case "ld" | "st" | "atom" | "red":
             return _memory(op)
@@ -255,6 +264,7 @@ def _memory(op: _Opcode) -> Form:
     op.take("gpu", "cta", "sys", "nc", "ca", "cg", "cs", "wb", "wt")
     op.take("L1::evict_last", "L1::evict_first", "L2::cache_hint")
     each = f"EACH_LANE for (int k = 0; k < {count}; k++)"
+    wait = Wait.ROUND_TRIP if space == "global" else Wait.NONE
 
     def access(how: str, data: str = "NULL") -> str:
         size = count * _width(type_) // 8
@@ -262,7 +272,7 @@ def _memory(op: _Opcode) -> Form:
 
     if op.name == "ld":
         how, kind = ("VOLATILE_LOAD", Kind.GIVES_WAY) if is_volatile else ("LOAD", Kind.PLAIN)
-        return Form(f"{access(how)} {each} R(k)[l] = (({element} *)p[l])[k];", count, kind)
+        return Form(f"{access(how)} {each} R(k)[l] = (({element} *)p[l])[k];", count, kind, wait)
     if op.name == "st":
         gather = f"Vector data[32]; {each} (({element} *)data[l])[k] = R(1 + k)[l];"
         return Form(f"{gather} {access('STORE', 'data')}")
@@ -279,7 +289,7 @@ def _memory(op: _Opcode) -> Form:
         f" *at = {_bits(type_, exchanges.get(name) or _formula(name, type_), flush)};"
         f" {'R(k)[l] = old;' if n_outputs else ''} }}"
     )
-    return Form(body, n_outputs, Kind.GIVES_WAY)
+    return Form(body, n_outputs, Kind.GIVES_WAY, wait)
 
 
 def _collective(op: _Opcode) -> str:
