@@ -29,6 +29,9 @@ class Contender:
         prepare: Turns the workload's inputs into the form that it likes best. Not timed.
         context: Holds while it runs. Entering and leaving are not timed.
         countable: False if its path on a GPU cannot be followed without one.
+        needs_gpu: On the CPU it is reported as missing.
+        emulated: What `run` does on a GPU, for CPU tensors under `execute()`, if its kernels are
+            written in Triton. Their work is then counted like tkernels'.
     """
 
     name: str
@@ -37,6 +40,8 @@ class Contender:
     prepare: Callable[..., Inputs] = lambda *inputs: inputs
     context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     countable: bool = True
+    needs_gpu: bool = False
+    emulated: Callable[..., Any] | None = None
 
     def lacks(self) -> str | None:
         """Why it cannot run here, if it cannot."""

@@ -7,15 +7,17 @@ import argparse
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from tkernels.tuning.provenance import triton_version
 
 from .. import PerfError, workloads
 from ..report import tables, terminal
-from ..static import budgets, census
+from ..static import budgets, census, work
 from ..static.analysis import Recording
 from ..static.budgets import Budgets, Rivals
 from ..static.figures import Figures
+from ..workload import Workload
 from . import options
 
 
@@ -36,6 +38,10 @@ def _beyond_budget(key: str, figures: Figures, recorded: Budgets) -> Iterator[st
         yield from budgets.beyond_recorded(asdict(figures.counts), budget.values())
 
 
+def _of_declared(by_key: dict[str, Any], declared: list[Workload]) -> dict[str, Any]:
+    return {each.key: by_key[each.key] for each in declared if each.key in by_key}
+
+
 def run(args: argparse.Namespace) -> int:
     if args.update and args.budgets == budgets.FOLDER:
         options.require_checkout("--update without --budgets")
@@ -48,12 +54,14 @@ def run(args: argparse.Namespace) -> int:
     fallback = Budgets(triton, {}) if args.update else known[0]
     recorded = next((each for each in known if each.triton == triton), fallback)
 
-    found, problems = {}, []
+    found, problems, rival_work = {}, [], dict(recorded.rival_work)
     for workload in terminal.track(chosen, [workload.key for workload in chosen]):
         key = workload.key
         figures = found[key] = Recording(workload).figures()
         if args.recount or key not in rivals.workloads:
             rivals.workloads[key] = census.of_rivals(workload)
+        if (args.recount or key not in rival_work) and (theirs := work.of_rivals(workload)):
+            rival_work[key] = rival_work.get(key, {}) | theirs
         faults = [*budgets.beyond_limits(figures.values(), workload.limits)]
         faults += () if args.update else _beyond_budget(key, figures, recorded)
         problems += [f"{key}: {fault}" for fault in faults]
@@ -62,11 +70,12 @@ def run(args: argparse.Namespace) -> int:
     terminal.show(rows, f"Compiled for an H100 by Triton {triton}. Counts and a model; no timings.")
     if counted_work := [tables.work_row(key, x.work) for key, x in found.items() if x.work]:
         terminal.show(counted_work, "Work done by the compiled kernels, counted on the CPU.")
+    if compared := [*tables.compared_work_rows(found, rival_work)]:
+        terminal.show(compared, "Beside the rivals that are written in Triton.")
     if args.update:
-        keys, merged = [workload.key for workload in declared], recorded.workloads | found
-        Budgets(triton, {key: merged[key] for key in keys if key in merged}).save(args.budgets)
-        counted = rivals.workloads
-        Rivals({key: counted[key] for key in keys if key in counted}).save(args.budgets)
+        ours = _of_declared(recorded.workloads | found, declared)
+        Budgets(triton, ours, _of_declared(rival_work, declared)).save(args.budgets)
+        Rivals(_of_declared(rivals.workloads, declared)).save(args.budgets)
         print(f"Wrote {args.budgets}. `python -m perf publish` brings the docs up to date.")
     elif recorded.triton != triton:
         print(f"Triton {triton} has no budgets, so its machine code was held to the limits only.")

@@ -88,4 +88,5 @@ def performance(runs: Sequence[Run], workloads: Sequence[Workload]) -> str:
         tritons=[each.triton for each in known],
         limits=[*limits.rows(workloads, known)],
         steps=steps(workloads),
+        compared=[*tables.compared_work_rows(known[0].workloads, known[0].rival_work)],
     )

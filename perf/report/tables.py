@@ -3,10 +3,10 @@
 import collections
 import itertools
 import statistics
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from ..results import COMPILED, HOST, TRAINING, Latest, Measurement, Run, Timing
+from ..results import COMPILED, HOST, OURS, TRAINING, Latest, Measurement, Run, Timing
 from ..static.budgets import Rivals
 from ..static.figures import Counts, Figures, RivalFigures, Work
 from ..targets import Goal, Target, Verdict
@@ -176,13 +176,30 @@ def work_row(key: str, work: Work) -> Row:
         "Counted on": work.shapes,
         "Issued": f"{work.issued:,}",
         "Path": f"{work.path:,}",
-        "Chain": units.plain(work.chain),
+        "Chain": units.count(work.chain),
         "Atomics": f"{work.atomics_issued:,}",
         "Sectors read": f"{work.sectors_read:,}",
         "Sectors written": f"{work.sectors_written:,}",
         "Floor": f"{work.floor:,}",
         "Over the floor": units.times(moved / work.floor),
     }
+
+
+def compared_work_rows(
+    ours: Mapping[str, Figures], theirs: Mapping[str, Mapping[str, Work]]
+) -> Iterator[Row]:
+    """For each workload that has a counted rival, a row for each contender."""
+    for key, figures in ours.items():
+        if figures.work and key in theirs:
+            for name, work in {OURS: figures.work, **theirs[key]}.items():
+                yield {
+                    "Workload": key.partition(":")[0] if name == OURS else "",
+                    "Kernels": name,
+                    "Issued": units.count(work.issued),
+                    "Path": units.count(work.path),
+                    "Chain": units.count(work.chain),
+                    "Sectors": units.count(work.sectors_read + work.sectors_written),
+                }
 
 
 class Judged(NamedTuple):

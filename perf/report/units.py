@@ -40,5 +40,9 @@ def times(value: float | None) -> str:
     return f"{_three_digits(value)}x" if 0 < value < 0.1 else f"{value:.2f}x"
 
 
+def count(value: int | None) -> str:
+    return ABSENT if value is None else f"{value:,}"
+
+
 def plain(value: object) -> str:
     return ABSENT if value is None else str(value)

@@ -1,6 +1,7 @@
 """Matching in torchvision, batched torch, SciPy and torch-linear-assignment, on `[B, R, C]`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from math import inf
 
 import numpy as np
@@ -96,7 +97,7 @@ def _by_columns(cost: Tensor, mask: Tensor, counts: Sequence[int]) -> Inputs:
 
 
 def _optimal_on_device(cost: Tensor, mask: Tensor) -> Tensor:
-    from torch_linear_assignment import batch_linear_assignment  # type: ignore[import-not-found]
+    from torch_linear_assignment import batch_linear_assignment
 
     return batch_linear_assignment(cost).where(mask, -1)
 
@@ -111,3 +112,32 @@ OPTIMAL = (
         countable=False,  # where there is no GPU it calls SciPy
     ),
 )
+
+
+def _rows_on_host(cost: Tensor) -> Tensor:
+    batch, rows, _ = cost.shape
+    return _optimal_on_host(cost.mT, cost.new_empty(batch, rows), [rows] * batch)
+
+
+def _rows_on_device(cost: Tensor) -> Tensor:
+    from torch_linear_assignment import batch_linear_assignment
+
+    return batch_linear_assignment(cost)
+
+
+def _rows_by_kernel(cost: Tensor) -> Tensor:
+    """What `batch_linear_assignment` does with a tensor on a GPU, without its checks."""
+    from torch_linear_assignment._triton import _solve
+
+    is_tall = cost.shape[1] > cost.shape[2]
+    of_agents, of_tasks = _solve((cost.mT if is_tall else cost).contiguous(), "off")
+    return (of_tasks if is_tall else of_agents).long()
+
+
+UNMASKED = (
+    replace(OPTIMAL[0], run=_rows_on_host),
+    replace(
+        OPTIMAL[1], run=_rows_on_device, prepare=lambda cost: (cost,), emulated=_rows_by_kernel
+    ),
+)
+"""These take costs alone, and give each row's column."""

@@ -82,13 +82,14 @@ class Recording:
         distinct = dict.fromkeys(launch.compiled for launch in self._launches)
         issued = _issued(self._launches.plans)
         allowed = model.INSTRUCTIONS_PER_BYTE * self._fewest_bytes
-        overall, hot = atomics.per_update(self._workload) if self._workload.index else (None, None)
+        workload = self._workload
+        overall, hot = atomics.per_update(workload) if workload.index else (None, None)
         # A step's kernels have workloads of their own.
-        is_counted = not self._workload.is_step and (issued is None or self._workload.sample)
-        counted, atomic_bytes = work.count(self._workload) if is_counted else (None, None)
-        if counted is None or self._workload.sample not in (None, self._workload.inputs):
-            is_wanted = "atomic_bytes" in self._workload.limits  # its inputs take seconds to make
-            atomic_bytes = atomics.bytes_at_once(self._workload) if is_wanted else None
+        is_counted = not workload.is_step and (issued is None or workload.sample)
+        counted, atomic_bytes = work.count(workload, workload.ours) if is_counted else (None, None)
+        if counted is None or workload.sample not in (None, workload.inputs):
+            is_wanted = "atomic_bytes" in workload.limits  # its inputs take seconds to make
+            atomic_bytes = atomics.bytes_at_once(workload) if is_wanted else None
         return Figures(
             self.counts,
             [_read(compiled)[0] for compiled in distinct],

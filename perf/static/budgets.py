@@ -5,12 +5,12 @@ the figure as last committed, for one release of Triton, so that nothing gets wo
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
 from .. import documents
-from .figures import Figures, RivalFigures, Values
+from .figures import Figures, RivalFigures, Values, Work
 
 FOLDER = Path(__file__).parents[1] / "budgets"
 
@@ -31,6 +31,7 @@ class Budgets:
 
     triton: str  # major.minor
     workloads: dict[str, Figures]
+    rival_work: dict[str, dict[str, Work]] = field(default_factory=dict)  # by workload and rival
 
     @property
     def release(self) -> list[int]:

@@ -37,6 +37,8 @@ class _Entrant:
         self.timing = Timing(contender.name)
         if lack := contender.lacks():
             self.retire("missing", lack)
+        elif contender.needs_gpu and bench.device.type == "cpu":
+            self.retire("missing", "needs a GPU")
 
     @property
     def running(self) -> bool:

@@ -37,12 +37,17 @@ GREEDY = Goal(
     (Speedup(20, tuple(rival.name for rival in _GREEDY_RIVALS), "wall"),),
 )
 OPTIMAL = Goal("`linear_assignment`, 48 x 300 x up to 40", (Speedup(5, ("SciPy",), "wall"),))
+BATCHED = Goal(
+    "`linear_assignment`, 208 problems of 300 x 100, 300 and 600",
+    (Speedup(2, ("torch-linear-assignment",)),),
+)
 
 
 def workloads() -> Iterator[Workload]:
     yield from _greedies()
     yield from _argmaxes()
     yield from _optimals()
+    yield from map(batched, (100, 300, 600))
 
 
 def _greedies() -> Iterator[Workload]:
@@ -181,3 +186,18 @@ def _optimals() -> Iterator[Workload]:
     for side in (16, 128, 1024):
         square = _optimal("one-square", side, (side,), size=side, quick=GPU)
         yield square.within(path=2.74e6) if side == 1024 else square
+
+
+def batched(cols: int, rows: int = 300, problems: int = 208) -> Workload:
+    """The sizes of torch-linear-assignment's own benchmark."""
+    return _workload(
+        name=f"linear_assignment/batch-{rows}x{cols}",
+        inputs=lambda: (torch.rand(problems, rows, cols),),
+        sample=lambda: (torch.rand(4, rows, cols),),
+        run=lambda cost: tkernels.linear_assignment(cost).row_to_col,
+        rivals=rivals.UNMASKED,
+        observe=lambda row_to_col, cost: _matching_and_total(row_to_col, cost.mT),
+        goal=BATCHED,
+        limits={"launches": 1},
+        quick=GPU if cols == 100 else (),
+    )

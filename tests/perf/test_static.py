@@ -17,7 +17,7 @@ from tests.perf.samples import workload
 
 pytest.importorskip("triton")
 
-from perf.static import atomics
+from perf.static import atomics, work
 from perf.static.analysis import Recording
 from perf.static.paths import Flow
 from tkernels.runtime.plan import Tracer
@@ -231,6 +231,14 @@ def test_torchvision_is_published_as_it_runs_on_a_gpu(name, operators, syncs):
 def test_every_rival_that_was_counted_is_still_declared():
     for key, counted in budgets.Rivals.load().workloads.items():
         assert set(counted) <= {rival.name for rival in DECLARED[key].rivals}, "use --recount"
+
+
+@pytest.mark.parametrize("name", ["graph_attention/uniform", "linear_assignment/batch-300x100"])
+def test_the_published_work_of_rivals_is_what_their_kernels_do(name, recorded):
+    each = DECLARED[f"{name}:float32"]
+    pytest.importorskip(each.rivals[-1].needs)
+    (published,) = (x.rival_work[each.key] for x in KNOWN if x.triton == triton_version())
+    assert work.of_rivals(each) == published, "use --recount"
 
 
 def test_the_model_names_the_largest_cost():

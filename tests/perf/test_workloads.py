@@ -9,7 +9,18 @@ import tkernels
 from perf import PerfError, headless, workloads
 from perf.results import COMPILED
 from perf.timing import contest
-from perf.workloads import boxes, detection, graphs, host, rotated, scatter, scenes
+from perf.timing.judge import Judge
+from perf.workloads import (
+    attention,
+    boxes,
+    detection,
+    graphs,
+    host,
+    matching,
+    rotated,
+    scatter,
+    scenes,
+)
 from tests.perf.samples import BriefBench
 from tkernels.inputs.boxes import random_boxes
 from tkernels.runtime.layout import MEMO_SIZE
@@ -22,6 +33,12 @@ def small_index():
     return torch.randint(9, (200,))
 
 
+IN_TRITON = [
+    attention.transformer("uniform", False, 20),
+    attention.transformer("power-law", True, 20),
+    matching.batched(12, 30, 2),
+    matching.batched(30, 12, 2),
+]
 SMALL = [
     *(
         DECLARED[f"{key}:float32"]
@@ -62,6 +79,7 @@ SMALL = [
     graphs.summed("uniform", False, 4, torch.float32, 9, 200),
     graphs.summed("power-law", True, 4, torch.float32, 9, 200),
     dataclasses.replace(graphs.attention("power-law", 9, 200, 16), judged_by_cpu_path=False),
+    *IN_TRITON,
     boxes._from_lists("small", FEW_ANCHORS, 3, own_anchors=True),
     *(
         each
@@ -93,6 +111,21 @@ def test_rivals_compute_what_we_do(workload):
         assert [each.note for each in found.timings if each.status == "ok" and each.note] == []
 
 
+@pytest.mark.kernel
+@pytest.mark.parametrize("workload", IN_TRITON, ids=lambda each: each.key)
+def test_the_counted_kernels_of_rivals_compute_what_we_do(workload):
+    inputs = workload.build("cpu")
+    judge, warps = Judge(workload, inputs, BriefBench()), set()
+    for rival in workload.rivals[1:]:
+        pytest.importorskip(rival.needs)
+        function = workload.function(dataclasses.replace(rival, run=rival.emulated))
+        with rival.context(), tkernels.testing.execute() as runs:
+            result = function(*rival.prepare(*inputs))
+        assert judge.difference(workload.observe(result, *inputs)) is None
+        warps.add(max(run.compiled.metadata.num_warps for run in runs))
+    assert 1 in warps
+
+
 @pytest.mark.parametrize(
     ("key", "rivals", "target"),
     [
@@ -104,6 +137,7 @@ def test_rivals_compute_what_we_do(workload):
         ("scatter_nd_/add-sorted-16", {COMPILED}, "3x index_add_"),
         ("scatter_nd_/add-hot-16", {COMPILED}, "3x index_add_"),
         ("linear_assignment/detr-batch@48", {"torch-linear-assignment"}, "5x SciPy, wall time"),
+        ("linear_assignment/batch-300x600", {"SciPy"}, "2x torch-linear-assignment"),
     ],
 )
 def test_the_fast_rivals_take_part(key, rivals, target):
