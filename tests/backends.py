@@ -64,20 +64,21 @@ class Backend:
 
 
 def loses_constants(argument):
-    """Triton 3.6 silently turns the constants of `inner` into None in `(inner, value)`, if `inner`
-    has values too. It notes a tuple's type as its own fields are set, and sets constants last.
+    """Triton 3.6 may silently turn constants into None, in a tuple `inner` that has values too.
+
+    It notes a tuple's type each time that one of its own fields is set: first the values and then
+    the constants, each in order. So the last to be set must not come between `inner`'s two kinds,
+    as in `(inner, value)` and `(constant, inner)`.
     """
     if not isinstance(argument, tuple):
         return False
-    is_mixed = is_stale = False
-    for field in argument:
-        if isinstance(field, tuple):
-            is_mixed |= len({isinstance(x, Const) for x in field if not isinstance(x, tuple)}) == 2
-        elif isinstance(field, Const):
-            is_mixed = is_stale = False
-        else:
-            is_stale |= is_mixed
-    return is_stale or any(map(loses_constants, argument))
+    leaves = [(isinstance(x, Const), n) for n, x in enumerate(argument) if not isinstance(x, tuple)]
+    for n, inner in enumerate(argument):
+        if isinstance(inner, tuple) and leaves:
+            kinds = {isinstance(x, Const) for x in inner if not isinstance(x, tuple)}
+            if len(kinds) == 2 and (False, n) < max(leaves) < (True, n):
+                return True
+    return any(map(loses_constants, argument))
 
 
 @contextlib.contextmanager

@@ -46,4 +46,6 @@ def test_a_test_must_launch_unless_it_skips(tmp_path):
 def test_arguments_that_triton_3_6_would_spoil_are_found():
     mixed = const("ciou"), 1.0
     assert loses_constants(((mixed, 2),))
+    assert loses_constants(((const(2), mixed),))
+    assert not loses_constants(((mixed, 2, const(2)),))
     assert not loses_constants(((2, mixed),))

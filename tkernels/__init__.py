@@ -34,6 +34,7 @@ from tkernels.ops.elementwise.api import (
     sub,
 )
 from tkernels.ops.graphs.api import gather_scatter
+from tkernels.ops.graphs.attention.api import graph_attention
 from tkernels.ops.losses.api import focal_loss
 from tkernels.ops.matching.api import (
     Assignment,
@@ -89,6 +90,7 @@ __all__ = [
     "focal_loss",
     "gather_scatter",
     "ge",
+    "graph_attention",
     "gt",
     "le",
     "linear_assignment",

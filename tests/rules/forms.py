@@ -3,6 +3,7 @@
 import ast
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,7 +20,7 @@ from tkernels.testing.check.cases import Case
 LARGEST = 2**14
 """Constants beyond this count elements or bytes. `tests/ops/test_huge.py` has such sizes."""
 
-HOST_FILES = ("checks", "configs", "dense", "launch", "problem", "strategies", "tiling")
+HOST_FILES = ("checks", "configs", "dense", "launch", "problem", "segments", "strategies", "tiling")
 
 Arguments = dict[str, Any]
 values, signed, boxes, rotated, costs = (
@@ -50,7 +51,7 @@ def constants(operator: str) -> set[int]:
     package = getattr(tkernels, operator).__module__.rpartition(".")[0]
     found: set[Any] = set()
     # Message passing is launched by scatter's code.
-    for family in {package, package.replace("graphs", "scatter")}:
+    for family in {package, re.sub("graphs.*", "scatter", package)}:
         for path in Path(inspect.getfile(sys.modules[family])).parent.glob("*.py"):
             if path.stem in HOST_FILES:
                 scope = vars(__import__(f"{family}.{path.stem}", fromlist=["*"]))
@@ -168,6 +169,17 @@ def _scatter() -> Iterator[Form]:
         ends = {"source": _indices(edges, sources), "target": _indices(edges, targets)}
         return {"x": signed(sources, width), **ends, "dim_size": targets, "weight": signed(edges)}
 
+    def attended(
+        edges: int, heads: int, keys: int, width: int, sources: int, targets: int
+    ) -> Arguments:
+        return {
+            "query": signed(targets, heads, keys) / 16,
+            "key": signed(sources, heads, keys) / 16,
+            "value": signed(sources, heads, width),
+            "source": _indices(edges, sources),
+            "target": _indices(edges, targets),
+        }
+
     yield _form("scatter", "", rows, 1024, 512, 1024)
     yield _form("scatter/mean", "heads", heads, 128, 4, 16, 16)
     yield _form("scatter_max", "", rows, 1024, 512, 1024)
@@ -179,6 +191,7 @@ def _scatter() -> Iterator[Form]:
     yield _form("scatter_nd_", "", lambda n, slots: added(n, 8, slots), 1024, 1024)
     yield _form("sort_index", "", index, 1024, 1024)
     yield _form("gather_scatter", "", graph, 1024, 512, 128, 1024)
+    yield _form("graph_attention", "", attended, 1024, 3, 32, 32, 64, 64)
 
 
 def _elementwise() -> Iterator[Form]:

@@ -1,6 +1,6 @@
 """One description of a gradient, attached in each of the ways that torch needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -13,9 +13,26 @@ class Gradient(NamedTuple):
     backward: Callable[..., tuple[Any, ...]]
 
 
+def setup_context(save: Callable[..., None]) -> Callable[[Any, tuple[Any, ...], Any], None]:
+    """Lets it be written as `save(ctx, output, *inputs)`, with a name for each input."""
+    return lambda ctx, inputs, output: save(ctx, output, *inputs)
+
+
 def first_gradients(ctx: Any, *grads: Any) -> tuple[Any, ...]:
     """What a backward returns: these, and None for each further input."""
     return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
+
+
+def wanted_names(ctx: Any, names: Sequence[str]) -> str:
+    """The argument that tells a backward operator which of the first inputs need a gradient."""
+    return " ".join(
+        [x for x, is_needed in zip(names, ctx.needs_input_grad, strict=False) if is_needed]
+    )
+
+
+def only_wanted(wanted: str, names: Sequence[str], gradients: Sequence[Any]) -> list[Any]:
+    """An operator cannot return None, so it gives an empty tensor for each of the others."""
+    return [x if name in wanted.split() else None for name, x in zip(names, gradients, strict=True)]
 
 
 def refused(message: str) -> Gradient:

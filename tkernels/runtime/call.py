@@ -48,15 +48,19 @@ class Call:
             self._widen_for(x)
         return x
 
-    def view(self, x: Tensor, axes: Layout) -> Strided:
+    def view(self, x: Tensor, axes: Layout, kind: type[Strided] = Strided) -> Strided:
         """`x` as a kernel argument."""
         batch, rows, cols, layout_class = axes
-        self.key += x.dtype, x.data_ptr() % VECTOR_BYTES == 0, layout_class
+        alignment = kind is Strided and x.data_ptr() % VECTOR_BYTES == 0
+        self.key += x.dtype, alignment, layout_class
         if "L" in layout_class:
             self.wide = True
         elif not (0 < x.numel() < NARROW_LIMIT and x.is_contiguous()):
             self._widen_for(x)
-        return new(Strided, (x, batch, rows, cols))
+        return new(kind, (x, batch, rows, cols))
+
+    def indices(self, x: Tensor, axes: Layout) -> Strided:
+        return self.view(x, axes, layout.Indices)
 
     def matrix(self, x: Tensor, batch: Sequence[int], vector: int = 1) -> Strided:
         """`[..., rows, cols]`, broadcast to `batch`."""

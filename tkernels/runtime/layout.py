@@ -58,6 +58,16 @@ class Strided(NamedTuple):
     cols: Any
 
 
+class Indices(Strided):
+    """A `Strided` whose alignment is not compiled in.
+
+    Indices are loaded one by one, so it would gain nothing. And that of `edge_index[1]` changes
+    with the number of edges, which would compile every kernel again in mid-training.
+    """
+
+    __slots__ = ()
+
+
 Axes = tuple[Axis, ...]
 Layout = tuple[Axes, Axes, Axes, str]
 """The axes of a `Strided`, then its *layout class*: all that they compile in, as text.

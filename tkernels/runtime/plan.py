@@ -9,14 +9,14 @@ import functools
 import math
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tkernels.runtime import layout
-from tkernels.runtime.arguments import Const, Multiple, Number, const, leaves, map_leaves
+from tkernels.runtime.arguments import Const, Multiple, Number, const, leaves
 from tkernels.runtime.call import MAX_PROGRAMS, Call, Gpu
 
 _signatures: dict[Hashable, Hashable] = {}  # of every launch traced so far, by cache key
@@ -61,17 +61,22 @@ class Launch:
         cls, kernel: Any, programs: int, warps: int, args: tuple[Any, ...],
         constants: tuple[Any, ...], wide: bool, describe: Callable[[Tensor], Operand] = Operand.of,
     ) -> "Launch":  # fmt: skip
-        def described(leaf: Any) -> Any:
-            if type(leaf) is float:
-                raise TypeError(f"a kernel argument needs a type: wrap {leaf!r} in number_of")
-            if isinstance(leaf, Tensor):
-                return describe(leaf)
-            is_ready = type(leaf) is int or isinstance(leaf, Const | Multiple | Number)
-            return leaf if is_ready else const(leaf)
+        def described(value: Any) -> Any:
+            if type(value) is layout.Indices:
+                view = layout.Strided(*map(described, value))
+                return view._replace(ptr=replace(view.ptr, aligned=False))
+            if isinstance(value, tuple):
+                return tuple.__new__(type(value), map(described, value))
+            if type(value) is float:
+                raise TypeError(f"a kernel argument needs a type: wrap {value!r} in number_of")
+            if isinstance(value, Tensor):
+                return describe(value)
+            is_ready = type(value) is int or isinstance(value, Const | Multiple | Number)
+            return value if is_ready else const(value)
 
         fixed = [x if isinstance(x, Const) else const(x) for x in constants]
         index_dtype = torch.int64 if wide else torch.int32
-        return cls(kernel, programs, (*map_leaves(described, args), *fixed), warps, index_dtype)
+        return cls(kernel, programs, (*described(args), *fixed), warps, index_dtype)
 
     @property
     def name(self) -> str:

@@ -52,7 +52,7 @@ def test_rows_are_read_in_vectors(form, dtype, features):
 def test_sorted_ends_need_no_sort_and_no_fill(reduce):
     launches, _ = step("both", reduce)
     assert sum(len(plan.steps) for plan in launches.plans) == len(launches)
-    assert {x.name for x in launches} == {"chunk_kernel", "segment_kernel", "edge_dot_kernel"}
+    assert {x.name for x in launches} == {"segment_kernel", "edge_gradients_kernel"}
 
 
 @forms

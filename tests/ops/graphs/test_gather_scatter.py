@@ -286,7 +286,7 @@ def test_the_same_bits_on_every_run(kernels, how):
 
 
 def test_the_cpu_path_works_in_chunks(monkeypatch):
-    monkeypatch.setattr("tkernels.ops.graphs.reference.CHUNK_VALUES", 64)
+    monkeypatch.setattr("tkernels.ops.graphs.chunks.CHUNK_VALUES", 64)
     for reduce in REDUCTIONS:
         compare(lambda fn, *args: fn(*args), *graph(2, 4), reduce)
 

@@ -5,7 +5,8 @@ from torch import Tensor
 from tkernels.ops.graphs import checks
 from tkernels.ops.graphs.autograd import GATHER_SCATTER
 from tkernels.ops.graphs.checks import FN
-from tkernels.ops.scatter.checks import is_deterministic, reduction, size, unpack
+from tkernels.ops.graphs.edge_features import GATHER_ADD_SCATTER
+from tkernels.ops.scatter.checks import reduction, size
 from tkernels.ops.scatter.sorted_index import SortedIndex
 
 
@@ -17,23 +18,27 @@ def gather_scatter(
     reduce: str = "sum",
     *,
     weight: Tensor | None = None,
+    edge: Tensor | None = None,
+    activation: str | None = None,
     out_of_range: str = "error",
     deterministic: bool | None = None,
 ) -> Tensor:
     """Message passing that stores no messages, forward or backward.
 
-    It is `scatter(weight[..., None] * x[source], target, 0, dim_size, reduce)`, except that
-    half-precision products are not rounded before they are reduced. It is differentiable in `x`
-    and `weight`, any number of times.
+    It is `scatter(weight * activation(x[source] + edge), target, 0, dim_size, reduce)`, except
+    that half-precision messages are not rounded before they are reduced. It is differentiable in
+    `x`, `weight` and `edge`, any number of times. Their dtypes are promoted.
 
     Args:
-        x: `[N, F]`, or `[N, H, F]` with heads. Without a weight it may be of any dtype.
+        x: `[N, F]`, or `[N, H, F]` with heads. Alone, it may be of any dtype.
         source: Each edge's row of `x`. From `sort_index`, it spares backward its float atomics.
         target: Each edge's row of the result. From `sort_index`, it spares forward its atomics.
         dim_size: The result's rows. None takes it from a sorted `target`, or else from the largest
             one, which waits for the GPU.
         reduce: "sum" (or "add"), "mean", "max" ("amax") or "min" ("amin").
-        weight: `[E]`, or `[E, H]` with heads. Its dtype is promoted with that of `x`.
+        weight: `[E]`, or `[E, H]` with heads. Or one for each feature, in the shape of `x[source]`.
+        edge: The edges' own features, in the shape of `x[source]`.
+        activation: None or "relu".
         out_of_range: As in `scatter_nd`. "skip" drops an edge if either end is out of range.
         deterministic: As in `scatter_nd`.
 
@@ -45,12 +50,11 @@ def gather_scatter(
             [ 0.]])
     """
     reduce = reduction(FN, reduce, checks.REDUCTIONS)
-    checks.nodes(x, weight)
-    source, _, source_range, by_source = unpack(FN, source, x.shape[0], out_of_range, "len(x)")
-    target, dim_size, target_range, by_target = unpack(FN, target, dim_size, out_of_range)
-    checks.ends(source, target)
-    out, _ = GATHER_SCATTER(
-        x, weight, None, None, source, target, *by_source, *by_target, source_range, target_range,
-        is_deterministic(deterministic), size(FN, target, dim_size), reduce, "message",
-    )  # fmt: skip
-    return out
+    checks.operands(x, weight, edge, activation)
+    sizes = {"len(x)": x.shape[0], "dim_size": dim_size}
+    edges, dim_size = checks.edges_of(FN, source, target, sizes, out_of_range, deterministic)
+    dim_size = size(FN, edges.target, dim_size)
+    if edge is not None:
+        return GATHER_ADD_SCATTER(x, weight, edge, *edges, dim_size, reduce, activation)[0]
+    x = x if activation is None else x.relu()  # once for each node, and not for each edge
+    return GATHER_SCATTER(x, weight, None, None, *edges, dim_size, reduce, "message")[0]

@@ -1,9 +1,10 @@
 """The two operators of message passing, with their gradients. Neither stores the messages.
 
-`gather_scatter` reduces a term of `formulas.py` into the edges' targets, and `edge_dot` gives each
-edge the dot product of the rows at its ends. With the term "message", the gradient of each is made
-of the two, so sums and means can be differentiated any number of times. So can a max or a min, but
-from its second derivative on, that is done in torch, on a row for every edge.
+`gather_scatter` reduces a term of `formulas.py` into the edges' targets. `edge_dot` gives each edge
+the product of the rows at its ends, summed over the features unless a weight has one for each. With
+the term "message", the gradient of either is made of the two, so sums and means can be
+differentiated any number of times. So can a max or a min, but from its second derivative on, that
+is done in torch, on a row for every edge.
 """
 
 from types import ModuleType
@@ -13,17 +14,18 @@ import torch
 from torch import Tensor
 
 from tkernels.ops.graphs import batching, checks, reference
-from tkernels.ops.graphs.edges import N_TENSORS, SCHEMA, Edges
-from tkernels.ops.graphs.formulas import widen
-from tkernels.ops.graphs.winners import SOURCE, TARGET, Winners
+from tkernels.ops.graphs.edges import SCHEMA, Edges, save, saved
+from tkernels.ops.graphs.formulas import leading, widen
+from tkernels.ops.graphs.stored import SOURCE, TARGET, Winners
 from tkernels.ops.scatter import axis
-from tkernels.runtime.autograd import Gradient, first_gradients
+from tkernels.runtime.autograd import Gradient, first_gradients, setup_context
+from tkernels.runtime.groups import grouped
 from tkernels.runtime.operator import Operator
 
 _Gradients = tuple[Tensor | None, ...]
 
 
-def _launches() -> ModuleType:
+def launches() -> ModuleType:
     from tkernels.ops.graphs import launch  # which imports Triton
 
     return launch
@@ -35,47 +37,54 @@ def _size_functions() -> ModuleType:
     return dense
 
 
-def _save(ctx: Any, edges: Edges, *tensors: Tensor | None) -> None:
-    ctx.fn, ctx.options = checks.FN, tuple(edges[N_TENSORS:])
-    ctx.save_for_backward(*edges[:N_TENSORS], *tensors)
-
-
-def _load(ctx: Any) -> tuple[Edges, Any]:
-    saved = ctx.saved_tensors
-    return Edges(*saved[:N_TENSORS], *ctx.options), saved[N_TENSORS:]
-
-
 def _sum(
-    edges: Edges, dim_size: int, weight: Tensor | None, x: Tensor, term: str = "message",
-    at_source: Tensor | None = None, at_target: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    edges: Edges,
+    dim_size: int,
+    weight: Tensor | None,
+    x: Tensor,
+    term: str = "message",
+    at_source: Tensor | None = None,
+    at_target: Tensor | None = None,
+) -> Tensor:
     return GATHER_SCATTER(x, weight, at_source, at_target, *edges, dim_size, "add", term)[0]
 
 
-def _context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+@setup_context
+@grouped
+def _context(
+    ctx: Any,
+    output: tuple[Tensor, Tensor],
+    x: Tensor,
+    weight: Tensor | None,
+    at_source: Tensor | None,
+    at_target: Tensor | None,
+    edges: Edges,
+    dim_size: int,
+    reduce: str,
+    term: str,
+) -> None:
     """Only what backward reads is saved: for a plain sum, neither `x` nor the result."""
-    x, weight, at_source, at_target, *edges, _, ctx.reduce, ctx.term = inputs
-    ctx.n_sources = x.shape[0]
+    ctx.fn, ctx.n_sources, ctx.reduce, ctx.term = checks.FN, x.shape[0], reduce, term
     ctx.set_materialize_grads(False)  # or autograd would make zeros for the counts
     if ctx.term == "share_if_best":
-        return _save(ctx, Edges(*edges), x, weight, at_source, at_target)
+        return save(ctx, edges, x, weight, at_source, at_target)
     is_extreme = ctx.reduce in ("max", "min")
     reads_x = is_extreme or ctx.needs_input_grad[1]
-    _save(ctx, Edges(*edges), x if reads_x else None, weight, output[0 if is_extreme else 1])
+    save(ctx, edges, x if reads_x else None, weight, output[0 if is_extreme else 1])
 
 
 def _share_backward(ctx: Any, grad: Tensor) -> _Gradients:
     """Of the call that gave each source its winning edges' shares, along the reversed edges."""
-    edges, (share, weight, best, x) = _load(ctx)
+    edges, (share, weight, best, x) = saved(ctx)
     winners = Winners(edges.reversed(), x, weight, best)
     rows = winners.gather(grad, SOURCE)
     if weight is None:
-        return first_gradients(ctx, winners.sum(rows, TARGET))
+        return first_gradients(ctx, winners.reduce(rows, TARGET))
     products = rows * winners.gather(share, TARGET)
     return first_gradients(
         ctx,
-        winners.sum(rows * winners.per_edge(weight), TARGET),
-        products.sum(-1) if products.ndim > 1 else products,
+        winners.reduce(rows * leading(winners.of_edges(weight), rows.ndim), TARGET),
+        products.sum(-1) if weight.ndim < products.ndim else products,
     )
 
 
@@ -84,7 +93,7 @@ def _backward(ctx: Any, grad: Tensor | None, _: None) -> _Gradients:
         return first_gradients(ctx)
     if ctx.term == "share_if_best":
         return _share_backward(ctx, grad)
-    edges, (x, weight, kept) = _load(ctx)
+    edges, (x, weight, kept) = saved(ctx)
     wants_x, wants_weight = ctx.needs_input_grad[:2]
     term: tuple[Any, ...] = ()
     compared: tuple[Any, ...] = None, None
@@ -101,25 +110,36 @@ def _backward(ctx: Any, grad: Tensor | None, _: None) -> _Gradients:
     return first_gradients(
         ctx,
         _sum(edges.reversed(), ctx.n_sources, weight, grad, *term) if wants_x else None,
-        EDGE_DOT(x, grad, *compared, *edges) if wants_weight else None,
+        EDGE_DOT(x, grad, *compared, *edges, weight.ndim < x.ndim) if wants_weight else None,
     )
 
 
-def _dot_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    at_source, at_target, best, weight, *edges = inputs
-    _save(ctx, Edges(*edges), at_source, at_target, best, weight)
+@setup_context
+@grouped
+def _dot_context(
+    ctx: Any,
+    output: Tensor,
+    at_source: Tensor,
+    at_target: Tensor,
+    best: Tensor | None,
+    weight: Tensor | None,
+    edges: Edges,
+    is_summed: bool,
+) -> None:
+    ctx.fn = checks.FN
+    save(ctx, edges, at_source, at_target, best, weight)
 
 
 def _dot_backward(ctx: Any, grad: Tensor) -> _Gradients:
-    edges, (at_source, at_target, best, weight) = _load(ctx)
+    edges, (at_source, at_target, best, weight) = saved(ctx)
     wants_source, wants_target = ctx.needs_input_grad[:2]
     if best is not None:
         winners = Winners(edges, at_source, weight, best)
-        grad = winners.per_edge(grad)
+        grad = leading(winners.of_edges(grad), at_source.ndim)
         return first_gradients(
             ctx,
-            winners.sum(grad * winners.gather(at_target, TARGET), SOURCE),
-            winners.sum(grad * winners.gather(at_source, SOURCE), TARGET),
+            winners.reduce(grad * winners.gather(at_target, TARGET), SOURCE),
+            winners.reduce(grad * winners.gather(at_source, SOURCE), TARGET),
         )
     return first_gradients(
         ctx,
@@ -133,7 +153,7 @@ GATHER_SCATTER = Operator(
     " SymInt dim_size, str reduce, str term) -> (Tensor, Tensor)",
     check=checks.gather_scatter,
     reference=reference.gather_scatter,
-    launch=lambda: _launches().gather_scatter,
+    launch=lambda: launches().gather_scatter,
     size_function=lambda: _size_functions().gather_scatter,
     gradient=Gradient(_context, _backward),
     batch=batching.gather_scatter,
@@ -141,11 +161,11 @@ GATHER_SCATTER = Operator(
 """`at_source` and `at_target` are the term's further operands. A mean also returns its counts."""
 
 EDGE_DOT = Operator(
-    f"edge_dot(Tensor at_source, Tensor at_target, Tensor? best, Tensor? weight, {SCHEMA})"
-    " -> Tensor",
+    f"edge_dot(Tensor at_source, Tensor at_target, Tensor? best, Tensor? weight, {SCHEMA},"
+    " bool is_summed=True) -> Tensor",
     check=checks.edge_dot,
     reference=reference.edge_dot,
-    launch=lambda: _launches().edge_dot,
+    launch=lambda: launches().edge_dot,
     gradient=Gradient(_dot_context, _dot_backward),
     batch=batching.edge_dot,
 )

@@ -1,9 +1,9 @@
-"""The tile of `edge_dot_kernel`. The other launches take the scatter family's configurations."""
+"""The tile of `edge_gradients_kernel`. The other launches take scatter's configurations."""
 
 from tkernels.tuning import Config
 
 
-def dot(features: int, vector: int) -> Config:
+def per_edge(features: int, vector: int) -> Config:
     """A cache line of each row at a time, or less if rows are short.
 
     Not tuned: it sets the order of a sum, and a gradient should not change with the tuning cache.

@@ -1,7 +1,5 @@
 """The size function, for the short path of `runtime/dense.py`: edges that are not sorted."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -11,14 +9,23 @@ from tkernels.ops.scatter.problem import VECTOR
 from tkernels.ops.scatter.strategies import needs_order, sum_or_max
 from tkernels.runtime.call import Call
 from tkernels.runtime.dense import MAX_ELEMENTS, Sizes
+from tkernels.runtime.groups import grouped
 from tkernels.runtime.layout import divisor
 
 
+@grouped
 def gather_scatter(
-    call: Call, _: torch.dtype, x: Tensor, weight: Tensor | None,
-    at_source: Tensor | None, at_target: Tensor | None, *rest: Any,
-) -> Sizes:  # fmt: skip
-    edges, (dim_size, reduce) = Edges(*rest[:-3]), rest[-3:-1]
+    call: Call,
+    result_dtype: torch.dtype,
+    x: Tensor,
+    weight: Tensor | None,
+    at_source: Tensor | None,
+    at_target: Tensor | None,
+    edges: Edges,
+    dim_size: int,
+    reduce: str,
+    term: str,
+) -> Sizes:
     dtype, (n_sources, *features), n_edges = x.dtype, x.shape, edges.source.shape[0]
     if edges.source_order is not None or edges.target_order is not None:
         return None
@@ -30,7 +37,11 @@ def gather_scatter(
         return None
     if not have_shape((dim_size, *features), at_target):
         return None
-    sizes = tiles(call, sum_or_max(dtype, reduce), dtype, edges.target, n_edges, dim_size, features)
+    tuned_as, operands = (
+        sum_or_max(dtype, reduce),
+        1 + (at_source is not None) + (at_target is not None),
+    )
+    sizes = tiles(call, tuned_as, dtype, edges.target, n_edges, dim_size, features, operands)
     if sizes is None:
         return None
     size_class, numbers = sizes

@@ -1,6 +1,6 @@
 """A list of edges, as the operators take it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -9,7 +9,7 @@ SCHEMA = (
     " Tensor? target_order, Tensor? target_offsets, str source_range, str target_range,"
     " bool deterministic"
 )
-N_TENSORS = 6
+_N_TENSORS = 6
 
 
 class Edges(NamedTuple):
@@ -25,6 +25,24 @@ class Edges(NamedTuple):
 
     def reversed(self) -> "Edges":
         return Edges(
-            self.target, self.source, self.target_order, self.target_offsets, self.source_order,
-            self.source_offsets, self.target_range, self.source_range, self.deterministic,
-        )  # fmt: skip
+            source=self.target,
+            target=self.source,
+            source_order=self.target_order,
+            source_offsets=self.target_offsets,
+            target_order=self.source_order,
+            target_offsets=self.source_offsets,
+            source_range=self.target_range,
+            target_range=self.source_range,
+            deterministic=self.deterministic,
+        )
+
+
+def save(ctx: Any, edges: Edges, *tensors: Tensor | None) -> None:
+    """Keep the edges and some tensors for backward."""
+    ctx.edge_options = edges[_N_TENSORS:]
+    ctx.save_for_backward(*edges[:_N_TENSORS], *tensors)
+
+
+def saved(ctx: Any) -> tuple[Edges, Any]:
+    tensors = ctx.saved_tensors
+    return Edges(*tensors[:_N_TENSORS], *ctx.edge_options), tensors[_N_TENSORS:]

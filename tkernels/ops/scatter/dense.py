@@ -19,23 +19,38 @@ _INDEX_ROWS = configs.INDICES_ONLY["ROWS"]
 
 
 def tiles(
-    call: Call, tuned_as: str, dtype: torch.dtype, index: Tensor,
-    n_rows: int, n_slots: int, features: Sequence[int],
-) -> Sizes:  # fmt: skip
+    call: Call,
+    tuned_as: str,
+    dtype: torch.dtype,
+    index: Tensor,
+    n_rows: int,
+    n_slots: int,
+    features: Sequence[int],
+    operands: int = 1,
+) -> Sizes:
     """For passes over `[n_rows, *features]` and `[n_slots, *features]`."""
     cols = math.prod(features)
     if n_rows < 2 or n_slots < 2 or not 0 < (n_rows + n_slots) * cols < MAX_ELEMENTS:
         return None
     if index.shape != (n_rows,) or len(features) > 2 or (len(features) == 2 and 1 in features):
         return None
+    if tuned_as != "gather" and n_slots * cols * 8 > configs.SLAB_BYTES:  # it may go by slabs
+        return None
     config = configure(call, configs.tile_space(tuned_as, n_rows, n_slots), dtype, n_rows, cols)
-    height, width = config["ROWS"], config["COLS"]
+    height, width, warps = config["ROWS"], config["COLS"], config["num_warps"]
     col_tiles = cdiv(cols, width)
-    return (cols == 1, cols % VECTOR == 0, height, width, config["num_warps"]), (
-        n_rows, n_slots, cols, *features, divisor(col_tiles),
-        cdiv(n_rows, height) * col_tiles, cdiv(n_slots, height) * col_tiles,
+    return (cols == 1, cols % VECTOR == 0, height, width, warps), (
+        n_rows,
+        n_slots,
+        cols,
+        *features,
+        divisor(col_tiles),
+        cdiv(n_rows, height) * col_tiles,
+        cdiv(n_slots, height) * col_tiles,
+        cdiv(n_rows, configs.atomics(height, width, warps, True, operands).height) * col_tiles,
+        cdiv(n_rows, configs.atomics(height, width, warps, False, operands).height) * col_tiles,
         cdiv(n_rows, _INDEX_ROWS),
-    )  # fmt: skip
+    )
 
 
 def scatter(
@@ -89,7 +104,10 @@ def scatter_term(
     n_rows, *features = shape = like.shape
     if not (have_shape(shape, b) and have_shape((dim_size, *features), p)):
         return None
-    return tiles(call, sum_or_max(dtype, reduce), like.dtype, index, n_rows, dim_size, features)
+    operands = (a is not None) + (b is not None) + (p is not None)
+    return tiles(
+        call, sum_or_max(dtype, reduce), like.dtype, index, n_rows, dim_size, features, operands
+    )
 
 
 def gather_term(

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tkernels.ops.scatter import axis, strategies
+from tkernels.ops.scatter import axis, segments, strategies
+from tkernels.ops.scatter.configs import accumulator_dtype
 from tkernels.ops.scatter.formulas import FORMULAS
 from tkernels.ops.scatter.kernels import atomic, segmented, terms
-from tkernels.ops.scatter.kernels.walk import Segments
+from tkernels.ops.scatter.kernels.stages import Segments
 from tkernels.ops.scatter.problem import Problem, Term, column, slots_of
-from tkernels.ops.scatter.strategies import accumulator_dtype, start_totals, total
+from tkernels.ops.scatter.strategies import start_totals, total
 from tkernels.runtime.call import Call
 
 
@@ -57,10 +58,11 @@ def scatter_nd_(
     if reduce != "update":
         _reduce(problem, data, updates, reduce, deterministic, in_place=True)
         return
-    bits, slots, problem.tuned_as = strategies.SIGNED[data.itemsize], problem.slots, "max"
+    problem.tune_as("max")
+    bits, slots = strategies.SIGNED[data.itemsize], problem.slots
     matrices = problem.per_slot(data.view(bits)), problem.per_row(updates.view(bits))
     if strategies.is_sparse(slots, 1):
-        _, *in_order = strategies.sort_slots(call, slots)
+        _, *in_order = segments.sort_slots(call, slots)
         args = *map(problem.view, matrices), *in_order
         problem.launch(segmented.copy_last_kernel, slots.n_rows, args)
         return
@@ -80,7 +82,7 @@ def scatter_arg(
     problem = Problem.along(
         call, src.dtype, src.shape, index, dim, dim_size, out_of_range, *sorting
     )
-    problem.tuned_as = "max"
+    problem.tune_as("max", torch.int64)
     rows, winners, keys = [problem.per_row(src)], problem.scratch(torch.int64), None
     if src.itemsize < 8:
         start_totals(problem, (winners, "min"))
@@ -105,17 +107,17 @@ def scatter_exp(
     problem = Problem.along(
         call, src.dtype, src.shape, index, dim, dim_size, out_of_range, *sorting
     )
-    rows, problem.tuned_as = [problem.per_row(src)], "softmax"
+    problem.tune_as("softmax", accumulator_dtype(src.dtype, "add"))
+    rows = [problem.per_row(src)]
     maxima = problem.scratch(accumulator_dtype(src.dtype, "max"))
     totals = problem.scratch(accumulator_dtype(src.dtype, "add"))
-    start_totals(problem, (maxima, "max"), (totals, "add"))
-    total(problem, maxima, Term(terms.itself, rows), "max")
-    shifted_exp = Term(terms.shifted_exp, rows, [maxima])
-    if deterministic and problem.segments is None:
-        segments = strategies.sort(problem)
-        strategies.by_segments(problem, segments, totals, shifted_exp, "add", "totals")
+    if problem.segments or deterministic:
+        in_order = problem.segments or segments.sort(call, problem.slots)
+        segments.sum_exponentials(problem, in_order, maxima, totals, *rows)
     else:
-        total(problem, totals, shifted_exp, "add")
+        strategies.clear(problem, (maxima, "max"), (totals, "add"))
+        strategies.accumulate(problem, maxima, Term(terms.itself, rows), "max")
+        strategies.accumulate(problem, totals, Term(terms.shifted_exp, rows, [maxima]), "add")
     if function == "logsumexp":
         args = tuple(map(problem.view, (problem.per_slot(out), maxima, totals)))
         problem.launch(atomic.logsumexp_kernel, problem.slots.n_slots, args)
@@ -127,10 +129,10 @@ def scatter_exp(
 
 def segment_csr(call: Call, out: Tensor, src: Tensor, indptr: Tensor, reduce: str) -> None:
     problem = Problem(call, src.dtype, src.shape, out.shape, range(1 - src.ndim, 0))
-    segments = Segments(column(call, indptr), out.shape[0], src.shape[0], None, None, True)
+    given = Segments(column(call, indptr), out.shape[0], src.shape[0], None, None, True)
     out, src, reduce = strategies.simplify(out, src, reduce)
     term = Term(terms.itself, [problem.per_row(src)])
-    strategies.by_segments(problem, segments, problem.per_slot(out), term, reduce, "result")
+    segments.reduce(problem, given, problem.per_slot(out), term, reduce, "result")
 
 
 def sort_index(
@@ -138,10 +140,7 @@ def sort_index(
     index: Tensor, dim_size: int, out_of_range: str,
 ) -> None:  # fmt: skip
     slots = slots_of(call, index, dim_size, out_of_range)
-    unsorted, ascending, _ = strategies.sort_slots(call, slots, order)
-    call.torch_step(Tensor.copy_, [resolved], [unsorted])
-    segments = Segments(column(call, offsets), dim_size, slots.n_rows, None, None, False)
-    strategies.find_offsets(call, segments, ascending, dim_size)
+    call.torch_step(Tensor.copy_, [resolved], [segments.sort_into(call, slots, order, offsets)])
 
 
 def scatter_term(
@@ -155,12 +154,13 @@ def scatter_term(
         call, like.dtype, like.shape, index, dim, dim_size, out_of_range, *sorting
     )
     term, totals = _named_term(problem, name, (a, b), (p,)), problem.per_slot(out)
-    problem.tuned_as = strategies.sum_or_max(out.dtype, reduce)
-    if problem.segments is None and strategies.needs_order(out.dtype, reduce, deterministic):
-        strategies.by_segments(problem, strategies.sort(problem), totals, term, reduce, "totals")
+    if problem.segments or strategies.needs_order(out.dtype, reduce, deterministic):
+        in_order = problem.segments or segments.sort(call, problem.slots)
+        segments.reduce(problem, in_order, totals, term, reduce, "totals")
     else:
-        start_totals(problem, (totals, reduce))
-        total(problem, totals, term, reduce)
+        problem.tune_as(strategies.sum_or_max(out.dtype, reduce), out.dtype)
+        strategies.clear(problem, (totals, reduce))
+        strategies.accumulate(problem, totals, term, reduce)
 
 
 def gather_term(
@@ -171,7 +171,7 @@ def gather_term(
     """Give each row the term `name` of its `a` and `b`, and of its slot's `p` and `q`."""
     shape = axis.resized(p.shape, dim, length)
     problem = Problem.along(call, out.dtype, shape, index, dim, p.shape[dim], out_of_range)
-    problem.tuned_as = "gather"
+    problem.tune_as("gather")
     _gather(problem, out, _named_term(problem, name, (a, b), (p, q)))
 
 

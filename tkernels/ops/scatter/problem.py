@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from tkernels.ops.scatter import axis, configs
-from tkernels.ops.scatter.kernels.edges import Edges
+from tkernels.ops.scatter.kernels.edges import Edge, Edges
 from tkernels.ops.scatter.kernels.slots import Along, Slots, Tiling
+from tkernels.ops.scatter.kernels.stages import Segments
 from tkernels.ops.scatter.kernels.terms import Operands
-from tkernels.ops.scatter.kernels.walk import Segments
 from tkernels.runtime import layout
 from tkernels.runtime.arguments import const
 from tkernels.runtime.call import Call
@@ -26,14 +26,31 @@ Matrix = tuple[Tensor, Sequence[int] | None]
 """A tensor, and the shape that it broadcasts to; None for scratch, which is a matrix already."""
 
 
+class EdgeOperands(NamedTuple):
+    """For `kernels/edges.py`. A tensor with too few axes has the first ones, as a weight does."""
+
+    sources: Slots
+    per_source: Sequence[Matrix] = ()
+    weight: Tensor | None = None
+    features: Tensor | None = None
+    activation: Any = None
+
+
 class Term(NamedTuple):
     """A function of `kernels/terms.py`, with its arguments."""
 
     fn: Any
     per_row: Sequence[Matrix] = ()
     per_slot: Sequence[Matrix] = ()
-    per_source: Sequence[Matrix] = ()
-    sources: Slots | None = None  # if the rows are edges. Operands then broadcast from the left
+    edges: EdgeOperands | None = None  # in place of `per_row`, if the rows are a graph's edges
+
+    def wide_operands(self, rank: int) -> int:
+        """How many it loads for each value. A weight counts only if it has all `rank` axes."""
+        count = len(self.per_row) + len(self.per_slot)
+        if self.edges is not None:
+            own = [x for x in (self.edges.weight, self.edges.features) if x is not None]
+            count += len(self.edges.per_source) + sum([x.ndim == rank for x in own])
+        return count
 
 
 @layout.memoised
@@ -68,12 +85,19 @@ def _slots(
 
 def column(call: Call, x: Tensor) -> Strided:
     rows, row_class = layout.single_axis(x.stride()[0], 1)
-    return call.view(x, ((), rows, (), row_class))
+    return call.indices(x, ((), rows, (), row_class))
 
 
 def slots_of(call: Call, index: Tensor, n_slots: int, out_of_range: str) -> Slots:
     """For one index in each row."""
     return _slots(call, column(call, index), (n_slots,), (), out_of_range, index.shape[0], n_slots)
+
+
+def given_segments(call: Call, order: Tensor, offsets: Tensor) -> Segments:
+    """Those of a SortedIndex."""
+    call.key.append("sorted")
+    sizes = offsets.shape[0] - 1, order.shape[0]
+    return Segments(column(call, offsets), *sizes, column(call, order), None, True)
 
 
 class Problem:
@@ -84,13 +108,14 @@ class Problem:
     """
 
     segments: Segments | None = None
-    tuned_as = "sum"  # a reduction that `configs.TILES` has, or "gather"
+    config: Config  # of the passes over rows and slots, once `tune_as` has chosen it
+    _by_slabs = False
 
     def __init__(
         self, call: Call, dtype: torch.dtype, row_shape: Sequence[int], slot_shape: Sequence[int],
-        col_axes: Sequence[int], slots: Any = None, config: Config | None = None,
+        col_axes: Sequence[int], slots: Any = None,
     ) -> None:  # fmt: skip
-        self.call, self.dtype, self.slots, self._config = call, dtype, slots, config
+        self.call, self.dtype, self.slots = call, dtype, slots
         self.row_shape, self.slot_shape, self._col_axes = row_shape, slot_shape, col_axes
         self.cols = 1
         for col_axis in col_axes:
@@ -103,7 +128,7 @@ class Problem:
         *batch, k = shape = indices.shape
         axes = layout.strided(shape, indices.stride(), (), range(len(batch)), [len(batch)])
         bounds, n_rows = tuple(data.shape[:k]), math.prod(batch)
-        view = call.view(indices, axes)
+        view = call.indices(indices, axes)
         slots = _slots(call, view, bounds, (), out_of_range, n_rows, math.prod(bounds))
         return cls(call, data.dtype, updates.shape, data.shape, range(k - data.ndim, 0), slots)
 
@@ -117,10 +142,7 @@ class Problem:
         rank, length, along = len(shape), shape[dim], ()
         segments = None
         if order is not None and offsets is not None:
-            call.key.append("sorted")
-            segments = Segments(
-                column(call, offsets), dim_size, length, column(call, order), None, True
-            )
+            segments = given_segments(call, order, offsets)
         col_axes: Sequence[int]
         if segments or (dim == 0 and index.shape == (length,)):  # as in a graph
             slots = slots_of(call, index, dim_size, out_of_range)
@@ -130,7 +152,7 @@ class Problem:
             index_strides = axis.aligned_sizes(index.stride(), 0, rank, dim)
             strides = layout.broadcast_strides(index_shape, index_strides, shape)
             row_axes = _row_axes(shape, strides, dim)
-            view = call.view(index, layout.strided(shape, strides, (), row_axes, ()))
+            view = call.indices(index, layout.strided(shape, strides, (), row_axes, ()))
             col_axes = [i - rank for i in range(rank) if i not in row_axes]
             others = math.prod([shape[i] for i in row_axes if i != dim])
             if len(row_axes) > 1:
@@ -142,9 +164,22 @@ class Problem:
         problem.segments = segments
         return problem
 
+    def tune_as(self, reduction: str, accumulator: torch.dtype | None = None) -> None:
+        """Choose the tile, for a reduction that `configs.TILES` has, or for "gather".
+
+        Where atomics go to one slab of columns at a time, it is the tile for that many columns.
+        """
+        n_rows, n_slots, cols = self.slots.n_rows, self.slots.n_slots, self.cols
+        if accumulator is not None and self.segments is None:
+            cols = configs.slab_cols(n_rows, n_slots, cols, accumulator.itemsize)
+        space, self._by_slabs = configs.tile_space(reduction, n_rows, n_slots), cols < self.cols
+        self.config = configure(self.call, space, self.dtype, n_rows, cols)
+
     def indices_only(self) -> "Problem":
         """The same slots with a single column."""
-        return Problem(self.call, torch.int32, (), (), (), self.slots, configs.INDICES_ONLY)
+        problem = Problem(self.call, torch.int32, (), (), (), self.slots)
+        problem.config = configs.INDICES_ONLY
+        return problem
 
     def per_row(self, x: Tensor) -> Matrix:
         return x, self.row_shape
@@ -174,48 +209,58 @@ class Problem:
             return self.call.view(x, _contiguous(self.cols if col_axes else None, vector))
         cols = [len(shape) + i for i in col_axes]
         rows = [i for i in range(len(shape)) if i not in cols]
+        sizes, steps = tuple(x.shape), x.stride()
         if leads:
-            strides: Sequence[int] = (*x.stride(), *[0] * (len(shape) - x.ndim))
-        else:
-            strides = layout.broadcast_strides(x.shape, x.stride(), shape)
+            missing = len(shape) - x.ndim
+            sizes, steps = (*x.shape, *[1] * missing), (*x.stride(), *[0] * missing)
+        strides = layout.broadcast_strides(sizes, steps, shape)
         return self.call.view(x, layout.strided(shape, strides, (), rows, cols, vector))
 
     def operands(self, term: Term, vector: int = VECTOR) -> Operands:
-        fn, per_row, per_slot, per_source, sources = term
-        self.call.key.append(len(per_row))
-        view, leads, edges = self.view, sources is not None, ()
-        if leads:
-            width = vector if self._col_axes and self.row_shape[-1] % vector == 0 else 1
-            self.call.key += width, len(per_source)
-            gathered = tuple([view(each, vector, True) for each in per_source])
-            edges = Edges(const(width), sources, gathered)  # type: ignore[assignment]
+        fn, per_row, per_slot, edges = term
+        self.call.key += len(per_row), len(per_slot)
         return Operands(
             fn.arg_names[0] == "position",
-            tuple([view(each, vector, leads) for each in per_row]),
-            tuple([view(each, vector, leads) for each in per_slot]) if per_slot else (),
-            edges,
+            edges is not None,
+            tuple([self.view(each, vector) for each in per_row]),
+            tuple([self.view(each, vector, edges is not None) for each in per_slot]),
+            None if edges is None else self._edges(edges, vector),
         )
 
+    def _edges(self, edges: EdgeOperands, vector: int) -> Edges:
+        sources, per_source, weight, features, activation = edges
+        has_heads = weight is not None and weight.ndim < len(self.row_shape)
+        head_width = vector if has_heads and self.row_shape[-1] % vector == 0 else 1
+        kind = activation if isinstance(activation, str) else type(activation)
+        self.call.key += head_width, len(per_source), weight is None, features is None, kind
+        own = [
+            x if x is None else self.view(self.per_row(x), vector, True) for x in (weight, features)
+        ]
+        gathered = tuple([self.view(each, vector, True) for each in per_source])
+        return Edges(Edge(own[0], own[1], activation), sources, gathered, const(head_width))
+
     def launch(
-        self, kernel: Any, rows: int, args: tuple[Any, ...], *constants: Hashable,
-        vector: int = VECTOR, config: Config | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        kernel: Any,
+        rows: int,
+        args: tuple[Any, ...],
+        *constants: Hashable,
+        vector: int = VECTOR,
+        config: Config | None = None,
+        has_atomics: bool = False,
+    ) -> None:
         """Tiles over `rows` and all columns. With no columns, the indices are still checked."""
-        call, cols = self.call, self.cols
-        if config is None:
-            if self._config is None:
-                n_rows = self.slots.n_rows
-                space = configs.tile_space(self.tuned_as, n_rows, self.slots.n_slots)
-                self._config = configure(call, space, self.dtype, n_rows, cols)
-            config = self._config
+        call, cols, config = self.call, self.cols, config or self.config
         height, width, warps = config["ROWS"], config["COLS"], config["num_warps"]
-        if (vector == 1 or cols % VECTOR) and height * width > 32 * 8 * warps:
-            # Without vectors each value has an address of its own, and over 8 a thread can spill.
-            warps = height * width // (32 * 8)
-        col_tiles = cdiv(cols, width) or 1
-        tiling = Tiling(rows, call.index(cols, vector), divisor(col_tiles))
-        programs = cdiv(rows, height) * col_tiles
-        call.launch(kernel, programs, warps, (*args, tiling), *constants, height, width)
+        if cols % VECTOR and not has_atomics:
+            warps = configs.without_vectors(height, width, warps)
+        row_tiles, col_tiles = cdiv(rows, height), cdiv(cols, width) or 1
+        by_slabs = has_atomics and int(self._by_slabs)
+        inner_tiles = divisor(row_tiles if by_slabs else col_tiles)
+        tiling = Tiling(rows, call.index(cols, vector), by_slabs, inner_tiles)
+        call.launch(
+            kernel, row_tiles * col_tiles, warps, (*args, tiling), *constants, height, width
+        )
 
     def launch_on_slots(
         self, kernel: Any, in_place: bool, args: tuple[Any, ...], *constants: Hashable

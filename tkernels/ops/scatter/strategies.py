@@ -8,23 +8,16 @@ reduced in order. So it is too if they come sorted.
 import torch
 from torch import Tensor
 
-from tkernels.ops.scatter import configs
-from tkernels.ops.scatter.kernels import atomic, edges, segmented, terms
-from tkernels.ops.scatter.kernels.segmented import CHUNK
+from tkernels.ops.scatter import configs, segments
+from tkernels.ops.scatter.configs import accumulator_dtype
+from tkernels.ops.scatter.kernels import atomic, edges, terms
 from tkernels.ops.scatter.kernels.slots import Slots
-from tkernels.ops.scatter.kernels.walk import Partials, Segments
-from tkernels.ops.scatter.problem import VECTOR, Matrix, Problem, Term, column
-from tkernels.runtime import checks, dtypes
-from tkernels.runtime.call import Call, stable_sort
-from tkernels.runtime.layout import NARROW_LIMIT, cdiv
-from tkernels.tuning import configure
+from tkernels.ops.scatter.problem import VECTOR, EdgeOperands, Matrix, Problem, Term
 
 SPARSE_ELEMENTS = 2**24
 """Up to this many accumulators, it is not worth a sort to spare an in-place call its scratch."""
 
 SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
-
-_BLOCK, _WARPS = configs.INDICES_ONLY["ROWS"], configs.INDICES_ONLY["num_warps"]
 
 
 def simplify(out: Tensor, src: Tensor, reduce: str) -> tuple[Tensor, Tensor, str]:
@@ -47,11 +40,11 @@ def reduce_term(
     is_few = in_place and is_sparse(problem.slots, problem.cols)
     is_few = is_few and not _is_own_accumulator(out, reduce, True)
     if problem.segments or is_few or needs_order(out.dtype, reduce, deterministic):
-        segments = problem.segments or sort(problem, in_place)
+        in_order = problem.segments or segments.sort(problem.call, problem.slots, in_place)
         role = "target" if in_place else "result"
-        by_segments(problem, segments, problem.per_slot(out), term, reduce, role, counts)
+        segments.reduce(problem, in_order, problem.per_slot(out), term, reduce, role, counts)
     else:
-        problem.tuned_as = sum_or_max(out.dtype, reduce)
+        problem.tune_as(sum_or_max(out.dtype, reduce), accumulator_dtype(out.dtype, reduce))
         _by_atomics(problem, out, term, reduce, in_place, counts)
 
 
@@ -66,7 +59,7 @@ def total(problem: Problem, totals: Matrix, term: Term, reduce: str) -> None:
     if problem.segments is None:
         accumulate(problem, totals, term, reduce)
     else:
-        by_segments(problem, problem.segments, totals, term, reduce, "totals")
+        segments.reduce(problem, problem.segments, totals, term, reduce, "totals")
 
 
 def needs_order(dtype: torch.dtype, reduce: str, deterministic: bool) -> bool:
@@ -88,15 +81,6 @@ def is_sparse(slots: Slots, width: int) -> bool:
 def _is_own_accumulator(out: Tensor, reduce: str, in_place: bool) -> bool:
     suits = reduce == "add" or (in_place and reduce != "mean")
     return suits and accumulator_dtype(out.dtype, reduce) == out.dtype
-
-
-def accumulator_dtype(dtype: torch.dtype, reduce: str) -> torch.dtype:
-    """`kernels/accumulators.py` gives the reasons."""
-    if dtype.is_floating_point and reduce not in ("max", "min"):
-        return dtypes.working_float(dtype)
-    if reduce == "mean":
-        return dtype if dtype.itemsize == 8 else torch.int64
-    return torch.int64 if dtype.itemsize == 8 else torch.int32
 
 
 def _by_atomics(
@@ -127,7 +111,9 @@ def _by_atomics(
     elif problem.cols and (reduce == "mean" or identity_is_a_value):
         counts = problem.scratch_column() if counted is None else (counted, None)
         clear(problem, (totals, atomic_op), (counts, "add"), in_place=in_place)
-        one = Term(edges.one, sources=term.sources) if term.sources else Term(terms.one)
+        one = Term(terms.one)
+        if term.edges:
+            one = Term(edges.one, edges=EdgeOperands(term.edges.sources))
         accumulate(problem.indices_only(), counts, one, "add")
     else:
         clear(problem, (totals, atomic_op))
@@ -149,65 +135,18 @@ def accumulate(problem: Problem, totals: Matrix, term: Term, reduce: str) -> Non
     # columns, so that the atomics of a warp fall in few sectors.
     slots, vector = problem.slots, VECTOR if totals[0].dtype == torch.float32 else 1
     args = problem.view(totals, vector), problem.operands(term, vector), slots
-    problem.launch(atomic.accumulate_kernel, slots.n_rows, args, term.fn, reduce, vector=vector)
-
-
-def sort_slots(call: Call, slots: Slots, order: Tensor | None = None) -> tuple[Tensor, ...]:
-    """The rows' slots as they come and in ascending order, and the row that each came from."""
-    n_rows = slots.n_rows
-    checks.axis_limit("scatter", "the rows to sort for a product or a deterministic sum", n_rows)
-    narrow = torch.int32 if max(n_rows, slots.n_slots) < NARROW_LIMIT else torch.int64
-    unsorted, ascending = call.empty((n_rows,), narrow), call.empty((n_rows,), narrow)
-    order = call.empty((n_rows,), torch.int64) if order is None else order
-    if n_rows:
-        call.launch(segmented.slot_kernel, cdiv(n_rows, _BLOCK), _WARPS, (unsorted, slots), _BLOCK)
-        call.torch_step(stable_sort, [ascending, order], [unsorted])
-    return unsorted, ascending, order
-
-
-def find_offsets(call: Call, segments: Segments, ascending: Tensor, n_slots: int) -> None:
-    args, programs = (segments, column(call, ascending), n_slots), segments.n_segments // _BLOCK + 1
-    call.launch(segmented.offsets_kernel, programs, _WARPS, args, _BLOCK)
-
-
-def sort(problem: Problem, in_place: bool = False) -> Segments:
-    """A segment for each slot; in place, for each row instead unless that makes more."""
-    call, n_rows, n_slots = problem.call, problem.slots.n_rows, problem.slots.n_slots
-    _, ascending, order = sort_slots(call, problem.slots)
-    n_segments = min(n_rows, n_slots) if in_place else n_slots
-    offsets = column(call, call.empty((n_segments + 1,), ascending.dtype))
-    call.key.append(in_place)
-    slot_ptr = ascending if in_place else None
-    segments = Segments(offsets, n_segments, n_rows, column(call, order), slot_ptr, False)
-    find_offsets(call, segments, ascending, n_slots)
-    return segments
-
-
-def by_segments(
-    problem: Problem, segments: Segments, out: Matrix, term: Term, reduce: str, role: str,
-    counts: Tensor | None = None,
-) -> None:  # fmt: skip
-    """`role` is that of `out` in `segment_kernel`."""
-    call, vector = problem.call, configs.segment_vector(problem.dtype)
-    space = configs.EDGE_SEGMENT if term.sources else configs.SEGMENT
-    config = configure(call, space, problem.dtype, segments.n_rows, problem.cols)
-    has_spans, chunks = problem.segments is not None, segments.n_rows // CHUNK.value
-    spans = chunks // CHUNK.value if has_spans else 0
-    totals = problem.scratch(accumulator_dtype(out[0].dtype, reduce), chunks + spans or 1)
-    edge_counts = call.empty((chunks + spans or 1,), torch.int32) if term.sources else None
-    partials = Partials(edge_counts, has_spans, problem.view(totals, vector))
-    operands, partly = problem.operands(term, vector), "add" if reduce == "mean" else reduce
+    config, has_vectors = problem.config, vector > 1 and problem.cols % vector == 0
+    blocks = config["ROWS"], config["COLS"], config["num_warps"]
+    tile = configs.atomics(*blocks, has_vectors, term.wide_operands(len(problem.row_shape)))
     problem.launch(
-        segmented.chunk_kernel, chunks, (partials, operands, segments), term.fn, partly,
-        vector=vector, config=config,
-    )  # fmt: skip
-    if has_spans:
-        problem.launch(
-            segmented.chunk_kernel, spans, (partials, None, segments), None, partly,
-            vector=vector, config=config,
-        )  # fmt: skip
-    results = problem.view(out, vector), None if counts is None else column(call, counts)
-    problem.launch(
-        segmented.segment_kernel, segments.n_segments, (*results, partials, operands, segments),
-        term.fn, reduce, role, vector=vector, config=config,
-    )  # fmt: skip
+        atomic.accumulate_kernel,
+        slots.n_rows,
+        args,
+        term.fn,
+        reduce,
+        tile.depth,
+        tile.lanes,
+        vector=vector,
+        config={"ROWS": tile.height, "COLS": config["COLS"], "num_warps": tile.warps},
+        has_atomics=True,
+    )

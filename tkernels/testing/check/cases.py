@@ -202,11 +202,36 @@ def _graphs() -> Iterator[Case]:
             x, sort(source, x.shape[0]), sort(target, 19), 19, reduce, weight=weight
         )
 
+    def with_features(n: int, dtype: torch.dtype) -> Inputs:
+        return *hub(n, dtype), signed(dtype, n, 2, 8)
+
+    def rectified(fn: Callable[..., Any], *inputs: Tensor) -> Any:
+        x, source, target, weight, edge = inputs
+        return fn(x, source, target, 19, weight=weight, edge=edge, activation="relu")
+
+    def attended(n_keys: int) -> Callable[[int, torch.dtype], Inputs]:
+        def inputs(n: int, dtype: torch.dtype) -> Inputs:
+            nodes = n // 8 + 20
+            query, key = (signed(dtype, nodes, 2, n_keys) / 8 for _ in range(2))
+            source, target = (torch.randint(nodes, (n,)) for _ in range(2))
+            return query, key, signed(dtype, nodes, 2, 8), source, target
+
+        return inputs
+
+    def additive(fn: Callable[..., Any], *inputs: Tensor) -> Any:
+        query, key, value, source, target = inputs
+        ends = (tkernels.sort_index(end, query.shape[0]) for end in (source, target))
+        return fn(query, key, value, *ends, score="additive")
+
     case = partial(Case, "gather_scatter", differentiable=True, largest=2**17)
     yield case("", hub, FLOATS, weighted("sum", lambda index, n: index))
     yield case("mean", lambda n, dtype: spread(n, dtype)[:3], NUMBERS, _with(19, "mean"))
     yield case("max", spread, FLOATS, weighted("max", lambda index, n: index))
     yield case("sorted", spread, FLOATS, weighted("mean", tkernels.sort_index))
+    yield case("edge features", with_features, FLOATS, rectified)
+    case = partial(Case, "graph_attention", differentiable=True, exact=False, largest=2**14)
+    yield case("", attended(8), FLOATS, _with())
+    yield case("additive", attended(1), FLOATS, additive)
     yield Case("sort_index", "", lambda n, dtype: (slots(n, 19).to(dtype),), INDICES, _with(19))
 
 

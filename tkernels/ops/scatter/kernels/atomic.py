@@ -20,13 +20,15 @@ from tkernels.ops.scatter.kernels.slots import (
     DROPPED,
     Slots,
     Tiling,
-    checked_slot_of,
+    look_up,
+    pass_round,
     report_dropped,
     slot_of,
     slot_tile,
     tile,
+    tile_numbers,
 )
-from tkernels.ops.scatter.kernels.terms import Operands, evaluate
+from tkernels.ops.scatter.kernels.terms import Operands, evaluate, of_slots
 from tkernels.runtime.kernels import address, convert
 from tkernels.runtime.layout import Strided
 
@@ -57,27 +59,65 @@ def widen_kernel(
 
 @triton.jit
 def accumulate_kernel(
-    totals: Strided, operands: Operands, slots: Slots, tiling: Tiling,
-    TERM: tl.constexpr, REDUCE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-) -> None:  # fmt: skip
+    totals: Strided,
+    operands: Operands,
+    slots: Slots,
+    tiling: Tiling,
+    TERM: tl.constexpr,
+    REDUCE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    LANES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
+    """LANES threads share DEPTH consecutive rows, which they hold in as many tensors."""
     DTYPE: tl.constexpr = totals.ptr.dtype.element_ty
-    first_row, col = tile(tiling, ROWS, COLS)
-    row, in_cols = first_row + tl.arange(0, ROWS)[:, None], col < tiling.n_cols
-    mask = (row < slots.n_rows) & in_cols
-    if len(operands.edges) > 0:
-        source, slot = slot_of(operands.edges.sources, row, True), slot_of(slots, row, True)
-        value = edges.evaluate(TERM, operands, row, source, slot, tiling, COLS)
-        value = tl.where(source != DROPPED, encode(value, REDUCE, DTYPE), identity(REDUCE, DTYPE))
-        report_dropped(operands.edges.sources, row, source)
-        report_dropped(slots, row, slot)
-    else:
-        if len(operands.per_slot) > 0:
-            slot = checked_slot_of(slots, row)
-            value = evaluate(TERM, operands, slots, row, slot, col, mask)
+    # Knowing that the first row is even, the compiler would load pairs from it, and lay all values
+    # out for that, where scalar atomics need neighbouring columns in neighbouring lanes.
+    first_row = tl.multiple_of(tile_numbers(tiling)[0] * ROWS, 1 if DEPTH > 1 else ROWS)
+    _, col = tile(tiling, ROWS, COLS)
+    top, in_cols = first_row + tl.arange(0, ROWS // DEPTH)[:, None] * DEPTH, col < tiling.n_cols
+    batch = ()
+    for i in tl.static_range(0, DEPTH, LANES):
+        batch += (top + i + tl.arange(0, LANES)[None, :] % DEPTH,)
+    slot_batch = look_up(slots, batch)
+    slot, value = pass_round(slot_batch, 0, DEPTH), ()
+    if operands.are_edges:
+        source_batch = look_up(operands.edges.sources, batch)
+        source, weight = pass_round(source_batch, 0, DEPTH), None
+        if operands.edges.own.weight is not None and len(operands.edges.own.weight.cols) == 0:
+            weight = ()  # one for a whole row, so it is loaded as the indices are
+            for i in tl.static_range(len(batch)):
+                weight += (
+                    edges.weight_of(operands.edges, batch[i], source_batch[i], tiling, COLS),
+                )
+            weight = pass_round(weight, 0, DEPTH)
+
+    for i in tl.static_range(DEPTH):
+        if operands.are_edges:
+            of_slot = of_slots(operands, slot[i], col, in_cols)
+            term = edges.evaluate(
+                TERM,
+                operands.edges,
+                top + i,
+                source[i],
+                of_slot,
+                tiling,
+                COLS,
+                None if weight is None else weight[i],
+            )
         else:
-            value = evaluate(TERM, operands, slots, row, None, col, mask)
-            slot = checked_slot_of(slots, row)
-        value = encode(value, REDUCE, DTYPE)
+            mask = (top + i < slots.n_rows) & in_cols
+            term = evaluate(TERM, operands, slots, top + i, slot[i], col, mask)
+        term = encode(term, REDUCE, DTYPE)
+        if operands.are_edges and DTYPE.is_int():
+            term = tl.where(source[i] != DROPPED, term, identity(REDUCE, DTYPE))
+        value += (term,)
+
+    for i in tl.static_range(len(batch)):
+        report_dropped(slots, batch[i], slot_batch[i])
+        if operands.are_edges:
+            report_dropped(operands.edges.sources, batch[i], source_batch[i])
     accumulate(totals, slots, first_row, slot, col, in_cols, value, REDUCE)
 
 

@@ -1,9 +1,14 @@
 """Atomic reduction of a tile, with colliding rows first combined in registers.
 
-Atomics on one address run one after another, so collisions set a scatter's speed. The host sees no
-values; each tile therefore compares a sample of its indices with the next two, and
+Atomics on one address run one after another, so collisions set a scatter's speed.
 
-1. if runs of equal neighbours are long, scans them, leaving the last row of each to stand for it;
+Where rows are wide, a thread holds several consecutive ones. It adds up a *run* of equal neighbours
+as it goes, and sends it when the slot changes. Narrow rows must lie in neighbouring threads to be
+loaded in whole sectors, and there a run takes a scan, which is dear.
+
+The host sees no values. Each tile therefore compares a sample of its indices with the next two, and
+
+1. if runs are long and rows narrow, scans them, leaving the last row of each to stand for it;
 2. or, if a slot comes back after another, reduces all rows bound for the commonest slot to one.
 
 Of many values for one slot, few can be the maximum or minimum. A load shows that with no atomic.
@@ -12,7 +17,7 @@ Of many values for one slot, few can be the maximum or minimum. A load shows tha
 import triton
 import triton.language as tl
 
-from tkernels.ops.scatter.kernels.accumulators import identity
+from tkernels.ops.scatter.kernels.accumulators import combine, identity
 from tkernels.ops.scatter.kernels.slots import DROPPED, Slots, slot_of
 from tkernels.runtime.kernels import address
 from tkernels.runtime.layout import Strided
@@ -58,8 +63,7 @@ def _scan_runs(value: tl.tensor, starts: tl.tensor, REDUCE: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _reduce_rows(value: tl.tensor, chosen: tl.tensor, REDUCE: tl.constexpr) -> tl.tensor:
-    value = tl.where(chosen, value, identity(REDUCE, value.dtype))
+def _reduce_rows(value: tl.tensor, REDUCE: tl.constexpr) -> tl.tensor:
     if REDUCE == "add":
         total = tl.sum(value, 0, keep_dims=True)
     elif REDUCE == "max":
@@ -106,41 +110,87 @@ def _most_frequent(slots: Slots, first_row: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _without_losers(
-    ptr: tl.tensor, value: tl.tensor, mask: tl.tensor, REDUCE: tl.constexpr
-) -> tl.tensor:
+    target: Strided,
+    slot: tl.tuple,
+    col: tl.tensor,
+    in_cols: tl.tensor,
+    value: tl.tuple,
+    REDUCE: tl.constexpr,
+) -> tl.tuple:
     """The identity for values that are beaten already. What a slot holds can only get better."""
-    held = tl.load(ptr, mask, volatile=True)
-    wins = value > held if REDUCE == "max" else value < held
-    return tl.where(wins, value, identity(REDUCE, value.dtype))
+    left = ()
+    for i in tl.static_range(len(slot)):
+        held = tl.load(
+            address(target, 0, slot[i], col), (slot[i] != DROPPED) & in_cols, volatile=True
+        )
+        wins = value[i] > held if REDUCE == "max" else value[i] < held
+        left += (tl.where(wins, value[i], identity(REDUCE, held.dtype)),)
+    return left
+
+
+@triton.jit
+def _send_hot(
+    target: Strided,
+    hot: tl.tensor,
+    slot: tl.tuple,
+    col: tl.tensor,
+    in_cols: tl.tensor,
+    value: tl.tuple,
+    REDUCE: tl.constexpr,
+) -> tl.tuple:
+    """One atomic for all the rows that go to `hot`. It returns the slots without those."""
+    total, others = tl.broadcast_to(identity(REDUCE, value[0].dtype), value[0].shape), ()
+    for i in tl.static_range(len(slot)):
+        total = tl.where(slot[i] == hot, combine(total, value[i], REDUCE), total)
+        others += (tl.where(slot[i] == hot, DROPPED, slot[i]),)
+    ptr, mask = address(target, 0, hot, col), in_cols & (hot != DROPPED)
+    _atomic(ptr, _reduce_rows(total, REDUCE), mask, REDUCE)
+    return others
 
 
 @triton.jit
 def accumulate(
-    target: Strided, slots: Slots, first_row: tl.tensor, slot: tl.tensor,
-    col: tl.tensor, in_cols: tl.tensor, value: tl.tensor, REDUCE: tl.constexpr,
-) -> None:  # fmt: skip
-    """Reduce `value` [ROWS, COLS] into `target` at `slot` [ROWS, 1]. Max and min take integers."""
-    ROWS: tl.constexpr = value.shape[0]
+    target: Strided,
+    slots: Slots,
+    first_row: tl.tensor,
+    slot: tl.tuple,
+    col: tl.tensor,
+    in_cols: tl.tensor,
+    value: tl.tuple,
+    REDUCE: tl.constexpr,
+) -> None:
+    """Reduce a tile into `target`. Max and min take integers.
+
+    Row `r * DEPTH + i` of the tile is row `r` of `value[i]`, and goes to row `r` of `slot[i]`.
+    """
+    DEPTH: tl.constexpr = len(value)
+    ROWS: tl.constexpr = value[0].shape[0] * DEPTH
     tl.static_assert(ROWS >= VOTERS)
-    LONG: tl.constexpr = LONG_RUN if value.dtype == tl.float32 else LONG_SCALAR_RUN
-    ptr, pending = address(target, 0, slot, col), slot != DROPPED
+    LONG: tl.constexpr = LONG_RUN if value[0].dtype == tl.float32 else LONG_SCALAR_RUN
     continuing, returning = _repeats(slots, first_row, ROWS)
     has_runs, has_hot = (SAMPLE - continuing) * LONG <= SAMPLE, returning > 0
-    if continuing == SAMPLE:  # perhaps a single run, and a reduction is cheaper than a scan
+    if continuing == SAMPLE:  # perhaps a single run, which one reduction can take
         has_hot = slot_of(slots, first_row, True) == slot_of(slots, first_row + ROWS - 1, True)
         has_runs = ~has_hot
 
-    if has_runs:
+    # These are not nested. Triton's layout pass may fail to converge on nested branches that each
+    # yield many tensors, in some runs and not in others.
+    if DEPTH == 1 and has_runs:
         lane = tl.arange(0, ROWS)[:, None]
-        starts = slot != slot_of(slots, first_row + lane - 1, lane > 0)
-        value = _scan_runs(value, starts, REDUCE)
-        pending &= slot != slot_of(slots, first_row + lane + 1, lane < ROWS - 1)
-    else:
-        if has_hot:
-            hot = _most_frequent(slots, first_row)
-            total = _reduce_rows(value, slot == hot, REDUCE)
-            _atomic(address(target, 0, hot, col), total, in_cols & (hot != DROPPED), REDUCE)
-            pending &= slot != hot
-        if REDUCE != "add" and slots.n_rows // CROWDED >= slots.n_slots:
-            value = _without_losers(ptr, value, pending & in_cols, REDUCE)
-    _atomic(ptr, value, pending & in_cols, REDUCE)
+        starts = slot[0] != slot_of(slots, first_row + lane - 1, lane > 0)
+        ends = slot[0] != slot_of(slots, first_row + lane + 1, lane < ROWS - 1)
+        value, slot = (_scan_runs(value[0], starts, REDUCE),), (tl.where(ends, slot[0], DROPPED),)
+    if has_hot & ~has_runs:
+        hot = _most_frequent(slots, first_row)
+        slot = _send_hot(target, hot, slot, col, in_cols, value, REDUCE)
+    if REDUCE != "add" and (slots.n_rows // CROWDED >= slots.n_slots) & ~has_runs:
+        value = _without_losers(target, slot, col, in_cols, value, REDUCE)
+
+    run = value[0]
+    for i in tl.static_range(DEPTH):
+        is_sent = slot[i] != DROPPED
+        if i > 0:
+            run = tl.where(slot[i] == slot[i - 1], combine(run, value[i], REDUCE), value[i])
+        if i + 1 < DEPTH:
+            is_sent &= slot[i] != slot[i + 1]
+        _atomic(address(target, 0, slot[i], col), run, is_sent & in_cols, REDUCE)

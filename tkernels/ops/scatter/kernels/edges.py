@@ -1,7 +1,7 @@
 """Rows that are a graph's edges: each has a *source*, whose row it loads in place of its own.
 
-The term of an edge takes its weight, or None, then the operands of its source and of its slot, all
-in the dtypes in which they are stored. An edge whose source is out of range is dropped.
+The term of an edge takes an `Edge`, then the operands of its source and of its slot. An edge whose
+source is out of range is dropped. Zeros are loaded for it, of which a term in floats must make 0.
 """
 
 from typing import Any, NamedTuple
@@ -10,22 +10,34 @@ import triton
 import triton.language as tl
 
 from tkernels.ops.scatter.kernels.slots import DROPPED, Tiling, tile
-from tkernels.ops.scatter.kernels.terms import Operands
 from tkernels.runtime.kernels import address
 from tkernels.runtime.layout import Strided
 
 
+class Edge(NamedTuple):
+    """What an edge has of its own. Each may be None."""
+
+    weight: Any
+    features: Any
+    activation: Any  # "relu", or the negative slope of a leaky one
+
+
 class Edges(NamedTuple):
-    head_width: Any  # a power of two: so many columns, from any multiple of it, share a weight
+    own: Any  # an Edge, whose tensors are Strided
     sources: Any  # a Slots
     per_source: Any
+    head_width: Any  # a power of two: so many columns, from any multiple of it, share a weight
 
 
 @triton.jit
 def _load(
-    view: Strided, row: tl.tensor, wanted: tl.tensor, tiling: Tiling,
-    COLS: tl.constexpr, SHARED: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    view: Strided,
+    row: tl.tensor,
+    wanted: tl.tensor,
+    tiling: Tiling,
+    COLS: tl.constexpr,
+    SHARED: tl.constexpr = 1,
+) -> tl.tensor:
     """This program's columns of each row, with one load for every SHARED of them."""
     ROWS: tl.constexpr = row.shape[0]
     if len(view.cols) == 0:
@@ -39,25 +51,36 @@ def _load(
 
 
 @triton.jit
+def weight_of(
+    edges: Edges, edge: tl.tensor, source: tl.tensor, tiling: Tiling, COLS: tl.constexpr
+) -> tl.tensor:
+    SHARED: tl.constexpr = min(edges.head_width, COLS)
+    return _load(edges.own.weight, edge, source != DROPPED, tiling, COLS, SHARED)
+
+
+@triton.jit
 def evaluate(
-    TERM: tl.constexpr, operands: Operands, edge: tl.tensor, source: tl.tensor, slot: tl.tensor,
-    tiling: Tiling, COLS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Where `source` is DROPPED nothing is loaded, and the value means nothing."""
-    has_source, arguments = source != DROPPED, ()
-    for i in tl.static_range(len(operands.edges.per_source)):
-        arguments += (_load(operands.edges.per_source[i], source, has_source, tiling, COLS, 1),)  # type: ignore[assignment]
-    for i in tl.static_range(len(operands.per_slot)):
-        has_both = has_source & (slot != DROPPED)
-        arguments += (_load(operands.per_slot[i], slot, has_both, tiling, COLS, 1),)  # type: ignore[assignment]
-    if len(operands.per_row) > 0:
-        SHARED: tl.constexpr = min(operands.edges.head_width, COLS)
-        value = TERM(_load(operands.per_row[0], edge, has_source, tiling, COLS, SHARED), *arguments)
-    else:
-        value = TERM(None, *arguments)
+    TERM: tl.constexpr,
+    edges: Edges,
+    edge: tl.tensor,
+    source: tl.tensor,
+    of_slot: tl.tuple,
+    tiling: Tiling,
+    COLS: tl.constexpr,
+    weight: tl.tensor | None = None,
+) -> tl.tensor:
+    """Pass the edge's `weight` if it has been loaded already."""
+    has_source, arguments, features = source != DROPPED, (), None
+    for i in tl.static_range(len(edges.per_source)):
+        arguments += (_load(edges.per_source[i], source, has_source, tiling, COLS),)
+    if edges.own.weight is not None and weight is None:
+        weight = weight_of(edges, edge, source, tiling, COLS)
+    if edges.own.features is not None:
+        features = _load(edges.own.features, edge, has_source, tiling, COLS)
+    value = TERM(Edge(weight, features, edges.own.activation), *(arguments + of_slot))
     return tl.broadcast_to(value, [edge.shape[0], COLS])
 
 
 @triton.jit
-def one(weight: None) -> tl.tensor:
+def one(edge: Edge) -> tl.tensor:
     return tl.full([], 1, tl.int32)

@@ -32,15 +32,30 @@ class Slots(NamedTuple):
 
 
 class Tiling(NamedTuple):
+    """Neighbouring programs share rows, and so their indices, unless they go `by_slabs`.
+
+    Then all rows of one tile of columns come before the next, so that atomics keep to a slab of
+    the accumulators that fits in L2.
+    """
+
     n_rows: Any  # that the grid covers: rows of the source, or slots in a pass over slots
     n_cols: Any
-    col_tiles: Any  # a Divisor
+    by_slabs: Any  # 0 or 1, which is not compiled in; False in a kernel without atomics
+    inner_tiles: Any  # a Divisor: the tiles of one row, or else of one slab
+
+
+@triton.jit
+def tile_numbers(tiling: Tiling) -> tl.tuple:
+    """This program's tile of rows, and its tile of columns."""
+    outer, inner = divide(program_index(tiling.n_cols), tiling.inner_tiles)
+    by_slabs = tiling.by_slabs != 0
+    return tl.where(by_slabs, inner, outer), tl.where(by_slabs, outer, inner)
 
 
 @triton.jit
 def tile(tiling: Tiling, ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tuple:
-    """This program's first row and its columns. Neighbours share rows, and so their indices."""
-    row_tile, col_tile = divide(program_index(tiling.n_cols), tiling.col_tiles)
+    """This program's first row and its columns."""
+    row_tile, col_tile = tile_numbers(tiling)
     return row_tile * ROWS, col_tile * COLS + tl.arange(0, COLS)[None, :]
 
 
@@ -79,6 +94,34 @@ def slot_of(slots: Slots, row: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     if len(slots.along) > 0:
         slot = slot * slots.along.inner.value + inner
     return tl.where(valid, slot, DROPPED)
+
+
+@triton.jit
+def look_up(slots: Slots, rows: tl.tuple) -> tl.tuple:
+    """`slot_of` for several tensors of rows, of which any may be DROPPED."""
+    found = ()
+    for i in tl.static_range(len(rows)):
+        found += (slot_of(slots, rows[i], rows[i] != DROPPED),)
+    return found
+
+
+@triton.jit
+def pass_round(batch: tl.tuple, first: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """COUNT columns from `first` on, out of tensors of [ROWS, LANES] that stand side by side.
+
+    The LANES lanes that share a row of a tile can each load and check another index. This then
+    gives all of them every index, for one shuffle each.
+    """
+    LANES: tl.constexpr = batch[0].shape[1]
+    if LANES == 1:
+        columns = batch
+    else:
+        columns = ()
+        for n in tl.static_range(len(batch)):
+            for i in tl.static_range(min(COUNT, LANES)):
+                lane = tl.zeros([batch[n].shape[0], 1], tl.int32) + first + i
+                columns += (tl.gather(batch[n], lane, 1),)
+    return columns
 
 
 @triton.jit

@@ -22,9 +22,10 @@ class Operands(NamedTuple):
     """A term's arguments, in order."""
 
     positioned: Any  # whether the first is the row's position along the scattered axis
+    are_edges: Any  # whether the rows are a graph's edges
     per_row: Any
     per_slot: Any
-    edges: Any  # an `edges.Edges`, or empty if the rows are not a graph's edges
+    edges: Any  # an `edges.Edges` if they are
 
 
 @triton.jit
@@ -33,22 +34,37 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load(ptr: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return widen(tl.load(ptr, mask, 0))
+def of_rows(
+    operands: Operands, slots: Slots | None, row: tl.tensor, col: tl.tensor, mask: tl.tensor
+) -> tl.tuple:
+    values = (position_of(slots, row),) if operands.positioned else ()
+    for i in tl.static_range(len(operands.per_row)):
+        values += (widen(tl.load(address(operands.per_row[i], 0, row, col), mask, 0)),)
+    return values
+
+
+@triton.jit
+def of_slots(operands: Operands, slot: tl.tensor, col: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    """The terms of edges take these as they are stored, for they compare with rounded values."""
+    values = ()
+    for i in tl.static_range(len(operands.per_slot)):
+        x = tl.load(address(operands.per_slot[i], 0, slot, col), mask & (slot != DROPPED), 0)
+        values += (x if operands.are_edges else widen(x),)
+    return values
 
 
 @triton.jit
 def evaluate(
-    TERM: tl.constexpr, operands: Operands, slots: Slots | None,
-    row: tl.tensor, slot: tl.tensor, col: tl.tensor, mask: tl.tensor,
-) -> tl.tensor:  # fmt: skip
+    TERM: tl.constexpr,
+    operands: Operands,
+    slots: Slots,
+    row: tl.tensor,
+    slot: tl.tensor,
+    col: tl.tensor,
+    mask: tl.tensor,
+) -> tl.tensor:
     """Rows are loaded whatever their slots are, so that they need not wait for the indices."""
-    arguments = (position_of(slots, row),) if operands.positioned else ()
-    for i in tl.static_range(len(operands.per_row)):
-        arguments += (_load(address(operands.per_row[i], 0, row, col), mask),)  # type: ignore[assignment]
-    for i in tl.static_range(len(operands.per_slot)):
-        ptr = address(operands.per_slot[i], 0, slot, col)
-        arguments += (_load(ptr, mask & (slot != DROPPED)),)  # type: ignore[assignment]
+    arguments = of_rows(operands, slots, row, col, mask) + of_slots(operands, slot, col, mask)
     return tl.broadcast_to(TERM(*arguments), mask.shape)
 
 

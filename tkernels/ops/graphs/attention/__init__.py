@@ -1,0 +1,1 @@
+"""Attention over a graph's edges: scores, their softmax and the weighted sum, in one pass."""
