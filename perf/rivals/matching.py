@@ -119,6 +119,13 @@ def _rows_on_host(cost: Tensor) -> Tensor:
     return _optimal_on_host(cost.mT, cost.new_empty(batch, rows), [rows] * batch)
 
 
+def limited_on_host(cost: Tensor, limit: float) -> Tensor:
+    """Each row's column, as trackers that use SciPy find it."""
+    row_to_col = _rows_on_host(cost.clamp(max=limit))
+    paid = cost.gather(2, row_to_col.clamp(min=0)[..., None])[..., 0]
+    return row_to_col.where(paid < limit, -1)
+
+
 def _rows_on_device(cost: Tensor) -> Tensor:
     from torch_linear_assignment import batch_linear_assignment
 

@@ -48,6 +48,8 @@ def workloads() -> Iterator[Workload]:
     yield from _argmaxes()
     yield from _optimals()
     yield from map(batched, (100, 300, 600))
+    yield _tracking("none-lost", 0)
+    yield _tracking("half-lost", 250).within(path=1.5 * 69_000)  # of the path with them masked
 
 
 def _greedies() -> Iterator[Workload]:
@@ -200,4 +202,24 @@ def batched(cols: int, rows: int = 300, problems: int = 208) -> Workload:
         goal=BATCHED,
         limits={"launches": 1},
         quick=GPU if cols == 100 else (),
+    )
+
+
+def _tracks_against_detections(lost: int, tracks: int = 500) -> Inputs:
+    """1 - IoU. The `lost` tracks have no detection, and as many new objects appear."""
+    corners = torch.rand(tracks + lost, 2) * 2000
+    boxes = torch.cat([corners, corners + 20 + 40 * torch.rand_like(corners)], 1)
+    detections = boxes[lost:] + 3 * torch.randn(tracks, 4)
+    return (1 - iou(scenes.shuffled(boxes[:tracks]), scenes.shuffled(detections))[None],)
+
+
+def _tracking(case: str, lost: int, limit: float = 0.8) -> Workload:
+    return _workload(
+        name=f"linear_assignment/tracks-{case}",
+        inputs=functools.partial(_tracks_against_detections, lost),
+        run=lambda cost: tkernels.linear_assignment(cost, limit=limit).row_to_col,
+        rivals=(
+            Contender("SciPy", functools.partial(rivals.limited_on_host, limit=limit), "scipy"),
+        ),
+        limits={"launches": 1},
     )

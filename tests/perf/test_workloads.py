@@ -49,6 +49,7 @@ SMALL = [
             "assign_boxes/ssd300-lists@8",
             "linear_assignment/detr-batch@8",
             "linear_assignment/detr-trained",
+            "linear_assignment/tracks-half-lost",
             "nms/one-image@100",
             "bipartite_match/map",
             "bipartite_match/uniform@16",

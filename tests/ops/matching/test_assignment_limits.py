@@ -115,3 +115,18 @@ def test_the_largest_problems_fit_in_registers_under_a_limit(side):
         cost = meta(200, side, side, dtype=torch.float64)
         linear_assignment(cost, limit=1, row_mask=mask, col_mask=mask)
     audit(launches[0].compiled)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("shape", "side"), [((100, 100), "row"), ((100, 100), "col"), ((60, 4100), "row")]
+)
+def test_what_has_no_pair_below_the_limit_takes_no_search(shape, side):
+    cost = torch.rand(shape)
+    is_kept = torch.arange(shape[side == "col"]) % 4 == 0
+    cost = cost.where(is_kept[:, None] if side == "row" else is_kept, 1)
+    with tkernels.testing.execute() as runs:
+        found = linear_assignment(cost, limit=0.8)
+        masked = linear_assignment(cost, limit=0.8, **{f"{side}_mask": is_kept})
+    assert torch.equal(found.row_to_col, masked.row_to_col)
+    assert runs[0].longest < 1.5 * runs[1].longest

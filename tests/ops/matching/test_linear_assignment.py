@@ -338,6 +338,24 @@ def test_limits_at_the_edges(solver, cost, limit, expected):
     assert pairs_of(solver(linear_assignment, cost, limit=limit), cost) == expected
 
 
+@pytest.mark.parametrize("shape", [(70, 70), (70, 90), (90, 70)])
+def test_rows_and_columns_with_nothing_below_the_limit(solver, shape):
+    """From all of one side to none, so that the shorter side changes. Masks hide the best pairs."""
+    shares = torch.tensor([*itertools.product((0, 0.5, 1), (0, 0.1, 0.6), (0.03, 0.9))])
+    lost_rows, lost_cols, below = shares.T[..., None, None]
+    cost = torch.randint(-9, 3, (len(shares), *shape)).float()
+    is_beyond = torch.rand(cost.shape) > below
+    is_beyond |= torch.rand(len(shares), shape[0], 1) < lost_rows
+    is_beyond |= torch.rand(len(shares), 1, shape[1]) < lost_cols
+    cost = torch.tensor([3, 8, NAN, INF])[torch.randint(4, cost.shape)].where(is_beyond, cost)
+    rows, cols = (torch.arange(side).expand(len(cost), -1) % 31 != 1 for side in shape)
+    real = rows[:, :, None] & cols[:, None]
+    result = solver(linear_assignment, cost.where(real, -99), limit=3, row_mask=rows, col_mask=cols)
+    for problem, pairs in each_problem(result, cost.where(real, NAN)):
+        assert all(problem[pair] < 3 for pair in pairs)
+        assert total(problem, pairs) - 3 * len(pairs) == best_gain(problem, 3)
+
+
 def test_a_limit_leaves_masked_entries_out(solver):
     cost = torch.tensor([[[-9.0, -9, -9], [-9, 5, 1], [-9, NAN, 0]]])
     real = torch.tensor([[False, True, True]])

@@ -15,8 +15,11 @@ from tkernels.tuning import Config, Space
 HUNGARIAN_BLOCKS = (32, 128, 512, 1024, 2048, 4096)
 """Each is a compilation. While a program is small, idle lanes add little to a step's latency."""
 
-HUNGARIAN_TILES = {"TILE": 2048, "num_warps": 8}
-"""For longer sides, whose state is too large for the registers of one multiprocessor."""
+HUNGARIAN_TILES = {"TILE": 1024, "num_warps": 16}
+"""For longer sides, whose state is too large for the registers of one multiprocessor.
+
+Sixteen warps shorten a step, but leave a thread 128 registers. Four tasks a thread would spill.
+"""
 
 
 def _matrix_scan(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:

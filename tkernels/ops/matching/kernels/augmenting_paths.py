@@ -14,7 +14,8 @@ A huge cost that is held for a while and then *shed* by a dismissal takes those 
 what was shed dwarfs all that is still paid, there is another *round*, in which the agents that
 were left out come last.
 
-A limit caps every cost. An agent that ends up paying the cap is reported as unmatched.
+A limit caps every cost. An agent that ends up paying the cap is reported as unmatched. One
+that has no pair below the limit does not join at all.
 
 A program has one lane for each task, and all its state is in registers. The steps of a search
 depend on each other, so what counts is the latency of one: a row of costs, then the least distance.

@@ -31,10 +31,34 @@ def _afresh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def survey(costs: Costs, agents: tl.tensor, tasks: tl.tensor) -> tl.tuple:
-    """Each task's least cost, the largest finite magnitude below any limit, and whether the
-    least costs suit as prices.
+def within_limit(costs: Costs, agents: tl.tensor, tasks: tl.tensor) -> tl.tuple:
+    """Of the pairs below the limit: which agents have one, how many each task has, and the largest
+    finite magnitude.
+
+    Each task notes its pairs in a word with a bit for each agent, so 32 agents share a reduction.
     """
+    lane, n_agents = tl.arange(0, agents.shape[0]), _count(agents)
+    largest = tl.zeros(tasks.shape, costs.objective.limit.dtype)
+    is_paired, n_pairs = tl.zeros_like(agents), tl.zeros_like(lane)
+    for first in range(0, n_agents, 32):
+        own_bit = tl.where(agents & (lane // 32 == first // 32), 1 << (lane % 32), 0)
+        real, pairs = tl.reduce_or(own_bit, 0), tl.zeros_like(lane)
+        for agent in range(first, tl.minimum(first + 32, n_agents)):
+            bit = 1 << (agent - first)
+            if real & bit:
+                row = tl.load(costs.ptr + (agent * costs.agent_stride + costs.lanes))
+                cost = signed(row, costs.objective)
+                is_below = cost < costs.objective.limit
+                pairs, n_pairs = tl.where(is_below, pairs | bit, pairs), n_pairs + is_below
+                largest = tl.maximum(largest, tl.where(is_below & (cost > -INF), tl.abs(cost), 0))
+        is_paired |= (tl.reduce_or(tl.where(tasks, pairs, 0), 0) & own_bit) != 0
+    largest = tl.max(tl.where(tasks, largest, 0))
+    return is_paired, tl.where(tasks, n_pairs, 0), largest * tl.abs(costs.objective.scale)
+
+
+@triton.jit
+def survey(costs: Costs, agents: tl.tensor, tasks: tl.tensor) -> tl.tuple:
+    """Each task's least cost, the largest finite magnitude, and whether those suit as prices."""
     least = tl.zeros(tasks.shape, _signed(costs, costs.ptr, False).dtype) + INF
     largest, smallest, finite = tl.zeros_like(least), least, tl.full(tasks.shape, True, tl.int1)
     lane = tl.arange(0, agents.shape[0])
@@ -43,8 +67,6 @@ def survey(costs: Costs, agents: tl.tensor, tasks: tl.tensor) -> tl.tuple:
         cost = _signed(costs, costs.ptr + (agent * costs.agent_stride + costs.lanes), tasks)
         is_finite = tl.abs(cost) < INF
         least, finite = tl.minimum(least, cost), finite & (is_finite | ~tasks)
-        if costs.objective.limit is not None:
-            is_finite &= cost < costs.objective.limit
         largest = tl.where(is_finite, tl.maximum(largest, tl.abs(cost)), largest)
         smallest = tl.where(is_finite & (cost != 0), tl.minimum(smallest, tl.abs(cost)), smallest)
         agent = tl.min(tl.where(agents & (lane > agent), lane, NOBODY))

@@ -19,7 +19,7 @@ from tkernels.ops.matching.kernels.augmenting_paths import (
     task_of,
     tightened,
 )
-from tkernels.ops.matching.kernels.first_matching import claim_nearest, survey
+from tkernels.ops.matching.kernels.first_matching import claim_nearest, survey, within_limit
 from tkernels.ops.matching.kernels.problems import (
     UNMATCHED,
     Problems,
@@ -34,6 +34,8 @@ from tkernels.runtime.layout import Strided
 
 MAX_SIDE = tl.constexpr(checks.MAX_SIDE)
 TOO_TALL = tl.constexpr(f"linear_assignment: a problem must have at most {checks.MAX_SIDE} rows")
+FEW_PAIRS = tl.constexpr(3)
+"""Where a limit leaves a task fewer, as in tracking, most agents can just claim their nearest."""
 
 
 class Results(NamedTuple):
@@ -80,7 +82,7 @@ def _store_pairs(
     task: tl.tensor, holder: tl.tensor,
 ) -> None:  # fmt: skip
     held = holder != NOBODY
-    row, col = tl.where(problem.tall, task, holder), tl.where(problem.tall, holder, task)
+    row, col = _swapped(problem, holder, task)
     value = tl.load(address(cost, problem.number, problem.first + row, col), held)
     if objective.limit is not None:
         held &= signed(value, objective) < objective.limit
@@ -90,8 +92,37 @@ def _store_pairs(
 
 
 @triton.jit
+def _excess(rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
+    """How many more real rows there are than real columns."""
+    return tl.sum(rows.to(tl.int32) - cols.to(tl.int32))
+
+
+@triton.jit
+def _swapped(problem: Problem, a: tl.tensor, b: tl.tensor) -> tl.tuple:
+    """Rows and columns as agents and tasks, or the reverse."""
+    return tl.where(problem.tall, b, a), tl.where(problem.tall, a, b)
+
+
+@triton.jit
+def _matchable(
+    cost: Strided, objective: Objective, problem: Problem, rows: tl.tensor, cols: tl.tensor
+) -> tl.tuple:
+    """The rows and columns that have a pair below the limit, the limit tightened, and whether
+    some task has too few such pairs for first prices to help.
+    """
+    agents, tasks = _swapped(problem, rows, cols)
+    ptr, agent_stride, task_stride = _oriented(cost, problem)
+    lanes = tl.where(tasks, tl.arange(0, tasks.shape[0]), 0) * task_stride
+    costs = Costs(ptr, agent_stride, task_stride, lanes, objective, None)
+    agents, n_pairs, largest = within_limit(costs, agents, tasks)
+    rows, cols = _swapped(problem, agents, n_pairs > 0)
+    is_sparse = tl.min(tl.where(n_pairs > 0, n_pairs, FEW_PAIRS)) < FEW_PAIRS
+    return rows, cols, tightened(objective, largest), is_sparse
+
+
+@triton.jit
 def _match(
-    costs: Costs, agents: tl.tensor, tasks: tl.tensor, is_square: tl.tensor, GROUP: tl.constexpr
+    costs: Costs, agents: tl.tensor, tasks: tl.tensor, may_price: tl.tensor, GROUP: tl.constexpr
 ) -> tl.tensor:
     """Each task's move in the best matching.
 
@@ -102,7 +133,7 @@ def _match(
     holders, placed = tl.full(tasks.shape, NOBODY, tl.int32), tl.zeros(tasks.shape, tl.int1)
     # -inf is raised to `floor`. Even if no real cost is, a masked one may be: it must stay finite.
     is_priced, floor = False, tl.full([], -(2.0**1000), tl.float64)
-    if is_square:
+    if may_price:
         least, _, is_priced = survey(costs, agents, tasks)
         price = tl.where(is_priced & tasks, least, price)
     if not is_priced:
@@ -129,18 +160,18 @@ def hungarian_kernel(
     lane = tl.arange(0, BLOCK)
     rows = real_rows(problems, number, first + lane, end)
     cols = real_columns(problems, number, lane)
-    excess = tl.sum(rows.to(tl.int32) - cols.to(tl.int32))
+    is_sparse = False
+    if objective.limit is not None:  # a row or column with no pair below it is as good as masked
+        problem = Problem(number, first, n_rows, _excess(rows, cols) > 0)
+        rows, cols, limit, is_sparse = _matchable(cost, objective, problem, rows, cols)
+        objective = Objective(objective.scale, limit)
+    excess = _excess(rows, cols)
     problem = Problem(number, first, n_rows, excess > 0)
-    agents, tasks = tl.where(problem.tall, cols, rows), tl.where(problem.tall, rows, cols)
+    agents, tasks = _swapped(problem, rows, cols)
     ptr, agent_stride, task_stride = _oriented(cost, problem)
     lanes = tl.where(tasks, lane, 0) * task_stride
     costs = Costs(ptr, agent_stride, task_stride, lanes, objective, None)
-    if objective.limit is not None:
-        limit = tightened(objective, survey(costs, agents, tasks)[1])
-        costs = Costs(
-            ptr, agent_stride, task_stride, lanes, Objective(objective.scale, limit), None
-        )
-    moves = _match(costs, agents, tasks, excess == 0, GROUP)
+    moves = _match(costs, agents, tasks, (excess == 0) & (not is_sparse), GROUP)
 
     out, task = _results_of(out, problems, problem), task_of(moves)  # `lane`, in their layout
     _store_unmatched(out, task, n_rows, problems.n_cols)
@@ -163,7 +194,7 @@ def _solve_in_tiles(
     for start in range(0, side, TILE):
         rows = real_rows(problems, number, first + start + lane, first + n_rows)
         cols = real_columns(problems, number, start + lane)
-        agents, tasks = tl.where(problem.tall, cols, rows), tl.where(problem.tall, rows, cols)
+        agents, tasks = _swapped(problem, rows, cols)
         tiled_paths.enrol(state, start + lane, agents, tasks)
         _store_unmatched(out, start + lane, n_rows, problems.n_cols)
     tl.debug_barrier()
@@ -171,9 +202,10 @@ def _solve_in_tiles(
     n_agents = tl.where(problem.tall, problems.n_cols, n_rows).to(tl.int32)
     n_tasks = tl.where(problem.tall, n_rows, problems.n_cols).to(tl.int32)
     ptr, agent_stride, task_stride = _oriented(cost, problem)
-    unraised = Costs(ptr, agent_stride, task_stride, None, objective, -INF)
-    largest = tiled_paths.largest_finite(unraised, state, n_agents, n_tasks, TILE)
+    costs = Costs(ptr, agent_stride, task_stride, None, objective, None)
+    largest = tiled_paths.largest_finite(costs, state, n_agents, n_tasks, TILE)
     if objective.limit is not None:
+        tiled_paths.excuse_unpaired(state, n_agents, TILE)
         objective = Objective(objective.scale, tightened(objective, largest))
     costs = Costs(ptr, agent_stride, task_stride, None, objective, floor_for(objective, largest))
     tiled_paths.solve(costs, state, n_agents, n_tasks, TILE)

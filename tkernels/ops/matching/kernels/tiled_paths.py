@@ -20,11 +20,15 @@ from tkernels.ops.matching.kernels.augmenting_paths import (
     load_costs,
     pack,
     paid,
+    signed,
     task_of,
 )
 
 CLOSED = tl.constexpr(2**30)
 """Set in a task's source once its label is final. It lies above the fields of a move."""
+
+PAIRED = tl.constexpr(1)
+"""Until the search needs the sources, they note which agents have a pair below the limit."""
 
 FIRST, LAST, ABSENT = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 """An agent's turn in a round. Those that the round before left out come last."""
@@ -52,6 +56,7 @@ def part_of(state: State, start: tl.tensor) -> State:
 def enrol(state: State, index: tl.tensor, agents: tl.tensor, tasks: tl.tensor) -> None:
     """The first state of one tile."""
     tl.store(state.price_ptr + index, tl.where(tasks, 0.0, -INF))
+    tl.store(state.source_ptr + index, 0)
     tl.store(state.holder_ptr + index, NOBODY)
     tl.store(state.turn_ptr + index, tl.where(agents, FIRST, ABSENT))
 
@@ -81,18 +86,31 @@ def _lesser(
 def largest_finite(
     costs: Costs, state: State, n_agents: tl.tensor, n_tasks: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
-    """The magnitude, among real pairs below any limit."""
-    largest = tl.zeros([TILE], tl.float64)
+    """The magnitude, among real pairs below any limit. Under one, it marks their agents PAIRED."""
+    objective = costs.objective
+    largest = tl.zeros([TILE], signed(tl.load(costs.ptr, False), objective).dtype)
     for start in range(0, n_tasks, TILE):
         task = start + tl.arange(0, TILE)
         real = tl.load(state.price_ptr + task) == 0
-        for agent in range(n_agents):
-            cost = _row(costs, agent, task, n_tasks)
-            counts = real & (tl.load(state.turn_ptr + agent) != ABSENT) & (tl.abs(cost) < INF)
-            if costs.objective.limit is not None:
-                counts &= cost < costs.objective.limit * tl.abs(costs.objective.scale)
-            largest = tl.where(counts, tl.maximum(largest, tl.abs(cost)), largest)
-    return tl.max(largest)
+        lanes = tl.where(real, task, 0) * costs.task_stride
+        for agent in tl.range(n_agents, loop_unroll_factor=4):  # four loads in flight
+            cost = signed(tl.load(costs.ptr + (agent * costs.agent_stride + lanes)), objective)
+            counts = real & (tl.load(state.turn_ptr + agent) != ABSENT)
+            if objective.limit is not None:
+                counts &= cost < objective.limit
+                tl.store(state.source_ptr + agent + tl.zeros_like(task), PAIRED, counts)
+            largest = tl.maximum(largest, tl.where(counts & (tl.abs(cost) < INF), tl.abs(cost), 0))
+    return tl.max(largest) * tl.abs(objective.scale)
+
+
+@triton.jit
+def excuse_unpaired(state: State, n_agents: tl.tensor, TILE: tl.constexpr) -> None:
+    """An agent with no pair below the limit takes no turn."""
+    tl.debug_barrier()
+    for start in range(0, n_agents, TILE):
+        agent = start + tl.arange(0, TILE)
+        tl.store(state.turn_ptr + agent, ABSENT, tl.load(state.source_ptr + agent) != PAIRED)
+    tl.debug_barrier()
 
 
 @triton.jit
