@@ -149,6 +149,13 @@ def _stand_in(function: Callable[..., np.ndarray]) -> Callable[..., tl.tensor]:
     return call
 
 
+def _inline_asm(asm: str, constraints: str, args: Any, *_: Any, **__: Any) -> tl.tensor:
+    """The stock interpreter has no assembly, and the kernels use this one instruction."""
+    if asm != "rcp.approx.ftz.f32 $0, $1;":
+        raise NotImplementedError(f"the interpreter cannot run {asm}")
+    return _stand_in(np.reciprocal)(*args)
+
+
 def patches() -> Iterator[Patch]:
     """(owner, attribute, replacement), to be applied over the stock interpreter's own."""
     builder = InterpreterBuilder
@@ -163,6 +170,7 @@ def patches() -> Iterator[Patch]:
     yield stock.ScanOps, "generic_scan", _generic_scan
     yield stock.ReduceOps, "generic_reduce", _generic_reduce
     yield stock.ReduceOps, "min_max", _arg_extreme(stock.ReduceOps.min_max)
+    yield tl, "inline_asm_elementwise", _inline_asm
     yield tl.tensor, "__index__", lambda self: int(self.handle.data.item())
     yield tl.tensor, "__bool__", _truth
     for name, function in _LIBDEVICE.items():

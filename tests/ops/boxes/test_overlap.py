@@ -5,7 +5,8 @@ import torch
 from torchvision import ops
 
 import tkernels
-from tests.support import FLOATS, INF, NAN, assert_equal, boxes, dtypes, far_apart
+from tests.support import FLOATS, INF, NAN, assert_equal, boxes, dtypes, far_apart, meta
+from tkernels.runtime.mode import ORDINARY, use
 
 MODES = ["iou", "iof", "giou", "diou", "ciou"]
 TORCHVISION = {
@@ -108,6 +109,35 @@ def test_empty(backend, n, m):
 def test_half_precision_areas_do_not_overflow(backend):
     a, b = torch.tensor([[[0, 0, 400, 400]], [[0, 0, 400, 200]]]).half()
     assert backend(tkernels.box_iou, a, b).item() == 0.5
+
+
+@pytest.mark.parametrize("mode", ["iou", "iof", "giou"])
+@pytest.mark.parametrize("offset", [0, 1, 1e-20])
+def test_a_matrix_is_correctly_rounded_at_every_scale(backend, mode, offset):
+    """Rows and tiles of moderate boxes divide without a range check, and all others with one."""
+    scales = 2.0 ** torch.tensor([-72, -63, -40, -18, -12, 0, 17, 18, 40, 64])[:, None, None]
+    corners = torch.rand(len(scales), 140, 2, 2).sort(2).values.flatten(2) * scales
+    a, b = corners[:, :10], corners[:, 10:]
+    a[:, 0], b[:, 0], a[:, 1, :2], b[:, 1, :2] = 0, 0, 0, 0
+    a = a.flatten(0, 1)  # every scale of row meets every scale of tile
+    with use(ORDINARY):  # the CPU path
+        expected = tkernels.box_iou(a, b, mode=mode, offset=offset)
+    assert_equal(backend(tkernels.box_iou, a, b, mode=mode, offset=offset), expected)
+
+
+@pytest.mark.kernel
+def test_a_large_matrix_has_four_waves_and_no_branch_between_its_divisions():
+    from tkernels.testing import MachineCode
+
+    with tkernels.testing.record() as launches:
+        tkernels.box_iou(meta(4096, 4), meta(8732, 4))
+    launch, code = launches[0].launch, MachineCode(launches[0].compiled)
+    resident = 2**16 // (32 * launch.num_warps * -(-code.registers // 8) * 8)  # by registers
+    assert launch.programs >= 4 * 132 * resident
+    blocks = " ".join(each.opcode for each in code.instructions).split("BRA")
+    counts = [[block.count(x) for x in ("MUFU.RCP", "FFMA", "FCHK")] for block in blocks]
+    assert [8, 8 * 5, 0] in counts  # what the assembler makes of one division is [1, 5, 1]
+    assert [1, 5, 1] in counts
 
 
 def test_exact_quotients(backend):

@@ -14,13 +14,20 @@ _ROWS_EACH = (2, 4, 8, 16, 32, 64)
 
 
 def _rows(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
-    """As many rows for each load of the columns as still leaves programs to fill the GPU."""
+    """As many rows for each load of the columns as still leaves programs to fill the GPU.
+
+    Beyond eight rows, four waves of programs must be left, so that a last wave that is nearly empty
+    costs little. A multiprocessor holds at most about 32 of these warps.
+    """
     if cols > 1024:
         width, warps = 512 if dtype is torch.float64 else 1024, 4
     else:  # a vector of results a thread, and at least four
         width, warps = 256 if dtype.itemsize == 2 else 128, 1
-    groups = cdiv(programs_to_fill(gpu) * 4 // warps, cdiv(cols, width) or 1)
+    tiles = cdiv(cols, width) or 1
+    groups = cdiv(programs_to_fill(gpu) * 4 // warps, tiles)
     most = (rows - 1) // (groups - 1 or 1) if groups > 1 else 32  # rows each, for that many groups
+    if most > 8:
+        most = max(8, min(most, rows * tiles * warps // (4 * 32 * gpu.multiprocessors)))
     rows_each = 4 if most < 2 else 32 if most >= 32 else 1 << most.bit_length() - 1
     return {"COLS": width, "rows_each": rows_each, "num_warps": warps}
 

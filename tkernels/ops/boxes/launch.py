@@ -106,12 +106,16 @@ def box_iou(
         config = configure(call, configs.IOU_ROWS, dtype, n_pairs // cols, cols)
     vector, rows_each = VECTOR_BYTES // dtype.itemsize, config["rows_each"]
     skew, row_groups, col_tiles = row_tiles(config, dtype, rows, cols)
+    first, second = call.matrix(boxes1, batch), call.matrix(boxes2, batch, vector_of(NUMBERS[fmt]))
     args = (
-        out, call.matrix(boxes1, batch), call.matrix(boxes2, batch), measure,
+        out, first, second, measure,
         rows, call.index(cols, vector), rows_each, divisor(row_groups), divisor(col_tiles),
     )  # fmt: skip
     programs = n_pairs // (rows * cols) * row_groups * col_tiles
-    call.launch(overlap.iou_rows_kernel, programs, config["num_warps"], args, config["COLS"], skew)
+    is_nvidia = isinstance(call.gpu.arch, int)
+    checks_range = is_nvidia and working == torch.float32 and not measure.is_rotated
+    constants = config["COLS"], skew, checks_range
+    call.launch(overlap.iou_rows_kernel, programs, config["num_warps"], args, *constants)
 
 
 def box_iou_backward(

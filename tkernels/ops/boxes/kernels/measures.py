@@ -13,7 +13,7 @@ from triton.language.extra import libdevice
 from tkernels.ops.boxes import reference
 from tkernels.ops.boxes.kernels import quadrilaterals, rectangles
 from tkernels.ops.boxes.kernels.gaussians import probiou
-from tkernels.ops.boxes.kernels.ratios import ratio, share
+from tkernels.ops.boxes.kernels.ratios import moderate_share, ratio, share
 from tkernels.ops.boxes.kernels.rectangles import Rotated
 from tkernels.runtime.kernels import address, convert, maximum, minimum, step
 from tkernels.runtime.layout import Strided
@@ -168,24 +168,39 @@ def common_area(a: Box, b: Box, measure: Measure) -> tl.tensor:
 
 
 @triton.jit
-def overlap(a: Box, b: Box, measure: Measure) -> tl.tensor:
-    """The measure between boxes whose fields broadcast against each other."""
+def overlap(a: Box, b: Box, measure: Measure, is_moderate: tl.tensor = None) -> tl.tensor:
+    """The measure between boxes whose fields broadcast against each other.
+
+    `is_moderate` is one flag for all pairs. Where it is set, `moderate_share` may divide.
+    """
     if measure.mode == "probiou":
         value = probiou(a, b, measure.fmt)
     else:
-        value = _of_areas(a, b, measure)
+        value = _of_areas(a, b, measure, is_moderate)
     return 1 - value if measure.is_loss else value
 
 
 @triton.jit
-def _of_areas(a: Box, b: Box, measure: Measure) -> tl.tensor:
+def _share(part: tl.tensor, whole: tl.tensor, is_moderate: tl.tensor) -> tl.tensor:
+    if is_moderate is None:
+        value = share(part, whole)
+    elif is_moderate:
+        value = moderate_share(part, whole)
+    else:
+        value = share(part, whole)
+    return value
+
+
+@triton.jit
+def _of_areas(a: Box, b: Box, measure: Measure, is_moderate: tl.tensor) -> tl.tensor:
     common = common_area(a, b, measure)
     union = a.area + b.area - common
-    iou = share(common, denominator(a.area if measure.mode == "iof" else union, measure))
+    whole = denominator(a.area if measure.mode == "iof" else union, measure)
+    iou = _share(common, whole, is_moderate)
     value = iou
     if measure.mode == "giou":
         width, height = hull_sides(a, b, measure)
-        value -= share(width * height - union, denominator(width * height, measure))
+        value -= _share(width * height - union, denominator(width * height, measure), is_moderate)
     elif measure.mode == "diou" or measure.mode == "ciou":
         width, height = hull_sides(a, b, measure)
         dx, dy = centre_gap(a, b)

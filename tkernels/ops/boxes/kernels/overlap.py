@@ -3,9 +3,41 @@
 import triton
 import triton.language as tl
 
-from tkernels.ops.boxes.kernels.measures import Measure, load_boxes, load_whole_boxes, overlap
+from tkernels.ops.boxes.kernels.measures import Box, Measure, load_boxes, load_whole_boxes, overlap
+from tkernels.ops.boxes.kernels.ratios import are_moderate
 from tkernels.runtime.kernels import convert, divide, program_index
 from tkernels.runtime.layout import Divisor, Strided
+
+
+@triton.jit
+def _has_moderate_corners(box: Box) -> tl.tensor:
+    return are_moderate((box.x1, box.y1, box.x2, box.y2))
+
+
+@triton.jit
+def _transposed(x: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
+    return x.reshape(VECTOR, x.shape[0] // VECTOR).trans().reshape(x.shape[0])
+
+
+@triton.jit
+def _load_tile(
+    boxes: Strided,
+    batch: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    measure: Measure,
+    COLS: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> Box:
+    """COLS upright boxes from `first` on, with zeros for any that are not among the `count`.
+
+    A load deals whole boxes to the threads in turn, but a thread stores VECTOR neighbouring
+    results. So boxes are loaded in transposed order, and no result has to change threads.
+    """
+    turn, stride = tl.arange(0, COLS), COLS // VECTOR
+    index = first + turn % stride * VECTOR + turn // stride
+    box = load_whole_boxes(boxes, batch, index, (index >= 0) & (index < count), measure)
+    return Box(*[_transposed(field, VECTOR) for field in box])
 
 
 @triton.jit
@@ -13,7 +45,7 @@ def iou_rows_kernel(
     out_ptr: tl.tensor, boxes1: Strided, boxes2: Strided, measure: Measure,
     n_rows: tl.tensor, n_cols: tl.tensor, rows_each: tl.tensor,
     row_groups: Divisor, col_tiles: Divisor,
-    COLS: tl.constexpr, SKEW: tl.constexpr,
+    COLS: tl.constexpr, SKEW: tl.constexpr, CHECKS_RANGE: tl.constexpr,
 ) -> None:  # fmt: skip
     """A wide matrix: a tile of boxes2 stays in registers while `rows_each` of boxes1 go by.
 
@@ -24,6 +56,8 @@ def iou_rows_kernel(
         memory   |. . a a|a a a a|a a b b|b b b b|b b b b|     rows a and b, of 8 and 10
         lanes     0 1 2 3 4 5 6 7 8 9                          lead = 2
                       ---         ---                          fringe: stored one by one
+
+    With CHECKS_RANGE, one look at the boxes replaces the range check of each division in a row.
     """
     rest, col_tile = divide(program_index(n_cols), col_tiles)
     batch, group = divide(rest, row_groups)
@@ -38,10 +72,20 @@ def iou_rows_kernel(
         low, high = (lead + SKEW - 1) // SKEW * SKEW, end // SKEW * SKEW
         whole = (lane >= low) & (lane < high)
         has_fringe = (col_tile == 0) | ((col_tile + 1) * COLS > high)
-    columns = load_boxes(boxes2, batch, lane - lead, inside, measure)
+    if measure.is_rotated:
+        columns = load_boxes(boxes2, batch, lane - lead, inside, measure)
+    else:
+        VECTOR: tl.constexpr = 128 // out_ptr.dtype.element_ty.primitive_bitwidth
+        columns = _load_tile(boxes2, batch, col_tile * COLS - lead, n_cols, measure, COLS, VECTOR)
+    if CHECKS_RANGE:
+        is_moderate_tile = tl.min(_has_moderate_corners(columns).to(tl.int32)) > 0
+        is_moderate_tile &= are_moderate((measure.offset,))
 
     for row in range(first_row, tl.minimum(n_rows, first_row + SKEW * rows_each), SKEW):
-        value = overlap(load_boxes(boxes1, batch, row, None, measure), columns, measure)
+        box, is_moderate = load_boxes(boxes1, batch, row, None, measure), None
+        if CHECKS_RANGE:
+            is_moderate = is_moderate_tile & _has_moderate_corners(box) & (box.area > 0)
+        value = overlap(box, columns, measure, is_moderate)
         value = convert(value, out_ptr.dtype.element_ty)
         start = (batch * n_rows + row) * n_cols
         if SKEW == 1:

@@ -21,6 +21,40 @@ def share(part: tl.tensor, whole: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def are_moderate(numbers: tl.tuple) -> tl.tensor:
+    """Whether each of these float32 coordinates is 0, or of a magnitude from 2^-18 to 2^18.
+
+    Such coordinates are multiples of 2^-41, so their areas are multiples of 2^-82, and below 2^41.
+    No step of `moderate_share` on those areas can then overflow, or lose a bit to underflow.
+    """
+    largest, least = tl.abs(numbers[0]), _rank(numbers[0])
+    for i in tl.static_range(1, len(numbers)):
+        largest, least = maximum(largest, tl.abs(numbers[i])), tl.minimum(least, _rank(numbers[i]))
+    return (largest <= 2.0**18) & (least >= _rank(tl.full([], 2.0**-18, tl.float32)))
+
+
+@triton.jit
+def _rank(x: tl.tensor) -> tl.tensor:
+    """An integer that orders magnitudes, except that 0 wraps round to the top."""
+    return (x.to(tl.uint32, bitcast=True) << 1) - 1
+
+
+@triton.jit
+def moderate_share(part: tl.tensor, whole: tl.tensor) -> tl.tensor:
+    """`share` without a branch, on an NVIDIA GPU, for areas from moderate coordinates. `whole` > 0.
+
+    These are the six instructions of the assembler's own correctly rounded division. It follows
+    them with a check of the operands' range and a branch, so that no two divisions can overlap.
+    """
+    inverse = tl.inline_asm_elementwise(
+        "rcp.approx.ftz.f32 $0, $1;", "=f,f", [whole], tl.float32, is_pure=True, pack=1
+    )
+    inverse = tl.fma(inverse, tl.fma(-whole, inverse, 1.0), inverse)
+    quotient = tl.fma(part, inverse, 0.0)
+    return tl.fma(inverse, tl.fma(-whole, quotient, part), quotient)
+
+
+@triton.jit
 def ratio(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """a / b, or 0 where b is 0."""
     return share(tl.where(b == 0, 0.0, a), b)
