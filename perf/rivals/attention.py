@@ -33,9 +33,10 @@ def _in_order_of_targets(query: Tensor, key: Tensor, value: Tensor, *rest: Any) 
 
     Its kernels issue fewer instructions with 64-bit indices than with 32-bit ones.
     """
-    edge, source, target, *grad = rest if isinstance(rest[0], Tensor) else (None, *rest)
+    has_edge = isinstance(rest[0], Tensor)
+    source, target, *grad = rest[has_edge:]
     order = target.order.long()
-    edge = key.new_zeros(len(order), *key.shape[1:]) if edge is None else edge[order]
+    edge = rest[0][order] if has_edge else key.new_zeros(len(order), *key.shape[1:])
     sources, targets = source.index[order].long(), target.index[order].long()
     by_source = source.offsets.long(), sources.argsort(stable=True), targets
     return query, key, value, edge, (sources, target.offsets.long()), by_source, *grad
