@@ -1,8 +1,8 @@
 """Whether one run is slower than another by more than their noise.
 
-Samples differ within a run, and a whole machine drifts between runs. For the first, a change must
-pass a rank test and part the two runs' quartiles. For the second, the rivals are the control: their
-code did not change and they were timed in the same rounds, so it must also show against them.
+There are two kinds of noise. Samples differ within a run, so a change must pass a rank test, and
+the two runs' interquartile ranges must not overlap. A whole machine also drifts between runs, so a
+change must show against the rivals too: their code is the same, and they ran in the same rounds.
 """
 
 import math
@@ -31,8 +31,14 @@ class Change(NamedTuple):
     key: str
     outcome: Outcome
     clock: Clock | None = None
-    ratio: float | None = None  # new time over old
+    old_seconds: float | None = None  # both are medians of the rounds that nothing interrupted
+    new_seconds: float | None = None
     against_rivals: float | None = None
+
+    @property
+    def ratio(self) -> float | None:
+        """The new time over the old."""
+        return self.old_seconds and self.new_seconds and self.new_seconds / self.old_seconds
 
     @property
     def is_regression(self) -> bool:
@@ -48,7 +54,10 @@ def usual_threshold(run: Run) -> float:
 
 
 def _error(*series: list[float]) -> float:
-    """Twice the standard error of a ratio of two medians, relative, from their quartiles."""
+    """Twice the relative standard error of a ratio of two medians.
+
+    For n normal samples, a median's standard error is 0.93 interquartile ranges over sqrt(n).
+    """
     if min(map(len, series)) < 2:
         return math.inf
     quartiles = [statistics.quantiles(samples, method="inclusive") for samples in series]
@@ -68,7 +77,7 @@ def _calm_rounds(
     bounds = [_INTERRUPTED * sorted(samples)[len(samples) // 4] for samples in series]
     rounds = list(zip(*series, strict=False))
     calm = [each for each in rounds if all(map(operator.le, each, bounds))]
-    if 2 * len(calm) < len(rounds):  # a minority may be the lucky ones, and would hide the noise
+    if 2 * len(calm) < len(rounds):  # keeping only a lucky few would hide how noisy the run was
         calm = rounds
     return (
         [ours for ours, *_ in calm],
@@ -105,7 +114,8 @@ def _change(
         outcome = "too noisy"
     else:
         outcome = "slower" if ratio > 1 else "faster"
-    return Change(new.key, outcome, clock, ratio, relative if rivals else None)
+    medians = statistics.median(old_times), statistics.median(new_times)
+    return Change(new.key, outcome, clock, *medians, against_rivals=relative if rivals else None)
 
 
 def compare(old: Run, new: Run, threshold: float) -> Iterator[Change]:
@@ -125,6 +135,7 @@ def compare(old: Run, new: Run, threshold: float) -> Iterator[Change]:
 
 
 def alpha_for(workloads: int, run: Run) -> float:
+    """The level of each rank test, such that all of them together stay within `FALSE_ALARMS`."""
     return FALSE_ALARMS / (workloads * (len(_CLOCKS) if run.environment.gpu else 1))
 
 

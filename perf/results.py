@@ -1,6 +1,5 @@
 """What a run measured. Times are seconds for one call, and rates are bytes a second."""
 
-import operator
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -19,12 +18,34 @@ TRAINING = "training"
 
 PUBLISHED = Path(__file__).parent / "results"
 
+MAX_SPREAD = 0.25
+"""A figure whose samples have a larger spread is too noisy to be a result."""
+
+AGREEMENT = 0.1
+"""So is one that differs by more than this between two runs of the same code."""
+
+NOISY = "too noisy"
+"""What reports show in place of such a figure."""
+
 Clock = Literal["device", "wall", "host"]
 Status = Literal["ok", "missing", "skipped", "failed", "wrong"]
 
 
 def key_of(name: str, size: int | None, dtype: str) -> str:
     return f"{name}{'' if size is None else f'@{size}'}:{dtype}"
+
+
+def _spread(samples: list[float]) -> float:
+    """The interquartile range over the median. A single sample has none."""
+    if len(samples) < 2:
+        return 0
+    low, middle, high = statistics.quantiles(samples, method="inclusive")
+    return (high - low) / middle
+
+
+def disagree(first: float | None, second: float | None) -> bool:
+    """Whether two figures that should be equal are both known, and too far apart."""
+    return bool(first and second and max(first, second) > (1 + AGREEMENT) * min(first, second))
 
 
 @dataclass
@@ -44,6 +65,8 @@ class Timing:
     def __post_init__(self) -> None:
         if 0 in (*self.device, *self.wall, *self.host):
             raise ValueError("a call cannot take no time")
+        if self.status != "ok":  # a wrong result has no figures, whatever a file holds
+            self.timer = self.first_call = self.peak_bytes = None
 
     def samples(self, clock: Clock | None = None) -> list[float]:
         """The default is device time on a GPU, and wall time on a CPU."""
@@ -56,11 +79,11 @@ class Timing:
         return statistics.median(samples) if samples else None
 
     def spread(self, clock: Clock | None = None) -> float | None:
-        """The interquartile range over the median."""
-        if len(samples := self.samples(clock)) < 2:
-            return None
-        low, middle, high = statistics.quantiles(samples, method="inclusive")
-        return (high - low) / middle
+        samples = self.samples(clock)
+        return _spread(samples) if len(samples) > 1 else None
+
+    def is_noisy(self, clock: Clock | None = None) -> bool:
+        return _spread(self.samples(clock)) > MAX_SPREAD
 
 
 @dataclass
@@ -86,12 +109,21 @@ class Measurement:
         return key_of(self.name, self.size, self.dtype)
 
     @property
+    def operator(self) -> str:
+        return self.name.partition("/")[0]
+
+    @property
     def ours(self) -> Timing:
         return self.timings[0]
 
     @property
     def rivals(self) -> list[Timing]:
         return self.timings[1:]
+
+    @property
+    def was_tried(self) -> bool:
+        """False if tkernels was not called, as when a workload needs a library that is missing."""
+        return self.ours.status not in ("missing", "skipped")
 
     @property
     def is_broken(self) -> bool:
@@ -106,20 +138,62 @@ class Measurement:
 
     @property
     def best_rival(self) -> Timing | None:
-        """A host cost has none: its yardsticks do other work."""
+        """The fastest. A host cost has none, since its yardsticks do other work."""
         timed = [rival for rival in self.rivals if rival.samples() and self.family != HOST]
-        return min(timed, key=lambda rival: self.speedup(rival) or 0, default=None)
+        shared_clock: Clock | None = "wall" if len({x.timer for x in timed}) > 1 else None
+
+        def slowness(rival: Timing) -> float:
+            return statistics.median(self.ratios(rival) or rival.samples(shared_clock) or [0])
+
+        return min(timed, key=slowness, default=None)
 
     def fair_clock(self, rival: Timing, clock: Clock | None = None) -> Clock | None:
-        """A graph leaves out the host's time and events do not: such a pair meets in wall time."""
+        """`clock`, or wall time if only one of the two was timed in a CUDA graph.
+
+        A graph's device time leaves out the host's gaps between launches, and that between two
+        events includes them, so the two cannot be compared.
+        """
         return "wall" if clock in (None, "device") and rival.timer != self.ours.timer else clock
 
+    def ratios(self, rival: Timing, clock: Clock | None = None) -> list[float]:
+        """The rival's time over ours in each round, which cancels changes in the machine's pace."""
+        clock = self.fair_clock(rival, clock)
+        rounds = zip(rival.samples(clock), self.ours.samples(clock), strict=False)
+        return [theirs / ours for theirs, ours in rounds]
+
     def speedup(self, rival: Timing | None, clock: Clock | None = None) -> float | None:
-        """Round by round: if the machine changes speed, two medians may not be of the same one."""
-        if rival is None:
+        """The median of the ratios. None if either has no time, or if it is too noisy."""
+        if rival is None or self.is_speedup_noisy(rival, clock):
             return None
-        ours, theirs = (each.samples(self.fair_clock(rival, clock)) for each in (self.ours, rival))
-        return statistics.median(map(operator.truediv, theirs, ours)) if ours and theirs else None
+        ratios = self.ratios(rival, clock)
+        return statistics.median(ratios) if ratios else None
+
+    def is_speedup_noisy(self, rival: Timing | None, clock: Clock | None = None) -> bool:
+        """The times may spread twice as far as their ratios, since part of their noise cancels."""
+        if rival is None or not (ratios := self.ratios(rival, clock)):
+            return False
+        times = (each.samples(self.fair_clock(rival, clock)) for each in (self.ours, rival))
+        return _spread(ratios) > MAX_SPREAD or max(map(_spread, times)) > 2 * MAX_SPREAD
+
+    def is_time_noisy(self, clock: Clock | None = None) -> bool:
+        return self.ours.is_noisy(clock)
+
+
+@dataclass(kw_only=True)
+class Repeat(Measurement):
+    """A measurement of code that was measured before. Its figures count only where both agree."""
+
+    earlier: Measurement
+
+    def is_speedup_noisy(self, rival: Timing | None, clock: Clock | None = None) -> bool:
+        if rival is None or not (ratios := self.ratios(rival, clock)):
+            return False
+        before = self.earlier.speedup(self.earlier.timing(rival.name), clock)
+        return super().is_speedup_noisy(rival, clock) or disagree(before, statistics.median(ratios))
+
+    def is_time_noisy(self, clock: Clock | None = None) -> bool:
+        before = None if self.earlier.is_time_noisy(clock) else self.earlier.ours.median(clock)
+        return super().is_time_noisy(clock) or disagree(before, self.ours.median(clock))
 
 
 @dataclass
@@ -149,6 +223,10 @@ class Environment:
     def hardware(self) -> str:
         threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
         return self.gpu or f"CPU path on {self.cpu}, {threads}"
+
+    def ran_same_code(self, other: "Environment") -> bool:
+        """The same commit and libraries, on the same kind of host."""
+        return (self.commit, self.versions, self.cpu) == (other.commit, other.versions, other.cpu)
 
 
 @dataclass
@@ -197,9 +275,21 @@ def load_all(paths: Iterable[Path]) -> list[Run]:
 
 
 def latest(runs: Iterable[Run]) -> dict[str, Latest]:
-    """For each kind of hardware, the last measurement of each workload."""
-    found: dict[str, Latest] = {}
+    """For each kind of hardware, the last measurement of each workload in which tkernels ran."""
+    histories: dict[str, dict[str, list[tuple[Run, Measurement]]]] = {}
     for run in runs:
-        by_key = found.setdefault(run.environment.hardware, {})
-        by_key.update({measurement.key: (run, measurement) for measurement in run.measurements})
-    return found
+        by_key = histories.setdefault(run.environment.hardware, {})
+        for measurement in run.measurements:
+            by_key.setdefault(measurement.key, []).append((run, measurement))
+    return {
+        hardware: {key: _last(history) for key, history in by_key.items()}
+        for hardware, by_key in histories.items()
+    }
+
+
+def _last(history: list[tuple[Run, Measurement]]) -> tuple[Run, Measurement]:
+    *before, (run, last) = [(run, each) for run, each in history if each.was_tried] or history
+    for then, earlier in reversed(before):
+        if then.environment.ran_same_code(run.environment) and earlier.shapes == last.shapes:
+            return run, Repeat(**vars(last), earlier=earlier)
+    return run, last

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from .results import Clock, Measurement, Run
+from .results import NOISY, Clock, Measurement, Run
 
 LEVEL = 0.98
 """The speed-up that counts as level with a rival."""
 
 AT_THE_CEILING = 0.9
-"""No more can be asked of a memory-bound workload at this share, if no rival is faster."""
+"""A workload at this share of its ceiling meets any speed-up target, unless a rival is faster."""
 
 
 class Verdict(NamedTuple):
@@ -46,11 +46,13 @@ class Speedup:
     def judge(self, run: Run, measurement: Measurement) -> Verdict:
         speedups = []
         for each in (measurement.ours, *map(measurement.timing, self.rivals)):
+            if measurement.is_speedup_noisy(each, self.clock):
+                return Verdict("not measured", NOISY)
             if (speedup := measurement.speedup(each, self.clock)) is None:
                 return Verdict("not measured", f"{each.name}: {each.status}")
             speedups.append((speedup, measurement.fair_clock(each, self.clock)))
         least, clock = min(speedups[1:], key=lambda pair: pair[0])
-        share = run.share(measurement, measurement.ours) or 0
+        share = 0 if measurement.is_time_noisy() else run.share(measurement, measurement.ours) or 0
         if 1 <= least < self.factor and share >= AT_THE_CEILING:
             return Verdict("met", f"{least:.2f}x, at {share:.0%} of the ceiling")
         evidence = f"{1 / least:.2f}x its time" if self.factor < LEVEL else f"{least:.2f}x"
@@ -70,6 +72,8 @@ class Share:
     def judge(self, run: Run, measurement: Measurement) -> Verdict:
         if (share := run.share(measurement, measurement.ours)) is None:
             return Verdict("not measured")
+        if measurement.is_time_noisy():
+            return Verdict("not measured", NOISY)
         return _verdict(share >= self.share, f"{share:.1%}")
 
 

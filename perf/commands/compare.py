@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     rows = (
         {
             "Workload": change.key,
-            "Clock": units.plain(change.clock),
+            "Clock": change.clock or units.ABSENT,
             "New over old": units.times(change.ratio),
             "Against the rivals": units.times(change.against_rivals),
             "Verdict": change.outcome,

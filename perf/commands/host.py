@@ -10,8 +10,7 @@ import torch
 from tkernels.runtime.mode import has_triton
 
 from .. import workloads
-from ..report import terminal, units
-from ..results import Measurement
+from ..report import tables, terminal, units
 from ..timing import contest, environment
 from ..timing.benches import Bench
 from ..workloads import host
@@ -34,11 +33,11 @@ def run(args: argparse.Namespace) -> int:
     rows = (
         {
             "Call": each.name,
-            "tkernels": units.seconds(each.ours.median()),
+            "tkernels": tables.host_time(each, found),
             "Spread": units.percent(each.ours.spread()),
             host.YARDSTICK.name: units.seconds(each.rivals[0].median()),
-            "Ratio": _ratio(each, 0),
-            "Over a repeated shape": _ratio(each, 1) if len(each.rivals) > 1 else "",
+            "Ratio": tables.cost_over(each, each.rivals[0]),
+            "Over a repeated shape": "".join(tables.cost_over(each, x) for x in each.rivals[1:]),
             "Note": each.ours.note,
         }
         for each in found
@@ -49,11 +48,6 @@ def run(args: argparse.Namespace) -> int:
         calls = [name for name in host.CALLS if f"{name}-new-shape" in names]
         terminal.show(_growth(calls, args.shapes), f"Left behind by {args.shapes:,} new shapes")
     return 1 if any(each.is_broken for each in found) else 0
-
-
-def _ratio(measurement: Measurement, rival: int) -> str:
-    speedup = measurement.speedup(measurement.rivals[rival])
-    return units.times(speedup and 1 / speedup)
 
 
 def _growth(calls: list[str], shapes: int) -> list[dict[str, str]]:

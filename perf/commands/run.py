@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from .. import PerfError, documents, results, tensors, workloads
-from ..report import spreadsheet, tables, terminal, units
+from ..report import spreadsheet, tables, terminal, units, verdicts
 from ..timing import session
 from ..timing.benches import Bench, GpuBench
 from ..workload import Workload
@@ -126,6 +126,14 @@ def _require_same(path: Path, then: results.Environment, now: results.Environmen
             raise PerfError(f"cannot resume {path}: it has {name} {old}, and this run has {new}")
 
 
+def _is_noisy(measurement: results.Measurement) -> bool:
+    return any(
+        timing.is_noisy(clock) or measurement.is_speedup_noisy(timing, clock)
+        for timing in measurement.timings
+        for clock in ("device", "wall")
+    )
+
+
 def _report(run: results.Run, chosen: list[Workload]) -> None:
     hardware = run.environment.hardware
     rows = (
@@ -136,9 +144,14 @@ def _report(run: results.Run, chosen: list[Workload]) -> None:
     rates = ", ".join(f"{name} {units.rate(rate)}" for name, rate in run.ceilings.items())
     terminal.show(rows, f"{hardware}: {rates}")
     measured = results.latest([run])[hardware]
-    terminal.show(tables.target_rows(tables.judge(chosen, measured)), "Targets")
+    goals = {workload.goal for workload in chosen}
+    targets = verdicts.judge((x for x in workloads.declared() if x.goal in goals), measured)
+    terminal.show((each.row() for each in targets), "Targets")
     terminal.show(tables.training_rows(measured), "Training steps, in wall time")
     terminal.show(tables.script_rows(run.measurements), "The script's calls, added up in wall time")
+    if noisy := [each.key for each in run.measurements if _is_noisy(each)]:
+        print(f"Too noisy, with a spread above {results.MAX_SPREAD:.0%}: {', '.join(noisy)}.")
+        print("Time those again when the machine is quieter.")
     if run.left_out:
         print(f"Time ran out before {len(run.left_out)} of {len(chosen)} workloads.")
 

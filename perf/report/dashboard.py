@@ -5,87 +5,99 @@ from pathlib import Path
 from typing import Any
 
 from .. import comparison
-from ..results import HOST, Measurement, Run
+from ..results import HOST, NOISY, OURS, Measurement, Run
 from ..static import budgets
 from ..static.budgets import Rivals
 from ..targets import LEVEL
 from ..workload import Workload
-from . import limits, tables, units
-from .curves import Curve
+from . import limits, tables, units, verdicts
+from .curves import Curve, all_curves
+from .history import History, Point
 from .pages import TEMPLATES, View, views
 from .tables import Row
 
 Item = dict[str, Any]
 
 
-def _item(workload: Workload | Measurement, cells: Row, **rest: Any) -> Item:
-    """A row of a table, with what the filters go by."""
+def _cells(row: Row) -> list[tuple[str, str, float | None]]:
+    """Each is a heading, a text, and the value that it sorts by if it is a figure."""
+    return [
+        (heading, text, text.value if isinstance(text, units.Quantity) else None)
+        for heading, text in row.items()
+    ]
+
+
+def _labels(workload: Workload | Measurement) -> Item:
+    """What the filters go by."""
     dtype = workload.dtype_name if isinstance(workload, Workload) else workload.dtype
-    labels = {"key": workload.key, "family": workload.family, "dtype": dtype}
-    return {**labels, "cells": [*cells.items()], **rest}
+    return {"key": workload.key, "family": workload.family, "dtype": dtype}
+
+
+def _item(workload: Workload | Measurement, row: Row, **fields: Any) -> Item:
+    return {**_labels(workload), "cells": _cells(row), **fields}
 
 
 def _label(run: Run) -> str:
     return f"{run.environment.commit}, {run.environment.date[:16].replace('T', ' ')}"
 
 
-def _change(view: View, then: Run, old: Measurement) -> Item:
-    """From an earlier measurement to the latest. Wall time counts only on the same host."""
-    now, new = view.measured[old.key]
-    limits = comparison.usual_threshold(now), comparison.alpha_for(len(view.measured), now)
-    changes = [
-        each
-        for each in comparison.between(old, new, new.key, *limits)
-        if each.clock != "wall" or then.environment.cpu == now.environment.cpu
-    ] or [comparison.Change(new.key, "not compared")]
-    change = next((each for each in changes if each.is_regression), changes[0])
-    verdict: str = "fixed" if old.is_broken and not new.is_broken else change.outcome
-    is_wall = view.is_gpu and change.clock == "wall"
-    return {
-        "verdict": verdict,
-        "ratio": change.ratio,
-        "cells": [
-            ("Workload", new.key),
-            ("Verdict", verdict),
-            ("New time over old", units.times(change.ratio) + " (wall)" * is_wall),
-            ("Before", _time(old, change.clock)),
-            ("Now", _time(new, change.clock)),
-            ("Since", _label(then)),
-        ],
+def _change(history: History, baseline: int) -> Item:
+    """From `history.earlier[baseline]` to the latest measurement."""
+    old, new = history.earlier[baseline], history.latest
+    change = history.change(old, new)
+    verdict = "fixed" if history.is_fixed_since(old) else change.outcome
+    is_wall = new.run.environment.gpu is not None and change.clock == "wall"
+    onsets = history.onsets(baseline) if change.is_regression else []
+
+    def time(seconds: float | None, point: Point) -> str:
+        if seconds is None:
+            return tables.our_time(point.measurement)
+        return units.seconds(seconds).marked("wall", is_wall)
+
+    row = {
+        "Workload": new.measurement.key,
+        "Verdict": verdict,
+        "Began at": ", worse at ".join(x.environment.commit for x in onsets) or units.ABSENT,
+        "New time over old": units.times(change.ratio).marked("wall", is_wall),
+        "Before": time(change.old_seconds, old),
+        "Now": time(change.new_seconds, new),
+        "Compared with": _label(old.run),
     }
+    return {"verdict": verdict, "ratio": change.ratio, "cells": _cells(row)}
 
 
-def _time(measurement: Measurement, clock: Any = None) -> str:
-    ours = measurement.ours
-    return units.seconds(ours.median(clock)) if ours.status == "ok" else ours.status
-
-
-def _history(view: View, latest: Measurement, earlier: list[tuple[int, Measurement]]) -> list[Item]:
+def _history(view: View, latest: Point, points: list[Point]) -> Iterator[Item]:
     """A run that was wrong, failed or had other inputs has no time to draw."""
-    points = []
-    for number, each in earlier:
-        run, is_alike = view.runs[number], each.shapes == latest.shapes or latest.is_broken
-        note = each.ours.note if each.is_broken else "" if is_alike else f"inputs {each.shapes}"
-        speedup = units.times(each.speedup(each.best_rival))
-        cells = {"Run": _label(run), "tkernels": _time(each), "Speed-up": speedup, "Note": note}
-        points.append(
-            {
-                "run": number,
-                "commit": run.environment.commit,
-                "seconds": each.ours.median() if is_alike else None,
-                "isBroken": each.is_broken,
-                "cells": [*cells.items()],
-                "change": None if each is latest else _change(view, run, each),
-            }
-        )
-    return points
+    place = next(i for i, point in enumerate(points) if point.run is latest.run)
+    history = History(points[:place], latest, comparison.alpha_for(len(view.measured), latest.run))
+    baseline = history.baseline()
+    for i, (run, each) in enumerate([*history.earlier, latest, *points[place + 1 :]]):
+        is_alike = each.shapes == latest.measurement.shapes or latest.measurement.is_broken
+        other_inputs = "" if is_alike else f"inputs {each.shapes}"
+        row = {
+            "Run": _label(run),
+            "tkernels": tables.our_time(each),
+            "Speed-up": tables.speedup_over(each, each.best_rival),
+            "Note": other_inputs if each.ours.samples() else each.ours.note,
+        }
+        yield {
+            "run": next(number for number, other in enumerate(view.runs) if other is run),
+            "commit": run.environment.commit,
+            "seconds": each.ours.median() if is_alike else None,
+            "isBroken": each.is_broken,
+            "isNoisy": each.is_time_noisy(),
+            "isBaseline": i == baseline,
+            "cells": _cells(row),
+            "change": _change(history, i) if i < place else None,
+        }
 
 
-def _standing(measurement: Measurement, speedup: float | None) -> str:
-    if measurement.is_broken:
-        return "broken"
-    if speedup is None:
-        return "no rival"
+def _standing(measurement: Measurement) -> str:
+    rival = measurement.best_rival
+    if measurement.ours.status != "ok":
+        return "broken" if measurement.is_broken else "not run"
+    if (speedup := measurement.speedup(rival)) is None:
+        return NOISY if measurement.is_speedup_noisy(rival) else "no rival"
     return "behind" if speedup < LEVEL else "ahead" if speedup > 1 / LEVEL else "level"
 
 
@@ -97,57 +109,91 @@ def _latest_script(view: View) -> Run | None:
 def _script(view: View) -> Item | None:
     if (run := _latest_script(view)) is None:
         return None
-    rows = [{"cells": [*row.items()]} for row in tables.script_rows(run.measurements)]
+    rows = [{"cells": _cells(row)} for row in tables.script_rows(run.measurements)]
     return {"label": _label(run), "rows": rows}
 
 
 def _workloads(view: View) -> Iterator[Item]:
-    by_key: dict[str, list[tuple[int, Measurement]]] = {}
-    for number, run in enumerate(view.runs):
+    points: dict[str, list[Point]] = {}
+    for run in view.runs:
         for each in run.measurements:
-            by_key.setdefault(each.key, []).append((number, each))
+            points.setdefault(each.key, []).append(Point(run, each))
     script = _latest_script(view)
     for run, each in view.measured.values():
-        speedup = each.speedup(each.best_rival)
         yield _item(
             each,
-            tables.host_row(each) if each.family == HOST else tables.summary_row(run, each),
-            operator=each.name.partition("/")[0],
-            speedup=speedup,
-            standing=_standing(each, speedup),
+            (tables.host_row if each.family == HOST else tables.summary_row)(run, each),
+            operator=each.operator,
+            speedup=each.speedup(each.best_rival),
+            standing=_standing(each),
             note=each.ours.note if each.is_broken else "",
             about=f"Inputs {each.shapes or 'unknown'}. Timed at {_label(run)}.",
             script=tables.script_seconds(each) if run is script else None,
-            contenders=[[*tables.timing_row(run, each, x).items()] for x in each.timings],
-            history=_history(view, each, by_key[each.key]),
+            contenders=[_cells(tables.timing_row(run, each, x)) for x in each.timings],
+            history=[*_history(view, Point(run, each), points[each.key])],
         )
+
+
+def _series(curve: Curve, name: str) -> Item:
+    measured = [each for _, each in curve.points]
+    return {
+        "name": name,
+        "colour": curve.colours[name],
+        "rates": [each.rate(each.timing(name)) for each in measured],
+        "areNoisy": [_is_noisy(each, name) for each in measured],
+    }
+
+
+def _is_noisy(measurement: Measurement, name: str) -> bool:
+    return measurement.is_time_noisy() if name == OURS else measurement.timing(name).is_noisy()
 
 
 def _curve(curve: Curve) -> Item:
     run, largest = curve.points[-1]
-    names = dict.fromkeys(x.name for _, each in curve.points for x in each.timings if each.rate(x))
-    return _item(
-        largest,
-        {},
-        key=f"{largest.name}:{largest.dtype}",
-        sizes=[each.size for _, each in curve.points],
-        series=[(name, [x.rate(x.timing(name)) for _, x in curve.points]) for name in names],
-        ceiling=(largest.ceiling, run.ceilings.get(largest.ceiling or "")),
+
+    def rate(measurement: Measurement, name: str) -> str:
+        if (timing := measurement.timing(name)).status != "ok":
+            return timing.status
+        return units.rate(measurement.rate(timing)).marked("noisy", _is_noisy(measurement, name))
+
+    rows = (
+        {curve.size_label.capitalize(): units.count(each.size)}
+        | {name: rate(each, name) for name in curve.contenders}
+        for _, each in curve.points
     )
+    return {
+        **_labels(largest),
+        "key": f"{largest.name}:{largest.dtype}",
+        "sizeLabel": curve.size_label,
+        "sizes": [each.size for _, each in curve.points],
+        "areBroken": [each.is_broken for _, each in curve.points],
+        "series": [_series(curve, name) for name in curve.contenders],
+        "ceiling": (largest.ceiling, run.ceilings.get(largest.ceiling or "")),
+        "rows": [{"cells": _cells(row)} for row in rows],
+    }
 
 
-def _targets(view: View, workloads: Sequence[Workload]) -> Iterator[Item]:
-    """Only by what was timed on this hardware. A CPU has none."""
-    for each in tables.judge(workloads, view.measured) if view.is_gpu else ():
-        outcome, evidence = each.verdict
-        cells = {
-            "Workload": each.workload.key,
-            "Target": str(each.target),
-            "Verdict": outcome,
-            "Measured": evidence,
-            "Goal": each.goal.subject.replace("`", ""),
-        }
-        yield _item(each.workload, cells, verdict=outcome)
+def _target(judged: verdicts.Judged) -> Item:
+    """A whole target. Its parts are its workloads, by which it is filtered."""
+    parts = [
+        _item(
+            workload,
+            {
+                "Workload": workload.key,
+                "Target": str(judged.target),
+                "Verdict": outcome,
+                "Measured": evidence,
+            },
+            verdict=outcome,
+        )
+        for workload, (outcome, evidence) in judged.parts
+    ]
+    return {
+        "family": parts[0]["family"],
+        "verdict": judged.outcome,
+        "cells": _cells(judged.row() | {"Workloads": judged.goal.subject.replace("`", "")}),
+        "parts": parts,
+    }
 
 
 def _run(run: Run) -> Item:
@@ -155,15 +201,15 @@ def _run(run: Run) -> Item:
     versions = [*at.versions.items(), *([("driver", at.driver)] if at.driver else ())]
     cells = {
         "Run": _label(run),
-        "Timed": str(len(run.measurements) - broken),
-        "Broken": str(broken),
-        "Not reached": str(len(run.left_out)),
+        "Timed": units.count(sum(each.ours.status == "ok" for each in run.measurements)),
+        "Broken": units.count(broken),
+        "Not reached": units.count(len(run.left_out)),
         "Copy rate": units.rate(run.ceilings.get("copy")),
         "Fill rate": units.rate(run.ceilings.get("fill")),
         "Command": at.command,
         "Versions": ", ".join(map(" ".join, versions)),
     }
-    return {"label": _label(run), "cells": [*cells.items()]}
+    return {"label": _label(run), "cells": _cells(cells)}
 
 
 def _static(workloads: Sequence[Workload]) -> Item:
@@ -188,6 +234,7 @@ def _asset(name: str) -> str:
 
 
 def page(runs: Sequence[Run], workloads: Sequence[Workload]) -> str:
+    curves = all_curves(runs)
     hardware = [
         {
             "name": view.hardware,
@@ -196,8 +243,8 @@ def page(runs: Sequence[Run], workloads: Sequence[Workload]) -> str:
             "runs": [*map(_run, view.runs)],
             "workloads": [*_workloads(view)],
             "script": _script(view),
-            "curves": [*map(_curve, view.curves)],
-            "targets": [*_targets(view, workloads)],
+            "curves": [_curve(each) for each in curves if each.hardware == view.hardware],
+            "targets": [*map(_target, verdicts.judge(workloads, view.measured))],
         }
         for view in views(runs)
     ]

@@ -58,18 +58,19 @@ def rows(workloads: Iterable[Workload], known: Sequence[Budgets]) -> Iterator[Ro
         worst = max(cases, key=lambda case: case.strain)
         missed = len({case.key for case in cases if case.misses})
         show = units.size if figure.endswith("_bytes") else units.plain
+        sign = "≥" if budgets.is_floor(figure) else "≤"
         yield {
             "Workloads": subject,
             "Figure": figure.replace("_", " "),
             "Verdict": f"missed by {missed}" if missed else "met",
             "Worst": show(worst.value),
-            "Limit": f"{'≥' if budgets.is_floor(figure) else '≤'} {show(worst.limit)}",
+            "Limit": units.Quantity(f"{sign} {show(worst.limit)}", worst.limit),
             "Where": f"{worst.key}, Triton {worst.triton}",
         }
 
 
 def of_one(workload: Workload, known: Sequence[Budgets]) -> Iterator[Row]:
-    """Its own limits, and any that all workloads have and it misses."""
+    """The workload's own limits. A limit that all workloads share is listed only if missed."""
     for row in rows([workload], known):
         if row["Figure"].replace(" ", "_") in workload.limits or row["Verdict"] != "met":
             verdict = {"Verdict": row["Verdict"].split()[0]}

@@ -1,7 +1,7 @@
 """The performance page of the docs, and what the dashboard shares with it."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,8 +12,7 @@ from ..results import HOST, Latest, Run
 from ..static import budgets
 from ..static.budgets import Rivals
 from ..workload import Workload
-from . import limits, tables, units
-from .curves import Curve, curves
+from . import limits, tables, units, verdicts
 
 TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
@@ -44,13 +43,9 @@ class View(NamedTuple):
 
     @property
     def current_runs(self) -> list[Run]:
-        """Those that some speed-up still comes from. The host cost has a section of its own."""
+        """The runs that hold some workload's latest measurement, the host cost aside."""
         sources = [run for run, each in self.measured.values() if each.family != HOST]
         return [run for run in self.runs if any(run is source for source in sources)]
-
-    @property
-    def curves(self) -> Iterator[Curve]:
-        return curves(self.hardware, self.measured)
 
 
 def views(runs: Sequence[Run]) -> list[View]:
@@ -71,20 +66,27 @@ def steps(workloads: Sequence[Workload]) -> list[tables.Row]:
     ]
 
 
+def _host_rows(run: Run, runs: Sequence[Run]) -> list[tables.Row]:
+    """The calls of `run`, each checked against the earlier runs of the same code."""
+    measured = results.latest(runs)[run.environment.hardware]
+    return [tables.host_row(*measured[x.key]) for x in run.measurements if x.family == HOST]
+
+
 def performance(runs: Sequence[Run], workloads: Sequence[Workload]) -> str:
     """Targets are judged on the first H100. The host's figures are those of its latest run."""
     found, known = views(runs), budgets.load_all()
     h100 = next((view for view in found if view.is_h100), None)
-    on_gpu = [each for each in workloads if each.family != HOST]
-    of_host = [run for run in runs if any(each.family == HOST for each in run.measurements)][-1:]
-    host_costs = {each.key: (run, each) for run in of_host for each in run.measurements}
+    on_h100 = h100.measured if h100 else {}
+    host_run = next((x for x in runs[::-1] if any(m.family == HOST for m in x.measurements)), None)
     return TEMPLATES.get_template("performance.md").render(
+        max_spread=results.MAX_SPREAD,
+        agreement=results.AGREEMENT,
         views=found,
         h100=h100,
-        training=[*tables.training_rows(h100.measured if h100 else {})],
-        targets=[*tables.target_rows(tables.judge(on_gpu, h100.measured if h100 else {}))],
-        host=of_host[0].environment if of_host else None,
-        host_rows=[tables.host_row(x) for _, x in host_costs.values() if x.family == HOST],
+        training=[*tables.training_rows(on_h100)],
+        targets=[each.row() for each in verdicts.judge(workloads, on_h100)],
+        host=host_run and host_run.environment,
+        host_rows=_host_rows(host_run, runs) if host_run else [],
         tritons=[each.triton for each in known],
         limits=[*limits.rows(workloads, known)],
         steps=steps(workloads),

@@ -39,13 +39,13 @@ def _rows(run: Run) -> Iterator[dict[str, Any]]:
             for clock in get_args(Clock):
                 row[f"{clock}_seconds"] = timing.median(clock)
                 row[f"{clock}_spread"] = timing.spread(clock)
-            yield {**row, "note": timing.note}
+            yield {**row, "note": timing.note, "too_noisy": timing.is_noisy()}
 
 
 def write(run: Run, path: Path) -> None:
     rows = list(_rows(run))
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", newline="", encoding="utf-8-sig") as file:  # the mark tells Excel
+    with path.open("w", newline="", encoding="utf-8-sig") as file:  # Excel needs the BOM
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(rows[0] if rows else ())
         writer.writerows(map(_inert, row.values()) for row in rows)

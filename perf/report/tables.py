@@ -4,32 +4,59 @@ import collections
 import itertools
 import statistics
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
 
-from ..results import COMPILED, HOST, OURS, TRAINING, Latest, Measurement, Run, Timing
+from ..results import (
+    COMPILED,
+    HOST,
+    NOISY,
+    OURS,
+    TRAINING,
+    Clock,
+    Latest,
+    Measurement,
+    Run,
+    Timing,
+    disagree,
+)
 from ..static.budgets import Rivals
 from ..static.figures import Counts, Figures, RivalFigures, Work
-from ..targets import Goal, Target, Verdict
-from ..workload import Workload
 from . import units
 
 Row = dict[str, str]
 
 
+def our_time(measurement: Measurement, clock: Clock | None = None) -> str:
+    """The median, marked if it is noisy. If there is none, the status says why."""
+    ours = measurement.ours
+    if ours.status != "ok":
+        return ours.status
+    return units.seconds(ours.median(clock)).marked("noisy", measurement.is_time_noisy(clock))
+
+
+def speedup_over(measurement: Measurement, rival: Timing | None, clock: Clock | None = None) -> str:
+    if measurement.is_speedup_noisy(rival, clock):
+        return NOISY
+    has_other_clock = rival is not None and measurement.fair_clock(rival, clock) != clock
+    return units.times(measurement.speedup(rival, clock)).marked("wall", has_other_clock)
+
+
+def _median(rival: Timing, clock: Clock | None = None) -> str:
+    return units.seconds(rival.median(clock)).marked("noisy", rival.is_noisy(clock))
+
+
 def timing_row(run: Run, measurement: Measurement, timing: Timing) -> Row:
-    on_gpu = {
-        "Device": units.seconds(timing.median("device")),
-        "Host": units.seconds(timing.median("host")),
-    }
+    on_gpu = {"Device": _median(timing, "device"), "Host": _median(timing, "host")}
     status = "" if timing.status == "ok" else f"{timing.status}: "
     timer = ["no graph: device time includes the host's"] if timing.timer == "events" else []
     return {
         "Contender": timing.name,
         **(on_gpu if run.environment.gpu else {}),
-        "Wall": units.seconds(timing.median("wall")),
+        "Wall": _median(timing, "wall"),
         "Spread": units.percent(timing.spread()),
-        "Rate": units.rate(measurement.rate(timing)),
-        "Of ceiling": units.percent(run.share(measurement, timing)),
+        "Rate": units.rate(measurement.rate(timing)).marked("noisy", timing.is_noisy()),
+        "Of ceiling": units.percent(run.share(measurement, timing)).marked(
+            "noisy", timing.is_noisy()
+        ),
         "First call": units.seconds(timing.first_call),
         "Peak": units.size(timing.peak_bytes),
         "Note": status + "; ".join(filter(None, [timing.note, *timer])),
@@ -37,21 +64,19 @@ def timing_row(run: Run, measurement: Measurement, timing: Timing) -> Row:
 
 
 def summary_row(run: Run, measurement: Measurement) -> Row:
+    """Both times are on the clock of the speed-up between them."""
     ours, rival = measurement.ours, measurement.best_rival
-    on_wall = " (wall)" if rival and measurement.fair_clock(rival) else ""
+    clock = measurement.fair_clock(rival) if rival and ours.samples() else None
+    is_noisy = measurement.is_time_noisy()
     return {
         "Workload": measurement.key,
-        "Speed-up": units.times(measurement.speedup(rival)) + on_wall,
-        "tkernels": units.seconds(ours.median()) if ours.status == "ok" else ours.status,
-        "Spread": units.percent(ours.spread()),
-        "Rate": units.rate(measurement.rate(ours)),
-        "Of ceiling": units.percent(run.share(measurement, ours)),
-        "Best rival": rival.name
-        if rival
-        else units.ABSENT
-        if measurement.family == HOST
-        else "none ran",
-        "Its time": units.seconds(rival.median() if rival else None),
+        "Speed-up": speedup_over(measurement, rival),
+        "tkernels": our_time(measurement, clock),
+        "Spread": units.percent(ours.spread(clock)),
+        "Rate": units.rate(measurement.rate(ours)).marked("noisy", is_noisy),
+        "Of ceiling": units.percent(run.share(measurement, ours)).marked("noisy", is_noisy),
+        "Best rival": rival.name if rival else "none ran",
+        "Its time": _median(rival, clock) if rival else units.ABSENT,
     }
 
 
@@ -59,14 +84,17 @@ def operator_rows(measured: Latest) -> Iterator[Row]:
     groups = collections.defaultdict(list)
     for _, each in measured.values():
         if each.family != HOST:
-            operator = each.family if each.family == "elementwise" else each.name.partition("/")[0]
-            groups[operator].append(each)
+            groups[each.family if each.family == "elementwise" else each.operator].append(each)
     for name, group in groups.items():
         speedups = [x for each in group if (x := each.speedup(each.best_rival))]
-        broken = sum(each.is_broken for each in group)
+        left_out = {
+            "broken": sum(each.is_broken for each in group),
+            NOISY: sum(each.is_speedup_noisy(each.best_rival) for each in group),
+        }
+        reasons = (f"{count} {reason}" for reason, count in left_out.items() if count)
         yield {
             "Operator": name,
-            "Workloads": f"{len(group)}" + (f", {broken} broken" if broken else ""),
+            "Workloads": ", ".join([str(len(group)), *reasons]),
             "Least": units.times(min(speedups, default=None)),
             "Geometric mean": units.times(
                 statistics.geometric_mean(speedups) if speedups else None
@@ -79,45 +107,69 @@ def training_rows(measured: Latest) -> Iterator[Row]:
     """In wall time, which is what a user waits for."""
     for _, each in measured.values():
         if each.family == TRAINING:
-            ours, stock, compiled = each.ours, each.timing("stock"), each.timing(COMPILED)
+            stock = each.timing("stock")
             yield {
                 "Model": each.name.partition("/")[2],
                 "Precision": each.dtype,
-                "Stock": units.seconds(stock.median("wall")),
-                "Compiled": units.seconds(compiled.median("wall")),
-                "Accelerated": ours.status
-                if each.is_broken
-                else units.seconds(ours.median("wall")),
-                "Over stock": units.times(each.speedup(stock, "wall")),
+                "Stock": _median(stock, "wall"),
+                "Compiled": _median(each.timing(COMPILED), "wall"),
+                "Accelerated": our_time(each, "wall"),
+                "Over stock": speedup_over(each, stock, "wall"),
                 "Stock memory": units.size(stock.peak_bytes),
-                "Accelerated memory": units.size(ours.peak_bytes),
+                "Accelerated memory": units.size(each.ours.peak_bytes),
             }
 
 
-def host_row(measurement: Measurement) -> Row:
+def host_time(measurement: Measurement, same_run: Iterable[Measurement]) -> str:
+    """A call's time, unless the machine ran at another pace than for the run's other calls.
+
+    A machine can stay slow for all the rounds of one call, and the spread does not show that. The
+    yardstick does, since it is the same work beside every call.
+    """
+    others = (each.rivals[0].median() for each in same_run if each.family == HOST and each.rivals)
+    usual = statistics.median_low([*filter(None, others)] or [0])
+    is_off_pace = any(disagree(each.median(), usual) for each in measurement.rivals[:1])
+    is_noisy = measurement.ours.samples() and (is_off_pace or measurement.is_time_noisy())
+    return NOISY if is_noisy else our_time(measurement)
+
+
+def cost_over(measurement: Measurement, yardstick: Timing | None) -> str:
+    """The inverse of a speed-up: our time over the yardstick's."""
+    speedup = measurement.speedup(yardstick)
+    return (
+        NOISY if measurement.is_speedup_noisy(yardstick) else units.times(speedup and 1 / speedup)
+    )
+
+
+def host_row(run: Run, measurement: Measurement) -> Row:
     yardstick = measurement.rivals[0] if measurement.rivals else None
-    speedup, ours = measurement.speedup(yardstick), measurement.ours
     return {
         "Call": measurement.name,
-        "tkernels": units.seconds(ours.median()) if ours.status == "ok" else ours.status,
+        "tkernels": host_time(measurement, run.measurements),
         "Yardstick": yardstick.name if yardstick else units.ABSENT,
-        "Times its cost": units.times(speedup and 1 / speedup),
+        "Times its cost": cost_over(measurement, yardstick),
     }
 
 
 def script_seconds(measurement: Measurement) -> tuple[float, float] | None:
-    """What a script spends on calls like this one, and would spend with the best rival."""
-    ours, theirs = measurement.ours.median("wall"), [x.median("wall") for x in measurement.rivals]
-    if not (measurement.calls and ours and any(theirs)):
+    """What a script spends on calls like this one, and would spend with the best rival.
+
+    None if no rival ran, or if the comparison is too noisy.
+    """
+    timed = [(seconds, x) for x in measurement.rivals if (seconds := x.median("wall"))]
+    if not (measurement.calls and timed and (ours := measurement.ours.median("wall"))):
         return None
-    return measurement.calls * ours, measurement.calls * min(filter(None, theirs))
+    theirs, rival = min(timed, key=lambda pair: pair[0])
+    if measurement.is_speedup_noisy(rival, "wall"):
+        return None
+    return measurement.calls * ours, measurement.calls * theirs
 
 
 def script_rows(measurements: Iterable[Measurement]) -> Iterator[Row]:
-    """By operator, and then all together. Calls that no rival ran are counted apart."""
+    """By operator, and then all together. Calls with no `script_seconds` are counted apart."""
     groups = collections.defaultdict(list)
     for each in (each for each in measurements if each.calls):
-        groups[each.name.partition("/")[0]].append(each)
+        groups[each.operator].append(each)
     for name, group in (
         [*groups.items(), ("all", [*itertools.chain(*groups.values())])] if groups else ()
     ):
@@ -125,11 +177,11 @@ def script_rows(measurements: Iterable[Measurement]) -> Iterator[Row]:
         ours, theirs = map(sum, zip(*totals, strict=True)) if totals else (None, None)
         yield {
             "Operator": name,
-            "Calls": f"{sum(each.calls for each in group if script_seconds(each)):,}",
+            "Calls": units.count(sum(each.calls for each in group if script_seconds(each))),
             "tkernels": units.seconds(ours),
             "Best rivals": units.seconds(theirs),
             "Speed-up": units.times(ours and theirs and theirs / ours),
-            "Calls not compared": f"{sum(x.calls for x in group if not script_seconds(x)):,}",
+            "Calls not compared": units.count(sum(x.calls for x in group if not script_seconds(x))),
         }
 
 
@@ -140,19 +192,19 @@ def static_row(key: str, figures: Figures, rivals: Rivals) -> Row:
         f"{name}: {each.operators}, {each.syncs}, {units.size(each.scratch_bytes)}"
         for name, each in rivals.workloads.get(key, {}).items()
     )
-    atomics = f"{figures.atomics}, hot {figures.hot_atomics}" if figures.atomics else None
+    atomics = units.Quantity(f"{figures.atomics}, hot {figures.hot_atomics}", figures.atomics)
     return {
         "Workload": key,
-        "Launches": str(figures.counts.launches),
-        "Syncs": str(figures.counts.syncs),
+        "Launches": units.count(figures.counts.launches),
+        "Syncs": units.count(figures.counts.syncs),
         "Scratch": units.size(figures.counts.scratch_bytes),
         "Traffic": units.times(figures.counts.traffic),
-        "Registers": str(values["registers"]),
+        "Registers": units.plain(values["registers"]),
         "Spills": units.size(values["spilled_bytes"]),
         "Load/store/atomic bits": "/".join(map(units.plain, widths)),
         "Instructions": units.plain(figures.instructions),
         "Pressure": units.percent(figures.pressure),
-        "Atomics": units.plain(atomics),
+        "Atomics": atomics if figures.atomics else units.ABSENT,
         "Atomics reach": units.size(figures.atomic_bytes or None),
         "Bound by (model)": figures.bound,
         "Rivals: operators, syncs, scratch": "; ".join(theirs),
@@ -174,13 +226,13 @@ def work_row(key: str, work: Work) -> Row:
     return {
         "Workload": key,
         "Counted on": work.shapes,
-        "Issued": f"{work.issued:,}",
-        "Path": f"{work.path:,}",
+        "Issued": units.count(work.issued),
+        "Path": units.count(work.path),
         "Chain": units.count(work.chain),
-        "Atomics": f"{work.atomics_issued:,}",
-        "Sectors read": f"{work.sectors_read:,}",
-        "Sectors written": f"{work.sectors_written:,}",
-        "Floor": f"{work.floor:,}",
+        "Atomics": units.count(work.atomics_issued),
+        "Sectors read": units.count(work.sectors_read),
+        "Sectors written": units.count(work.sectors_written),
+        "Floor": units.count(work.floor),
         "Over the floor": units.times(moved / work.floor),
     }
 
@@ -200,37 +252,3 @@ def compared_work_rows(
                     "Chain": units.count(work.chain),
                     "Sectors": units.count(work.sectors_read + work.sectors_written),
                 }
-
-
-class Judged(NamedTuple):
-    workload: Workload
-    goal: Goal
-    target: Target
-    verdict: Verdict
-
-
-def judge(workloads: Iterable[Workload], measured: Latest) -> Iterator[Judged]:
-    for workload in workloads:
-        if goal := workload.goal:
-            for target in goal.targets:
-                yield Judged(workload, goal, target, goal.judge(target, measured.get(workload.key)))
-
-
-def target_rows(judged: Iterable[Judged]) -> Iterator[Row]:
-    """A row for each target, which is met only if all its workloads meet it."""
-    groups: dict[tuple[Goal, Target], list[Verdict]] = {}
-    for each in judged:
-        groups.setdefault((each.goal, each.target), []).append(each.verdict)
-    for (goal, target), verdicts in groups.items():
-        outcomes = [verdict.outcome for verdict in verdicts]
-        outcome = next(each for each in ("missed", "not measured", "met") if each in outcomes)
-        evidence = verdicts[0].evidence
-        if len(verdicts) > 1:
-            counts = (f"{outcomes.count(each)} {each}" for each in sorted(set(outcomes)))
-            evidence = ", ".join(counts) if len(set(outcomes)) > 1 else f"all {len(verdicts)}"
-        yield {
-            "Workloads": goal.subject,
-            "Target": str(target),
-            "Verdict": outcome,
-            "Measured": evidence,
-        }

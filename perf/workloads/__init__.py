@@ -31,6 +31,26 @@ _FAMILIES = (
     host,
 )
 _HINT = "`perf run --list` shows them"
+_SIZE_UNITS = {
+    "elementwise": "elements",
+    "box_iou": "boxes",
+    "box_iou_loss": "pairs of boxes",
+    "nms": "boxes",
+    "assign_boxes": "images",
+    "assign_boxes/retinanet-boxes": "boxes",
+    "argmax_match": "rows",
+    "bipartite_match": "rows",
+    "linear_assignment": "rows",
+    "linear_assignment/detr-batch": "problems",
+    "scatter": "rows",
+    "gather_scatter": "edges",
+}
+
+
+def size_unit(family: str, name: str) -> str | None:
+    """What a workload's size counts: as listed for its name, its operator or its family."""
+    labels = name, name.partition("/")[0], family
+    return next((_SIZE_UNITS[label] for label in labels if label in _SIZE_UNITS), None)
 
 
 def declared() -> list[Workload]:

@@ -14,6 +14,12 @@ def timing(name, seconds, timer="graph", wall=None, **rest):
     return Timing(name, timer=timer, device=samples, wall=walls, host=walls, **rest)
 
 
+def noisy(name, seconds):
+    """A third of its rounds were interrupted, for a spread of 1,489%."""
+    samples = [seconds * (15.89 if step % 3 == 0 else 1) for step in range(15)]
+    return Timing(name, timer="graph", device=samples, wall=samples, host=samples)
+
+
 def measurement(*timings, name="op/case", size=None, family="boxes", dtype="float32", nbytes=1000):
     timings = timings or (timing(OURS, 1e-3), timing("torch", 2e-3))
     return Measurement(family, name, dtype, size, "4x4", nbytes, "copy", list(timings))

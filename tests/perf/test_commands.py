@@ -1,13 +1,18 @@
 """`run` and `host`, end to end on the CPU."""
 
+import csv
+import re
+
 import pytest
 import torch
 
 from perf import documents, workloads
 from perf.commands import main
 from perf.commands import run as run_command
-from perf.results import Run
-from tests.perf.samples import BriefBench, workload
+from perf.results import OURS, Run
+from perf.targets import Goal, Speedup
+from perf.timing import contest, environment
+from tests.perf.samples import BriefBench, measurement, noisy, run, timing, workload
 from tkernels.runtime import mode
 
 
@@ -33,6 +38,33 @@ def test_a_run_says_what_it_ran_on(out, capsys):
     printed = capsys.readouterr().out
     assert "CPU path on" in printed
     assert "not measured" in printed  # the workload's target is a GPU's
+
+
+@pytest.mark.parametrize(("ours", "is_noisy"), [(timing(OURS, 1), False), (noisy(OURS, 1), True)])
+def test_a_run_prints_no_speedup_from_noise(out, monkeypatch, capsys, ours, is_noisy):
+    """Neither for a training step, nor for a script's calls."""
+    found = measurement(ours, timing("stock", 7), family="training")
+    monkeypatch.setattr(workloads, "declared", lambda: [workload(calls=5)])
+    monkeypatch.setattr(contest, "measure", lambda *_: found)
+    assert on_cpu(out, "--csv", str(out.with_suffix(".csv"))) == 0
+    printed = capsys.readouterr().out
+    assert printed.count("7.00x") == (0 if is_noisy else 3)
+    assert ("Too noisy, with a spread above 25%: op/case:float32." in printed) == is_noisy
+    assert ("1.00 s (noisy)" in printed) == is_noisy
+    rows = csv.DictReader(out.with_suffix(".csv").open(encoding="utf-8-sig"))
+    assert [row["too_noisy"] for row in rows] == [str(is_noisy), "False"]
+
+
+def test_a_run_of_some_of_a_targets_workloads_does_not_meet_it(out, monkeypatch, capsys):
+    goal = Goal("Both sizes", (Speedup(1.5, ("torch",)),))
+    on_h100 = run(measurement(size=1)).environment
+    monkeypatch.setattr(
+        workloads, "declared", lambda: [workload(size=n, goal=goal) for n in (1, 2)]
+    )
+    monkeypatch.setattr(contest, "measure", lambda *_: measurement(size=1))
+    monkeypatch.setattr(environment, "describe", lambda *_: on_h100)
+    assert on_cpu(out, "-w", "*@1:*") == 0
+    assert re.search("not measured +1 met, 1 not measured", capsys.readouterr().out)
 
 
 @pytest.mark.thorough

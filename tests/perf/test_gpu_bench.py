@@ -65,7 +65,7 @@ def test_a_rival_that_waits_is_never_captured_and_is_met_in_wall_time(bench):
     ours, theirs = found.timings
     assert (theirs.timer, bench.cuda.sync_mode) == ("events", "default")
     assert theirs.device == pytest.approx([6e-4] * 3)
-    assert found.speedup(theirs) == sorted(map(operator.truediv, theirs.wall, ours.wall))[1]
+    assert found.ratios(theirs) == [*map(operator.truediv, theirs.wall, ours.wall)]
 
 
 def test_a_failed_capture_falls_back_to_events(bench):

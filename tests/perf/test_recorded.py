@@ -1,13 +1,14 @@
 """From a script's calls to a report."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
 
 import tkernels
 from autotune.record import recording
-from perf import documents
+from perf import documents, results
 from perf.commands import main
 from perf.commands import run as run_command
 from perf.results import Run
@@ -42,6 +43,7 @@ def test_every_call_is_timed_beside_a_rival_that_agrees(case, tmp_path):
 
 def test_the_report_adds_up_the_scripts_calls(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(run_command, "Bench", BriefBench)
+    monkeypatch.setattr(results, "MAX_SPREAD", math.inf)  # or a busy machine would change the sum
     shapes, out = tmp_path / "shapes.json", tmp_path / "run.json"
     with recording(shapes):
         for _ in range(3):

@@ -1,4 +1,5 @@
 import csv
+import math
 import xml.etree.ElementTree as ET
 
 import pytest
@@ -7,7 +8,7 @@ from perf import results, workloads
 from perf.commands import main, publish
 from perf.report import curves, pages, spreadsheet, units
 from perf.results import OURS
-from tests.perf.samples import measurement, run, saved, timing
+from tests.perf.samples import measurement, noisy, run, saved, timing
 
 
 def sweep(rival="torch"):
@@ -26,6 +27,28 @@ def test_a_curve_shows_rates_and_the_ceiling():
     assert list(theirs.get_ydata()) == pytest.approx([0.25, 2.5, 25])
     assert list(axes.lines[-1].get_ydata()) == [200, 200]
     assert [text.get_text() for text in axes.get_legend().texts] == [OURS, "torch", "copy rate"]
+
+
+def test_a_plotted_curve_has_a_gap_and_a_cross_at_a_wrong_result():
+    points = sweep()
+    points[2].ours.status = "wrong"
+    (curve,) = curves.all_curves([run(*points)])
+    (axes,) = curve.figure().axes
+    assert [math.isnan(y) for y in axes.containers[0].lines[0].get_ydata()] == [False, True, False]
+    assert [[*line.get_xdata()] for line in axes.lines if line.get_marker() == "x"] == [[10]]
+
+
+def test_every_declared_curve_has_a_unit_and_a_colour_for_each_contender():
+    sized = [each for each in workloads.declared() if each.size]
+    assert [x.name for x in sized if not workloads.size_unit(x.family, x.name)] == []
+    timed = [
+        measurement(
+            *(timing(each.name, 1) for each in (x.ours, *x.rivals)), name=x.name, size=x.size
+        )
+        for x in sized
+    ]
+    for curve in curves.all_curves([run(*timed)]):
+        assert len({curve.colours[name] for name in curve.contenders}) == len(curve.contenders)
 
 
 def test_plots_keep_labels_as_text_and_stay_in_their_folder(tmp_path):
@@ -75,6 +98,52 @@ def test_the_host_cost_is_published_without_a_gpu():
     page = pages.performance(runs, workloads.declared())
     assert "## Host cost" in page
     assert "| torch.add | 3.00x |" in page
+
+
+def published(*runs):
+    return pages.performance(runs, workloads.declared())
+
+
+def test_the_page_leads_with_what_is_known_and_folds_the_rest():
+    found = measurement(timing(OURS, 1), timing("torchvision", 60), name="assign_boxes/ssd300")
+    shown, _, folded = published(run(found)).partition("<details>")
+    assert shown.partition("\n## ")[2].startswith("Beside other Triton kernels")
+    assert "| met | 60.00x |" in shown
+    assert "| not measured |" not in shown
+    assert "| not measured |" in folded.partition("</details>")[0]
+
+
+def test_a_host_cost_taken_while_the_machine_was_slow_is_left_out():
+    """In this stored run the repeated scatter took 30.7 µs, and its yardstick was as slow."""
+    page = published(*results.load_all([results.PUBLISHED / "cpu-20261230-025546.json"]))
+    assert "| scatter/sum-repeated | too noisy | torch.add | 8.17x |" in page
+    assert "| scatter/sum-new-shape | 15.4 µs | torch.add |" in page
+
+
+def test_a_noisy_speedup_is_counted_apart():
+    wild = measurement(noisy(OURS, 1), timing("torch", 9), name="op/wild")
+    assert "| op | 2, 1 too noisy | 2.00x | 2.00x | 2.00x |" in published(run(measurement(), wild))
+
+
+@pytest.mark.parametrize(
+    ("earlier", "commit", "is_published"),
+    [
+        (timing(OURS, 1.05), "abc1234", True),
+        (timing(OURS, 1.3), "abc1234", False),
+        (timing(OURS, 1.3), "another", True),
+        (noisy(OURS, 1.3), "abc1234", True),
+    ],
+)
+def test_two_runs_of_one_commit_must_agree(earlier, commit, is_published):
+    def timed(ours):
+        return (
+            measurement(ours, timing("torchvision", 80), name="assign_boxes/ssd300"),
+            measurement(ours, timing("torch.add", 0.25), name="add/repeated", family="host"),
+        )
+
+    page = published(run(*timed(earlier), commit=commit), run(*timed(timing(OURS, 1)), day=2))
+    for figure in ("| met | 80.00x |", "| assign_boxes | 1 | 80.00x |", "| 1.00 s |", "| 4.00x |"):
+        assert (figure in page) == is_published
 
 
 def test_another_card_meets_no_target_of_an_h100():

@@ -1,9 +1,9 @@
 import pytest
 
-from perf.report import tables
+from perf.report import verdicts
 from perf.results import OURS, Timing
 from perf.targets import Goal, Leaner, Share, Speedup
-from tests.perf.samples import measurement, run, timing, workload
+from tests.perf.samples import measurement, noisy, run, timing, workload
 
 CEILING = 1e7  # at which the samples' 1,000 bytes take 1e-4
 
@@ -42,8 +42,22 @@ def test_a_graph_is_not_compared_with_a_time_that_includes_the_host():
 
 
 def test_a_speedup_is_taken_round_by_round():
-    ours, theirs = Timing(OURS, wall=[1, 1, 1, 2, 2]), Timing("a", wall=[2, 2, 4, 4, 4])
-    assert outcome(Speedup(3, ("a",), "wall"), ours, theirs) == "missed"  # the medians say 4x
+    ours, theirs = Timing(OURS, wall=[3, 3, 3, 4, 4]), Timing("a", wall=[6, 6, 8, 8, 8])
+    assert outcome(Speedup(2.5, ("a",), "wall"), ours, theirs) == "missed"  # the medians: 2.67x
+
+
+@pytest.mark.parametrize(
+    ("target", "timings"),
+    [
+        (Speedup(3, ("a",)), (noisy(OURS, 1), timing("a", 9))),
+        (Speedup(3, ("a",)), (timing(OURS, 1), noisy("a", 2))),
+        (Speedup(3, ("a",)), (noisy(OURS, 1), noisy("a", 9))),  # though every ratio is 9
+        (Speedup(3, ("a", "b")), (timing(OURS, 1), timing("a", 9), noisy("b", 9))),
+        (Share(0.5), (noisy(OURS, 1e-4),)),
+    ],
+)
+def test_noise_neither_meets_nor_misses_a_target(target, timings):
+    assert outcome(target, *timings, ceiling=CEILING) == "not measured"
 
 
 def test_shares_and_memory():
@@ -71,5 +85,5 @@ def test_a_target_is_met_only_by_all_its_workloads(other, expected):
         if seconds
     ]
     measured = {each.key: (run(), each) for each in found}
-    judged = tables.judge([workload(size=size, goal=goal) for size in (0, 1)], measured)
-    assert [row["Verdict"] for row in tables.target_rows(judged)] == [expected]
+    judged = verdicts.judge([workload(size=size, goal=goal) for size in (0, 1)], measured)
+    assert [each.outcome for each in judged] == [expected]

@@ -2,7 +2,15 @@
 "use strict";
 
 const COLOURS = { ours: "#0072b2", good: "#0b8a4a", bad: "#c8372d", level: "#6b7580" };
-const RIVAL_COLOURS = ["#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"];
+const CROSSES = {
+  label: "wrong or failed",
+  showLine: false,
+  pointStyle: "crossRot",
+  pointRadius: 8,
+  borderWidth: 3,
+  borderColor: COLOURS.bad,
+  clip: false,
+};
 const pendingCharts = [];
 
 Object.assign(Chart.defaults, { animation: false, maintainAspectRatio: false, color: "#56606c" });
@@ -14,7 +22,7 @@ function chart(label, config, height) {
   return element("div", { class: "chart", style: height && `height: ${height}px` }, canvas);
 }
 
-/** Once the view is in the page, where the canvases have their sizes. */
+/** Call this after the view is in the page, since a canvas has no size before. */
 function drawCharts() {
   for (const each of Object.values(Chart.instances)) each.destroy();
   for (const [canvas, config] of pendingCharts.splice(0)) new Chart(canvas, config);
@@ -63,29 +71,44 @@ function speedupChart(groups) {
   return chart("The speed-up of each workload", { type: "scatter", data, options }, height);
 }
 
-function curveChart({ key, sizes, series, ceiling: [ceilingName, ceiling] }) {
-  const line = (label, rates, colour, rest) => ({
-    label,
-    data: sizes.map((x, i) => ({ x, y: rates[i] && rates[i] / 1e9 })),
-    borderColor: colour,
-    backgroundColor: colour,
-    ...rest,
-  });
-  const datasets = series.map(([name, rates], i) =>
-    i ? line(name, rates, RIVAL_COLOURS[(i - 1) % 5], { borderWidth: 1.5 }) : line(name, rates, COLOURS.ours),
-  );
+/** A line whose noisy points are hollow. */
+const line = (label, data, colour, areNoisy = []) => ({
+  label,
+  data,
+  areNoisy,
+  borderColor: colour,
+  backgroundColor: colour,
+  pointBackgroundColor: data.map((_, i) => (areNoisy[i] ? "white" : colour)),
+  pointBorderWidth: 1.5,
+  clip: false,
+  pointRadius: 4,
+});
+
+const noiseMark = ({ dataset, dataIndex }) => (dataset.areNoisy[dataIndex] ? " (noisy)" : "");
+
+/** A size at which tkernels is broken is a gap in its line, with a cross on the axis. */
+function curveChart({ key, sizeLabel, sizes, areBroken, series, ceiling: [ceilingName, ceiling] }) {
+  const points = (rates) => sizes.map((x, i) => ({ x, y: rates[i] && rates[i] / 1e9 }));
+  const datasets = series.map(({ name, rates, colour, areNoisy }) => ({
+    ...line(name, points(rates), colour, areNoisy),
+    borderWidth: name === "tkernels" ? 3 : 1.5,
+  }));
   const dotted = { borderDash: [3, 4], borderWidth: 1, pointRadius: 0 };
-  if (ceiling) datasets.push(line(`${ceilingName} rate`, sizes.map(() => ceiling), "#1b1f24", dotted));
-  const rates = datasets.flatMap(({ data }) => data.map(({ y }) => y)).filter(Boolean);
+  if (ceiling) datasets.push({ ...line(`${ceilingName} rate`, points(sizes.map(() => ceiling)), "#1b1f24"), ...dotted });
+  const y = logAxis(datasets.flatMap(({ data }) => data.map((point) => point.y)).filter(Boolean), "GB/s", digits);
+  if (areBroken.includes(true)) datasets.push({ ...CROSSES, data: sizes.map((x, i) => ({ x, y: areBroken[i] ? y.min : null })) });
   const compact = (value) => value.toLocaleString("en", { notation: "compact" });
   const callbacks = {
-    title: ([{ raw }]) => `size ${raw.x.toLocaleString("en")}`,
-    label: ({ dataset, raw }) => raw.y && `${dataset.label}: ${digits(raw.y)} GB/s`,
+    title: ([item]) => item && `${sizeLabel}: ${item.raw.x.toLocaleString("en")}`,
+    label: (item) => item.dataset.label + (item.dataset.areNoisy ? `: ${digits(item.raw.y)} GB/s${noiseMark(item)}` : ""),
   };
   const options = {
-    scales: { x: logAxis(sizes, "size", compact), y: logAxis(rates, "GB/s", digits) },
+    scales: { x: logAxis(sizes, sizeLabel, compact), y },
     interaction: { mode: "index", intersect: false },
-    plugins: { legend: { labels: { boxWidth: 14, boxHeight: 2 } }, tooltip: { callbacks } },
+    plugins: {
+      legend: { labels: { boxWidth: 14, boxHeight: 2, filter: ({ text }) => text !== CROSSES.label } },
+      tooltip: { filter: ({ raw }) => raw.y !== null, callbacks },
+    },
   };
   return chart(`The throughput of ${key}`, { type: "line", data: { datasets }, options });
 }
@@ -93,14 +116,13 @@ function curveChart({ key, sizes, series, ceiling: [ceilingName, ceiling] }) {
 /** A broken run is a gap in the line, with a cross above it. */
 function historyChart(points) {
   const top = 1.1 * Math.max(1e-9, ...points.map((point) => point.seconds ?? 0));
-  const cross = { showLine: false, pointStyle: "crossRot", pointRadius: 8, borderWidth: 3, borderColor: COLOURS.bad };
   const datasets = [
-    { data: points.map((x) => x.seconds), borderColor: COLOURS.ours, backgroundColor: COLOURS.ours, pointRadius: 4 },
-    { data: points.map((x) => (x.isBroken ? top : null)), ...cross },
+    line("tkernels", points.map((x) => x.seconds), COLOURS.ours, points.map((x) => x.isNoisy)),
+    { ...CROSSES, data: points.map((x) => (x.isBroken ? top : null)) },
   ];
   const tooltip = {
     filter: ({ raw }) => raw !== null,
-    callbacks: { label: ({ datasetIndex, raw }) => (datasetIndex ? "wrong or failed" : seconds(raw)) },
+    callbacks: { label: (item) => (item.datasetIndex ? CROSSES.label : seconds(item.raw) + noiseMark(item)) },
   };
   const options = {
     scales: { x: { offset: true }, y: { beginAtZero: true, ticks: { callback: (value) => value && seconds(value) } } },

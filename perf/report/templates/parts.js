@@ -37,24 +37,30 @@ const seconds = (value) =>
   value >= 1 ? `${digits(value)} s` : value >= 1e-3 ? `${digits(value * 1e3)} ms` : `${digits(value * 1e6)} µs`;
 const geometricMean = (values) => Math.exp(values.reduce((sum, x) => sum + Math.log(x), 0) / values.length);
 
-const UNITS = new Map(Object.entries({ "µs": 1e-6, ms: 1e-3, kB: 1e3, MB: 1e6, GB: 1e9 }));
-
-/** The value of a figure such as "1,200", "3.5 ms" or "0.50x (wall)"; else null. */
-function valueOf(text) {
-  const match = /^[≤≥]? ?(\d[\d,]*\.?\d*) ?(µs|ms|s|B|kB|MB|GB|GB\/s|%|x)?( \(wall\))?$/.exec(text);
-  return match && parseFloat(match[1].replaceAll(",", "")) * (UNITS.get(match[2]) ?? 1);
-}
+/** The exact value behind a cell's rounded text, or null if it is no figure. */
+const valueOf = (row, column) => row.cells[column][2] ?? null;
+const isNumeric = (rows, column) => rows.some((row) => valueOf(row, column) !== null);
 
 /** In a column of figures, cells without one come last in either direction. */
 function sorted(rows, column, direction) {
-  const texts = new Map(rows.map((row) => [row, row.cells[column][1]]));
-  const isNumeric = rows.some((row) => valueOf(texts.get(row)) !== null);
   const sign = direction === "ascending" ? 1 : -1;
-  return [...rows].sort((a, b) => {
-    if (!isNumeric) return sign * texts.get(a).localeCompare(texts.get(b), "en", { numeric: true });
-    const [x, y] = [a, b].map((row) => valueOf(texts.get(row)));
+  const byText = (a, b) => sign * a.cells[column][1].localeCompare(b.cells[column][1], "en", { numeric: true });
+  const byValue = (a, b) => {
+    const [x, y] = [valueOf(a, column), valueOf(b, column)];
     return x === null || y === null ? (x === null) - (y === null) : sign * (x - y);
-  });
+  };
+  return [...rows].sort(isNumeric(rows, column) ? byValue : byText);
+}
+
+/** Sorting can merge a table's folds into one. The pressed heading keeps its place on screen, and the focus. */
+function sortBy(button, sort, mergedId) {
+  const [top, left] = [button.getBoundingClientRect().top, button.closest(".scroll").scrollLeft];
+  change({ sort });
+  const heading = document.getElementById(button.id) ?? document.getElementById(mergedId);
+  heading.closest(".scroll").scrollLeft = left;
+  scrollBy(0, heading.getBoundingClientRect().top - top);
+  heading.focus({ preventScroll: true });
+  heading.scrollIntoView({ block: "nearest", inline: "nearest" });
 }
 
 const TONES = new Map([
@@ -70,15 +76,16 @@ function cell(row, [heading, text], index, isNumber) {
   return element("td", { class: [tone, width, isNumber && "number"].filter(Boolean).join(" ") }, shown);
 }
 
-/** Rows have `cells`, each a heading and a text. A table that overflows scrolls, by keyboard too. */
+/** Rows have `cells`, each a heading, a text and a value. A table that overflows scrolls, by keyboard too. */
 function table(id, rows, part = "") {
   const [sortedId, column, direction] = (state().sort ?? "").split("~");
   const isSorted = sortedId === id && column in rows[0].cells && Number.isInteger(+column);
-  const numeric = rows[0].cells.map((_, i) => i > 0 && rows.some((row) => valueOf(row.cells[i][1]) !== null));
+  const numeric = rows[0].cells.map((_, i) => i > 0 && isNumeric(rows, i));
   const headings = rows[0].cells.map(([heading], i) => {
     const current = isSorted && +column === i ? direction : null;
     const sort = [id, i, current === "ascending" ? "descending" : "ascending"].join("~");
-    const button = element("button", { id: `sort-${id}-${part}-${i}`, onclick: () => change({ sort }) }, heading);
+    const onclick = () => sortBy(button, sort, `sort-${id}--${i}`);
+    const button = element("button", { id: `sort-${id}-${part}-${i}`, onclick }, heading);
     return element("th", { scope: "col", "aria-sort": current, class: numeric[i] && "number" }, button);
   });
   const body = (isSorted ? sorted(rows, +column, direction) : rows).map((row) =>
@@ -95,14 +102,14 @@ const FEW_ROWS = 25;
 function foldedTable(id, rows, summarise, none) {
   if (!rows.length) return note(none);
   const groups = grouped(rows, (row) => row.family);
-  const isRanked = ["workloads", "changed"].includes(id) && state().sort?.startsWith(`${id}~`);
+  const isRanked = ["workloads", "improved"].includes(id) && state().sort?.startsWith(`${id}~`);
   if (rows.length <= FEW_ROWS || groups.size === 1 || isRanked) return table(id, rows);
   return [...groups].map(([family, members]) =>
     fold(`${id}.${family}`, [family, element("span", null, summarise(members))], table(id, members, family)),
   );
 }
 
-/** Whether it is open is part of the address too. */
+/** A section that opens and closes. The address lists the open ones. */
 function fold(id, summary, body) {
   const opened = () => (state().open ?? "").split("~").filter(Boolean);
   const ontoggle = ({ target }) => {
@@ -120,3 +127,4 @@ function tally(rows, field, words) {
 }
 
 const only = (row, ...headings) => ({ ...row, cells: row.cells.filter(([name]) => headings.includes(name)) });
+const without = (row, heading) => ({ ...row, cells: row.cells.filter(([name]) => name !== heading) });

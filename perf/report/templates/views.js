@@ -2,7 +2,7 @@
 "use strict";
 
 const DATA = JSON.parse(document.getElementById("data").textContent);
-const STANDINGS = ["broken", "behind", "level", "ahead", "no rival"];
+const STANDINGS = ["broken", "behind", "level", "ahead", "too noisy", "no rival", "not run"];
 const VERDICTS = ["met", "missed", "not measured"];
 const CHANGES = ["broken", "slower", "faster", "fixed", "too noisy", "drift", "same", "not compared"];
 const SHORTLIST = 6;
@@ -20,6 +20,9 @@ function filtered(rows) {
 }
 
 const contests = () => filtered(hardware().workloads).filter(({ family }) => family !== "host");
+/** A target passes the filters if any of its workloads does, and is still judged on all of them. */
+const filteredTargets = () => hardware().targets.filter(({ parts }) => filtered(parts).length);
+const targetParts = () => hardware().targets.flatMap(({ parts }) => parts);
 const speedups = (rows) => rows.map((row) => row.speedup).filter(Boolean);
 
 function standing(rows) {
@@ -27,28 +30,28 @@ function standing(rows) {
   return mean + tally(rows, "standing", STANDINGS);
 }
 
-/** Each workload against its previous measurement, or against the chosen run. The worst come first. */
+/** Each workload against the chosen run, or else against its own baseline. The worst come first. */
 function changes() {
   const since = hardware().runs.findIndex(({ label }) => label === state().since);
   const rows = filtered(hardware().workloads).flatMap((row) => {
-    const earlier = row.history.filter((point) => point.change && (since < 0 || point.run === since));
-    return earlier.length ? [{ ...row, ...earlier.at(-1).change }] : [];
+    const earlier = row.history.find((point) => (since < 0 ? point.isBaseline : point.run === since));
+    return earlier?.change ? [{ ...row, ...earlier.change }] : [];
   });
   const size = (row) => Math.abs(Math.log(row.ratio ?? 1));
   return rows.sort((a, b) => CHANGES.indexOf(a.verdict) - CHANGES.indexOf(b.verdict) || size(b) - size(a));
 }
 
 const isChange = (row) => CHANGES.indexOf(row.verdict) < 4;
+const isRegression = (row) => ["broken", "slower"].includes(row.verdict);
 const card = (view, title, figure, about, tone) =>
   element("a", { class: "card", href: viewAddress(view) }, title, element("b", { class: tone }, figure), about);
 
 function cards(rows, changed) {
-  const targets = filtered(hardware().targets);
+  const targets = filteredTargets();
   const count = (items, field, ...words) => items.filter((item) => words.includes(item[field])).length;
   const mean = speedups(rows).length && geometricMean(speedups(rows));
   const broken = count(filtered(hardware().workloads), "standing", "broken");
-  const [met, judged] = [count(targets, "verdict", "met"), count(targets, "verdict", "met", "missed")];
-  const worse = count(changed, "verdict", "slower", "broken");
+  const worse = changed.filter(isRegression).length;
   const script = rows.filter((row) => row.script);
   const [ours, theirs] = [0, 1].map((i) => script.reduce((sum, row) => sum + row.script[i], 0));
   const toneOf = (speedup) => (speedup >= 1 ? "good" : "bad");
@@ -61,7 +64,8 @@ function cards(rows, changed) {
     card("workloads", "Speed-up, geometric mean", mean ? times(mean) : "-",
       tally(rows, "standing", STANDINGS.slice(1)) || "nothing was timed", mean && toneOf(mean)),
     card("workloads", "Wrong or failed", String(broken), "in their latest run", broken && "bad"),
-    card("targets", "Targets met", judged ? `${met} of ${judged}` : "-", tally(targets, "verdict", VERDICTS.slice(1))),
+    card("targets", "Targets met", targets.length ? `${count(targets, "verdict", "met")} of ${targets.length}` : "-",
+      tally(targets, "verdict", VERDICTS.slice(1))),
     card("changes", "Got worse", changed.length ? String(worse) : "-",
       tally(changed, "verdict", CHANGES) || "nothing was timed twice", worse && "bad"),
   );
@@ -93,7 +97,7 @@ function overview() {
       section(behind.length ? "Furthest behind" : "Least ahead", "",
         slowest.length ? table("behind", slowest.map((row) => only(row, "Workload", "Speed-up", "Best rival"))) : none()),
       section("What changed", "",
-        notable.length ? table("changed", notable.map((row) => only(row, "Workload", "Verdict", "New time over old"))) : note(unchanged)),
+        notable.length ? table("changed", notable.map((row) => only(row, "Workload", "Verdict", "Began at", "New time over old"))) : note(unchanged)),
     ),
     section("Where we stand", "A dot is a workload. Right of the line, tkernels is the fastest.",
       timed.length ? speedupChart(groups) : none()),
@@ -118,7 +122,7 @@ function workloads() {
 function workload() {
   const row = hardware().workloads.find(({ key }) => key === state().key);
   if (!row) return section(state().key ?? "No workload", "It was not timed on this hardware.");
-  const targets = hardware().targets.filter(({ key }) => key === row.key);
+  const targets = targetParts().filter(({ key }) => key === row.key);
   return [
     section(row.key, row.about, table("contenders", row.contenders.map((cells) => ({ cells })))),
     targets.length > 0 && section("Targets", "", table("targets", targets.map((x) => only(x, "Target", "Verdict", "Measured")))),
@@ -127,37 +131,49 @@ function workload() {
 }
 
 function curves() {
-  const figures = filtered(hardware().curves).map((curve) => {
-    const rates = (i) => curve.series.map(([name, values]) => [name, values[i] ? `${digits(values[i] / 1e9)} GB/s` : "-"]);
-    const rows = curve.sizes.map((size, i) => ({ cells: [["Size", size.toLocaleString("en")], ...rates(i)] }));
-    return section(curve.key, "", curveChart(curve), fold(curve.key, "Values", table(curve.key, rows)));
-  });
+  const figures = filtered(hardware().curves).map((curve) =>
+    section(curve.key, "", curveChart(curve), fold(curve.key, "Values", table(curve.key, curve.rows))),
+  );
   if (!figures.length) return section("Throughput", "No workload that matches was timed at two sizes or more.");
-  return [note("Bytes of inputs and results, over the median time."), element("div", { class: "columns" }, figures)];
+  const about = "Bytes of inputs and results, over the median time. A hollow point is too noisy to rely on, " +
+    "and a red cross marks a size at which tkernels was wrong or failed.";
+  return [note(about), element("div", { class: "columns" }, figures)];
 }
 
 function changesView() {
   const rows = changes();
-  const [moved, rest] = [rows.filter(isChange), rows.filter((row) => !isChange(row))];
+  const worse = rows.filter(isRegression);
+  const others = rows.filter((row) => !isRegression(row)).map((row) => without(row, "Began at"));
+  const [better, rest] = [others.filter(isChange), others.filter((row) => !isChange(row))];
   const summarise = (members) => tally(members, "verdict", CHANGES);
   const since = element("select", { id: "since", onchange: ({ target }) => change({ since: target.value }) });
-  fill(since, hardware().runs.slice(0, -1).map(({ label }) => label).reverse(), state().since, "each workload's previous run");
+  fill(since, hardware().runs.slice(0, -1).map(({ label }) => label).reverse(), state().since, "each workload's last good run");
+  const about = "A regression stays here until it is undone. As in perf compare, the rivals are the control, " +
+    "noise is not a change, and the times leave out rounds that were interrupted.";
   return [
-    section("What changed", "By the rules of perf compare: the rivals are the control, and noise is not a change.",
+    section("Got worse", about,
       element("p", null, element("label", null, "Since", since)),
-      foldedTable("changed", moved, summarise, rows.length ? "Nothing moved beyond the noise." : "Nothing that matches was timed twice.")),
+      worse.length ? table("changed", worse) : note(rows.length ? "Nothing, beyond the noise." : "Nothing that matches was timed twice.")),
+    better.length > 0 && section("Got better", "", foldedTable("improved", better, summarise)),
     rest.length > 0 && section("The rest", summarise(rest), foldedTable("unchanged", rest, summarise)),
     section("Runs", "", table("runs", [...hardware().runs].reverse())),
   ];
 }
 
 function targets() {
-  const rows = filtered(hardware().targets);
   const order = (row) => ["missed", "met", "not measured"].indexOf(row.verdict);
+  const missedFirst = (rows) => rows.sort((a, b) => order(a) - order(b));
+  const rows = missedFirst(filteredTargets());
+  const timed = hardware().isGpu ? missedFirst(filtered(targetParts()).filter(({ link }) => link)) : [];
   const summarise = (members) => tally(members, "verdict", VERDICTS);
-  const about = hardware().isGpu ? "In device time unless stated, against rivals of the same run." : "The targets are set for a GPU.";
-  return section("Speed targets", `${about} ${summarise(rows)}`,
-    foldedTable("targets", rows.sort((a, b) => order(a) - order(b)), summarise, "No target matches."));
+  const about = hardware().isGpu
+    ? "In device time unless stated, against rivals of the same run. A target is met only if all its workloads meet it."
+    : "The targets are set for a GPU.";
+  return [
+    section("Speed targets", `${about} ${summarise(rows)}`, foldedTable("targets", rows, summarise, "No target matches.")),
+    timed.length > 0 &&
+      section("The workloads behind them", "Those that were timed here.", foldedTable("parts", timed, summarise)),
+  ];
 }
 
 function counts() {
@@ -166,7 +182,7 @@ function counts() {
   return [
     section("Limits", `The worst under Triton ${tritons.join(" and ")}.`,
       foldedTable("limits", filtered(limits), (rows) => tally(rows, "verdict", VERDICTS), none)),
-    section("Launches and machine code", `Triton ${tritons[0]}. What binds is a model's guess.`,
+    section("Launches and machine code", `Triton ${tritons[0]}. "Bound by" is a model's guess.`,
       foldedTable("figures", filtered(figures), many, none)),
     section("Counted work", "The compiled kernels, run on the CPU. The floor is the sectors of the inputs and results.",
       foldedTable("work", filtered(work), many, none)),
@@ -184,7 +200,7 @@ function notice(view) {
   return `${others}This is the CPU path, which runs no kernel and says nothing of them.`;
 }
 
-/** A choice that the address names is kept, even if nothing has it. */
+/** Sets the options of a menu. The chosen value is always among them, even if no workload has it. */
 function fill(select, values, chosen, any) {
   const options = [...new Set([...values, chosen].filter(Boolean))].map((value) => new Option(value, value));
   select.replaceChildren(...(any ? [new Option(any, "")] : []), ...options);
@@ -210,17 +226,14 @@ function draw() {
   const warning = notice(view) && element("p", { class: "notice" }, notice(view));
   main.replaceChildren(...[warning, VIEWS.get(view)()].flat().filter(Boolean));
   drawCharts();
-  if (focused) byId(focused)?.focus();
+  if (focused) byId(focused)?.focus({ preventScroll: true });
   return main;
 }
 
-/** Changes the present view. Going to another is a link, which the back button undoes. */
+/** Redraws with a changed state. Unlike a link to another view, it adds no step for the back button. */
 function change(changes) {
-  const regions = () => [...document.querySelectorAll(".scroll")];
-  const scrolled = regions().map((region) => region.scrollLeft);
   history.replaceState(null, "", address(changes));
   draw();
-  if (changes.sort) regions().forEach((region, i) => (region.scrollLeft = scrolled[i] ?? 0));
 }
 
 for (const control of document.querySelectorAll("search select, search input")) {
