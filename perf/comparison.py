@@ -81,7 +81,7 @@ def _calm_rounds(
         calm = rounds
     return (
         [ours for ours, *_ in calm],
-        [ours / (statistics.geometric_mean(rest) if rest else 1) for ours, *rest in calm],
+        [ours / statistics.geometric_mean(theirs or [1]) for ours, *theirs in calm],
     )
 
 
@@ -142,7 +142,7 @@ def alpha_for(workloads: int, run: Run) -> float:
 def between(
     old: Measurement | None, new: Measurement | None, key: str, threshold: float, alpha: float
 ) -> Iterator[Change]:
-    """One for each clock that both have, device time first."""
+    """A change for each clock that both measurements have, device time first."""
     if old and old.ours.samples() and new and new.is_broken:
         yield Change(key, "broken")
     elif (

@@ -64,13 +64,14 @@ class _Backbone(nn.Module):
 
 @functools.cache
 def _model(name: str, side: int, is_accelerated: bool, device: torch.device) -> Any:
-    """One for each device: an anchor generator moves its cells to that of its first call."""
+    """Cached for each device, since an anchor generator stays on the device of its first call."""
     from torchvision.models import detection
 
     architecture = ARCHITECTURES[name]
     with torch.device("cpu"), torch.random.fork_rng([]):
         model = architecture.build(detection, _Backbone(architecture.strides), side)
-    model.transform.torch_choice = lambda sizes: sizes[0]  # drawn on the host, so no operator
+    # The image size is drawn on the CPU, and must not be counted among the GPU's operators.
+    model.transform.torch_choice = lambda sizes: sizes[0]
     if hasattr(model, "roi_heads"):
         model.roi_heads.box_roi_pool.forward = lambda maps, boxes, sizes: sum(map(len, boxes))
         model.roi_heads.box_head = nn.Identity()
@@ -78,7 +79,7 @@ def _model(name: str, side: int, is_accelerated: bool, device: torch.device) -> 
 
 
 def predictions(name: str, side: int, images: int) -> list[Tensor]:
-    """Most scores are low, as a detector's are."""
+    """Random outputs of the model's heads. Most scores are low, as a trained detector's are."""
     architecture = ARCHITECTURES[name]
     each, cells = architecture.anchors_in_cell, architecture.cells(side)
     if name == "faster-rcnn":
@@ -88,22 +89,30 @@ def predictions(name: str, side: int, images: int) -> list[Tensor]:
         logits[:, 0] += 6
         return [*objectness, *offsets, logits, torch.randn(images * 1000, 4 * CLASSES)]
     anchors = each * sum(n * n for n in cells)
-    logits, codes, *rest = (torch.randn(images, anchors, n) for n in architecture.widths.values())
-    return [logits - 4.6, codes.abs() * 4 if name == "fcos" else codes / 2, *rest]
+    heads = {head: torch.randn(images, anchors, n) for head, n in architecture.widths.items()}
+    heads["cls_logits"] -= 4.6  # a typical score of 0.01
+    codes = heads["bbox_regression"]
+    heads["bbox_regression"] = codes.abs() * 4 if name == "fcos" else codes / 2
+    return [*heads.values()]
 
 
 def _in_order(count: int, device: torch.device, draw: Any = torch.randperm) -> Tensor:
-    """A shuffle's cost without its result, so that samples agree between calls and devices."""
+    """Pays for a shuffle but keeps the order, so that R-CNN picks the same boxes on every call."""
     draw(count, device=device)
     return torch.arange(count, device=device)
 
 
 def step(
-    name: str, side: int, is_accelerated: bool,
-    outputs: Sequence[Tensor], images: list[Tensor], targets: list[dict[str, Tensor]] | None,
-) -> Any:  # fmt: skip
+    name: str,
+    side: int,
+    is_accelerated: bool,
+    outputs: Sequence[Tensor],
+    images: list[Tensor],
+    targets: list[dict[str, Tensor]] | None,
+) -> Any:
     """The model's losses if there are targets, and otherwise its detections."""
-    device = images[0].untyped_storage().device  # the true one, also while operators are counted
+    # While operators are counted, a tensor claims to be on a GPU. Its storage tells the truth.
+    device = images[0].untyped_storage().device
     model = _model(name, side, is_accelerated, device).train(targets is not None)
     if name != "faster-rcnn":
         names = ARCHITECTURES[name].widths

@@ -55,7 +55,7 @@ class Timing:
     name: str
     status: Status = "ok"
     note: str = ""
-    timer: str | None = None  # how device time was taken
+    timer: str | None = None  # how device time was taken: "graph" or "events"
     first_call: float | None = None
     peak_bytes: int | None = None
     device: list[float] = field(default_factory=list)
@@ -88,7 +88,7 @@ class Timing:
 
 @dataclass
 class Measurement:
-    """`bytes` is that of inputs and results, the same for all; 0 where none were moved."""
+    """One workload in one run. `bytes` is the size of its inputs and results; 0 gives no rate."""
 
     family: str
     name: str
@@ -246,7 +246,7 @@ class Run:
         return self.environment == other.environment and self.measurements == first
 
     def share(self, measurement: Measurement, timing: Timing) -> float | None:
-        """Of the copy or fill rate of this run."""
+        """A contender's rate over the workload's ceiling, which is this run's copy or fill rate."""
         rate, ceiling = measurement.rate(timing), self.ceilings.get(measurement.ceiling or "")
         return rate / ceiling if rate and ceiling else None
 

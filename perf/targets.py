@@ -17,7 +17,7 @@ class Verdict(NamedTuple):
     evidence: str = ""
 
 
-def _verdict(met: bool, evidence: str) -> Verdict:
+def _met_if(met: bool, evidence: str) -> Verdict:
     return Verdict("met" if met else "missed", evidence)
 
 
@@ -43,7 +43,7 @@ class Speedup:
             text = f"{'no slower than' if self.factor == 1 else 'level with'} {rival}"
         return text if self.clock == "device" else f"{text}, {self.clock} time"
 
-    def judge(self, run: Run, measurement: Measurement) -> Verdict:
+    def verdict(self, run: Run, measurement: Measurement) -> Verdict:
         speedups = []
         for each in (measurement.ours, *map(measurement.timing, self.rivals)):
             if measurement.is_speedup_noisy(each, self.clock):
@@ -57,7 +57,7 @@ class Speedup:
             return Verdict("met", f"{least:.2f}x, at {share:.0%} of the ceiling")
         evidence = f"{1 / least:.2f}x its time" if self.factor < LEVEL else f"{least:.2f}x"
         evidence += "" if clock == self.clock else f", in {clock} time"
-        return _verdict(least >= self.factor, evidence)
+        return _met_if(least >= self.factor, evidence)
 
 
 @dataclass(frozen=True)
@@ -69,12 +69,12 @@ class Share:
     def __str__(self) -> str:
         return f"{self.share:.0%} of the ceiling"
 
-    def judge(self, run: Run, measurement: Measurement) -> Verdict:
+    def verdict(self, run: Run, measurement: Measurement) -> Verdict:
         if (share := run.share(measurement, measurement.ours)) is None:
             return Verdict("not measured")
         if measurement.is_time_noisy():
             return Verdict("not measured", NOISY)
-        return _verdict(share >= self.share, f"{share:.1%}")
+        return _met_if(share >= self.share, f"{share:.1%}")
 
 
 @dataclass(frozen=True)
@@ -87,12 +87,12 @@ class Leaner:
     def __str__(self) -> str:
         return f"1/{self.factor} of {self.rival}'s memory"
 
-    def judge(self, run: Run, measurement: Measurement) -> Verdict:
+    def verdict(self, run: Run, measurement: Measurement) -> Verdict:
         rival = measurement.timing(self.rival)
         ours, theirs = measurement.ours.peak_bytes, rival.peak_bytes
         if ours is None or not theirs:
             return Verdict("not measured", f"{rival.name}: {rival.status}")
-        return _verdict(ours * self.factor <= theirs, f"{ours / theirs:.0%} of it")
+        return _met_if(ours * self.factor <= theirs, f"{ours / theirs:.0%} of it")
 
 
 Target = Speedup | Share | Leaner
@@ -105,13 +105,13 @@ class Goal:
     subject: str
     targets: tuple[Target, ...]
 
-    def judge(self, target: Target, found: tuple[Run, Measurement] | None) -> Verdict:
+    def verdict(self, target: Target, found: tuple[Run, Measurement] | None) -> Verdict:
         if found is None or found[0].environment.gpu is None:
             return Verdict("not measured")
         run, measurement = found
         if measurement.is_broken:
             return Verdict("missed", measurement.ours.status)
-        verdict = target.judge(run, measurement)
+        verdict = target.verdict(run, measurement)
         if not run.environment.is_h100 and verdict.outcome != "not measured":
             return Verdict("not measured", f"not an H100; this card gives {verdict.evidence}")
         return verdict

@@ -14,12 +14,12 @@ def within(nest: Any) -> list[Tensor]:
 
 
 def nbytes(nest: Any) -> int:
-    """For inputs and results together, the least that any implementation must move."""
+    """The tensors' size, counting a broadcast one only for the memory that it occupies."""
     return sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in within(nest))
 
 
 def new_bytes(result: Any, inputs: Any) -> int:
-    """Of the results that are not inputs, changed in place."""
+    """The size of the results, leaving out any that is an input changed in place."""
     given = within(inputs)
     return nbytes([x for x in within(result) if all(x is not y for y in given)])
 
@@ -29,7 +29,7 @@ def shapes(nest: Any) -> str:
 
 
 def on_cpu(nest: Any) -> Any:
-    """A copy, also of what is there already."""
+    """A copy on the CPU. Tensors that are already there are copied too."""
     return tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), nest)
 
 

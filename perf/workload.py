@@ -26,8 +26,8 @@ class Contender:
 
     Args:
         needs: A module without which it is reported as missing.
-        prepare: Turns the workload's inputs into the form that it likes best. Not timed.
-        context: Holds while it runs. Entering and leaving are not timed.
+        prepare: Turns the workload's inputs into the form in which it is fastest. Not timed.
+        context: Is entered around its calls. Entering and leaving are not timed.
         countable: False if its path on a GPU cannot be followed without one.
         needs_gpu: On the CPU it is reported as missing.
         emulated: What `run` does on a GPU, for CPU tensors under `execute()`, if its kernels are
@@ -68,10 +68,12 @@ class Workload:
         inputs: Makes the arguments on torch's default device, which may be "meta".
         needs, prepare: For `run`, what they are for a `Contender`.
         rivals: The first that runs on the CPU gives the expected result.
-        judged_on_device: That rival gives it on the device instead. A network's convolutions
-            round differently there.
-        judged_by_cpu_path: tkernels' CPU path gives it instead, where rivals need too much memory.
-        excerpt: From the inputs, the part for which the CPU gives it. See `perf.excerpts`.
+        judged_on_device: The expected result is the first rival's on the device, not on the CPU,
+            because a network's convolutions round differently on each.
+        judged_by_cpu_path: The expected result is that of tkernels' CPU path, because the rivals
+            need too much memory.
+        excerpt: Picks the part of large inputs for which the CPU computes the expected result.
+            See `perf.excerpts`.
         backward: This many leading inputs are differentiated. The last input is then the
             gradient of the first result, and contenders do not receive it.
         observe: From a result and the inputs, the part on which all contenders must agree.
@@ -157,10 +159,11 @@ class Workload:
             return self.inputs()
 
     def function(self, contender: Contender) -> Callable[..., Any]:
-        """What is checked and timed."""
+        """The contender's call as it is checked and timed: compiled or with backward, if asked."""
         run = contender.run
         if contender.name == COMPILED:
-            torch.compiler.reset()  # or the ninth size of one function would silently run eagerly
+            # After eight compilations of one function, torch silently runs it eagerly.
+            torch.compiler.reset()
             run = torch.compile(run, dynamic=False)
         return _with_backward(run, self.backward) if self.backward else run
 

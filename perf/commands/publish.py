@@ -25,7 +25,7 @@ def publish(new: Iterable[Run]) -> None:
         documents.save(PUBLISHED / f"{device}-{run.environment.stamp}.json", run)
     runs = results.load_all([PUBLISHED])
     files.replace(PAGE, pages.performance(runs, workloads.declared()))
-    PAGE.with_name("steps.svg").write_bytes(steps.picture(pages.steps(workloads.declared())))
+    PAGE.with_name("steps.svg").write_bytes(steps.picture(pages.step_rows(workloads.declared())))
     print(f"Wrote {PAGE}")
 
 

@@ -76,7 +76,7 @@ def open_bench(device: str) -> Bench:
 
 
 def _chosen(args: argparse.Namespace) -> list[Workload]:
-    """Those with a target come first, in case time runs out."""
+    """The workloads to time. Those with a target come first, in case time runs out."""
     own = [*(files.on_boxes(args.boxes) if args.boxes else ())]
     own += files.on_graph(args.graph) if args.graph else ()
     own += recorded.workloads(args.shapes) if args.shapes else ()
@@ -90,7 +90,7 @@ def _chosen(args: argparse.Namespace) -> list[Workload]:
 
 def _open_session(args: argparse.Namespace) -> session.Session:
     def compiles(workload: Workload) -> bool:
-        """A curve would need one compilation for each of its points."""
+        """`--quick` leaves torch.compile out of curves, where it compiles for every size."""
         return not args.no_compile and not (args.quick and workload.size is not None)
 
     session.prepare_process(args.threads)
@@ -120,7 +120,7 @@ def _earlier(path: Path) -> results.Run | None:
 
 
 def _require_same(path: Path, then: results.Environment, now: results.Environment) -> None:
-    """A file names one environment for all its timings."""
+    """A file records one environment for all its timings, so a resumed run must have it too."""
     for name in ("hardware", "versions", "commit"):
         if (old := getattr(then, name)) != (new := getattr(now, name)):
             raise PerfError(f"cannot resume {path}: it has {name} {old}, and this run has {new}")
@@ -145,7 +145,7 @@ def _report(run: results.Run, chosen: list[Workload]) -> None:
     terminal.show(rows, f"{hardware}: {rates}")
     measured = results.latest([run])[hardware]
     goals = {workload.goal for workload in chosen}
-    targets = verdicts.judge((x for x in workloads.declared() if x.goal in goals), measured)
+    targets = verdicts.on_targets((x for x in workloads.declared() if x.goal in goals), measured)
     terminal.show((each.row() for each in targets), "Targets")
     terminal.show(tables.training_rows(measured), "Training steps, in wall time")
     terminal.show(tables.script_rows(run.measurements), "The script's calls, added up in wall time")
@@ -170,14 +170,14 @@ def run(args: argparse.Namespace) -> int:
     if args.resume and not args.out:
         raise PerfError("--resume needs --out, the file to carry on with")
 
-    with _session(args, chosen) as timing:
-        where = timing.describe(args.command_line, args.commit)
-        path = args.out or Path("results", f"{args.device}-{where.stamp}.json")
+    with _session(args, chosen) as opened:
+        environment = opened.describe(args.command_line, args.commit)
+        path = args.out or Path("results", f"{args.device}-{environment.stamp}.json")
         result = _earlier(path)
         if result and args.resume:
-            _require_same(path, result.environment, where)
+            _require_same(path, result.environment, environment)
         else:
-            result = results.Run(where, timing.ceilings(), [], [])
+            result = results.Run(environment, opened.ceilings(), [], [])
         timed = {each.key for each in result.measurements}
         result.left_out = [key for key in keys if key not in timed]
         documents.save(path, result)
@@ -186,7 +186,7 @@ def run(args: argparse.Namespace) -> int:
 
             opener = functools.partial(_open_session, args)
             compile_ahead(opener, result.left_out, args.jobs, args.timeout, deadline)
-        measurements = session.measure_all(result, timing, path, deadline)
+        measurements = session.measure_all(result, opened, path, deadline)
         for _ in terminal.track(measurements, list(result.left_out)):
             pass
     broken = [each.key for each in result.measurements if each.is_broken]

@@ -39,6 +39,7 @@ def _beyond_budget(key: str, figures: Figures, recorded: Budgets) -> Iterator[st
 
 
 def _of_declared(by_key: dict[str, Any], declared: list[Workload]) -> dict[str, Any]:
+    """In the order of declaration, and without the workloads that no longer exist."""
     return {each.key: by_key[each.key] for each in declared if each.key in by_key}
 
 

@@ -13,7 +13,7 @@ from ..workload import Workload
 from . import limits, tables, units, verdicts
 from .curves import Curve, all_curves
 from .history import History, Point
-from .pages import TEMPLATES, View, views
+from .pages import TEMPLATES, Hardware, by_hardware
 from .tables import Row
 
 Item = dict[str, Any]
@@ -66,26 +66,30 @@ def _change(history: History, baseline: int) -> Item:
     return {"verdict": verdict, "ratio": change.ratio, "cells": _cells(row)}
 
 
-def _history(view: View, latest: Point, points: list[Point]) -> Iterator[Item]:
+def _history(hardware: Hardware, latest: Point, points: list[Point]) -> Iterator[Item]:
     """A run that was wrong, failed or had other inputs has no time to draw."""
     place = next(i for i, point in enumerate(points) if point.run is latest.run)
-    history = History(points[:place], latest, comparison.alpha_for(len(view.measured), latest.run))
+    history = History(
+        points[:place], latest, comparison.alpha_for(len(hardware.measured), latest.run)
+    )
     baseline = history.baseline()
     for i, (run, each) in enumerate([*history.earlier, latest, *points[place + 1 :]]):
         is_alike = each.shapes == latest.measurement.shapes or latest.measurement.is_broken
         other_inputs = "" if is_alike else f"inputs {each.shapes}"
+        is_host = each.family == HOST
+        time = tables.host_time(each, run.measurements) if is_host else tables.our_time(each)
         row = {
             "Run": _label(run),
-            "tkernels": tables.our_time(each),
+            "tkernels": time,
             "Speed-up": tables.speedup_over(each, each.best_rival),
             "Note": other_inputs if each.ours.samples() else each.ours.note,
         }
         yield {
-            "run": next(number for number, other in enumerate(view.runs) if other is run),
+            "run": next(number for number, other in enumerate(hardware.runs) if other is run),
             "commit": run.environment.commit,
             "seconds": each.ours.median() if is_alike else None,
             "isBroken": each.is_broken,
-            "isNoisy": each.is_time_noisy(),
+            "isNoisy": time == NOISY or each.is_time_noisy(),
             "isBaseline": i == baseline,
             "cells": _cells(row),
             "change": _change(history, i) if i < place else None,
@@ -101,25 +105,27 @@ def _standing(measurement: Measurement) -> str:
     return "behind" if speedup < LEVEL else "ahead" if speedup > 1 / LEVEL else "level"
 
 
-def _latest_script(view: View) -> Run | None:
-    """Calls are added up for one recording only."""
-    return next((x for x in view.runs[::-1] if any(each.calls for each in x.measurements)), None)
+def _latest_script(hardware: Hardware) -> Run | None:
+    """The last run of a recorded script. Adding up the calls of several would mix scripts."""
+    return next(
+        (x for x in hardware.runs[::-1] if any(each.calls for each in x.measurements)), None
+    )
 
 
-def _script(view: View) -> Item | None:
-    if (run := _latest_script(view)) is None:
+def _script(hardware: Hardware) -> Item | None:
+    if (run := _latest_script(hardware)) is None:
         return None
     rows = [{"cells": _cells(row)} for row in tables.script_rows(run.measurements)]
     return {"label": _label(run), "rows": rows}
 
 
-def _workloads(view: View) -> Iterator[Item]:
+def _workloads(hardware: Hardware) -> Iterator[Item]:
     points: dict[str, list[Point]] = {}
-    for run in view.runs:
+    for run in hardware.runs:
         for each in run.measurements:
             points.setdefault(each.key, []).append(Point(run, each))
-    script = _latest_script(view)
-    for run, each in view.measured.values():
+    script = _latest_script(hardware)
+    for run, each in hardware.measured.values():
         yield _item(
             each,
             (tables.host_row if each.family == HOST else tables.summary_row)(run, each),
@@ -130,7 +136,7 @@ def _workloads(view: View) -> Iterator[Item]:
             about=f"Inputs {each.shapes or 'unknown'}. Timed at {_label(run)}.",
             script=tables.script_seconds(each) if run is script else None,
             contenders=[_cells(tables.timing_row(run, each, x)) for x in each.timings],
-            history=[*_history(view, Point(run, each), points[each.key])],
+            history=[*_history(hardware, Point(run, each), points[each.key])],
         )
 
 
@@ -173,25 +179,25 @@ def _curve(curve: Curve) -> Item:
     }
 
 
-def _target(judged: verdicts.Judged) -> Item:
+def _target(whole: verdicts.WholeTarget) -> Item:
     """A whole target. Its parts are its workloads, by which it is filtered."""
     parts = [
         _item(
             workload,
             {
                 "Workload": workload.key,
-                "Target": str(judged.target),
+                "Target": str(whole.target),
                 "Verdict": outcome,
                 "Measured": evidence,
             },
             verdict=outcome,
         )
-        for workload, (outcome, evidence) in judged.parts
+        for workload, (outcome, evidence) in whole.parts
     ]
     return {
         "family": parts[0]["family"],
-        "verdict": judged.outcome,
-        "cells": _cells(judged.row() | {"Workloads": judged.goal.subject.replace("`", "")}),
+        "verdict": whole.outcome,
+        "cells": _cells(whole.row() | {"Workloads": whole.goal.subject.replace("`", "")}),
         "parts": parts,
     }
 
@@ -235,18 +241,18 @@ def _asset(name: str) -> str:
 
 def page(runs: Sequence[Run], workloads: Sequence[Workload]) -> str:
     curves = all_curves(runs)
-    hardware = [
+    items = [
         {
-            "name": view.hardware,
-            "isGpu": view.is_gpu,
-            "isH100": view.is_h100,
-            "runs": [*map(_run, view.runs)],
-            "workloads": [*_workloads(view)],
-            "script": _script(view),
-            "curves": [_curve(each) for each in curves if each.hardware == view.hardware],
-            "targets": [*map(_target, verdicts.judge(workloads, view.measured))],
+            "name": hardware.name,
+            "isGpu": hardware.is_gpu,
+            "isH100": hardware.is_h100,
+            "runs": [*map(_run, hardware.runs)],
+            "workloads": [*_workloads(hardware)],
+            "script": _script(hardware),
+            "curves": [_curve(each) for each in curves if each.hardware == hardware.name],
+            "targets": [*map(_target, verdicts.on_targets(workloads, hardware.measured))],
         }
-        for view in views(runs)
+        for hardware in by_hardware(runs)
     ]
-    data = {"hardware": hardware, "static": _static(workloads)}
+    data = {"hardware": items, "static": _static(workloads)}
     return TEMPLATES.get_template("dashboard.html").render(data=data, asset=_asset)

@@ -26,7 +26,7 @@ class _Case(NamedTuple):
 
     @property
     def strain(self) -> float:
-        """Larger is nearer to the limit, or further beyond it."""
+        """How far the value is beyond the limit, as a share of it. Negative if it is within."""
         if self.value is None:
             return math.inf
         excess = (self.value - self.limit) / (self.limit or 1)

@@ -26,10 +26,10 @@ TEMPLATES.globals.update(tables=tables, units=units)
 TEMPLATES.filters.update(cell=lambda text: re.sub(r"([|<\[])", r"\\\1", " ".join(text.split())))
 
 
-class View(NamedTuple):
+class Hardware(NamedTuple):
     """All that is known of one kind of hardware."""
 
-    hardware: str
+    name: str
     runs: list[Run]
     measured: Latest
 
@@ -48,16 +48,16 @@ class View(NamedTuple):
         return [run for run in self.runs if any(run is source for source in sources)]
 
 
-def views(runs: Sequence[Run]) -> list[View]:
-    """H100s first, then other GPUs."""
+def by_hardware(runs: Sequence[Run]) -> list[Hardware]:
+    """H100s first, then other GPUs, then CPUs."""
     found = [
-        View(hardware, [run for run in runs if run.environment.hardware == hardware], measured)
-        for hardware, measured in results.latest(runs).items()
+        Hardware(name, [run for run in runs if run.environment.hardware == name], measured)
+        for name, measured in results.latest(runs).items()
     ]
-    return sorted(found, key=lambda view: (not view.is_gpu, not view.is_h100))
+    return sorted(found, key=lambda hardware: (not hardware.is_gpu, not hardware.is_h100))
 
 
-def steps(workloads: Sequence[Workload]) -> list[tables.Row]:
+def step_rows(workloads: Sequence[Workload]) -> list[tables.Row]:
     newest, rivals = budgets.load_all()[0].workloads, Rivals.load().workloads
     return [
         tables.step_row(each.name, newest[each.key].counts, rivals[each.key]["stock"])
@@ -74,21 +74,21 @@ def _host_rows(run: Run, runs: Sequence[Run]) -> list[tables.Row]:
 
 def performance(runs: Sequence[Run], workloads: Sequence[Workload]) -> str:
     """Targets are judged on the first H100. The host's figures are those of its latest run."""
-    found, known = views(runs), budgets.load_all()
-    h100 = next((view for view in found if view.is_h100), None)
+    found, known = by_hardware(runs), budgets.load_all()
+    h100 = next((hardware for hardware in found if hardware.is_h100), None)
     on_h100 = h100.measured if h100 else {}
     host_run = next((x for x in runs[::-1] if any(m.family == HOST for m in x.measurements)), None)
     return TEMPLATES.get_template("performance.md").render(
         max_spread=results.MAX_SPREAD,
         agreement=results.AGREEMENT,
-        views=found,
+        all_hardware=found,
         h100=h100,
         training=[*tables.training_rows(on_h100)],
-        targets=[each.row() for each in verdicts.judge(workloads, on_h100)],
+        targets=[each.row() for each in verdicts.on_targets(workloads, on_h100)],
         host=host_run and host_run.environment,
         host_rows=_host_rows(host_run, runs) if host_run else [],
         tritons=[each.triton for each in known],
         limits=[*limits.rows(workloads, known)],
-        steps=steps(workloads),
+        steps=step_rows(workloads),
         compared=[*tables.compared_work_rows(known[0].workloads, known[0].rival_work)],
     )

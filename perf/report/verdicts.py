@@ -1,4 +1,4 @@
-"""The speed targets, judged whole. The terminal, the dashboard and the docs all count these."""
+"""One verdict for each speed target, which the terminal, the dashboard and the docs all show."""
 
 import collections
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from ..workload import Workload
 from .tables import Row
 
 
-class Judged(NamedTuple):
+class WholeTarget(NamedTuple):
     """One target, with the verdict on each of the workloads that it is set for."""
 
     goal: Goal
@@ -43,12 +43,12 @@ class Judged(NamedTuple):
         }
 
 
-def judge(workloads: Iterable[Workload], measured: Latest) -> list[Judged]:
+def on_targets(workloads: Iterable[Workload], measured: Latest) -> list[WholeTarget]:
     """`workloads` must include those that were not timed, which leave their target open."""
     parts = collections.defaultdict(list)
     for workload in workloads:
         if goal := workload.goal:
             for target in goal.targets:
-                verdict = goal.judge(target, measured.get(workload.key))
+                verdict = goal.verdict(target, measured.get(workload.key))
                 parts[goal, target].append((workload, verdict))
-    return [Judged(goal, target, each) for (goal, target), each in parts.items()]
+    return [WholeTarget(goal, target, each) for (goal, target), each in parts.items()]

@@ -31,7 +31,7 @@ class Bench:
 
     device = torch.device("cpu")
     ceiling_bytes = 2**28
-    burst_seconds, burst_calls = 0.002, 5000  # short, so that most bursts escape the scheduler
+    burst_seconds, burst_calls = 0.002, 5000  # short, so that few bursts are interrupted
 
     @property
     def gpu(self) -> str | None:
@@ -62,7 +62,7 @@ class Bench:
 
     @contextlib.contextmanager
     def on_cpu(self) -> Iterator[None]:
-        """Holds while the CPU computes an expected result."""
+        """The context in which the CPU computes an expected result."""
         yield
 
     def burst(self, call: Call, count: int) -> tuple[float, float]:
@@ -96,7 +96,7 @@ class GpuBench(Bench):
     """A GPU, reached only through `cuda`, which is `torch.cuda`."""
 
     ceiling_bytes = 2**30
-    burst_seconds, burst_calls = 0.005, 200  # the host would wait on a full launch queue
+    burst_seconds, burst_calls = 0.005, 200  # more calls could fill the launch queue
     graph_bytes = 2**32  # for the copies of one contender's inputs and results
     cpu_threads = 16  # at most: a container may see many more cores than it may use
 
@@ -150,7 +150,7 @@ class GpuBench(Bench):
         return DeviceTimer("events", lambda: self._clock.microseconds(call) / 1e6)
 
     def _waits_for_gpu(self, call: Call) -> bool:
-        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype
             self._cuda.set_sync_debug_mode("error")
             try:
                 call()
@@ -161,7 +161,7 @@ class GpuBench(Bench):
         return False
 
     def _prepare_capture(self, call: Call) -> None:
-        """During a capture no library can set itself up for the stream, and no memory is freed."""
+        """Warm up on the capture's stream and free memory now, since a capture allows neither."""
         self.synchronize()
         with self._cuda.stream(self._clock.capture_stream):
             call()

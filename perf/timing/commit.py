@@ -15,12 +15,12 @@ ROOT = Path(tkernels.__file__).parents[1]
 STAMP = "commit.json"
 
 _CODE = ("tkernels",) if IS_INSTALLED else ("tkernels", "perf", "autotune", "tools", "tests")
-_PUBLISHED = "perf/results"  # publishing a run does not make the next one's code different
+_PUBLISHED = "perf/results"  # left out, so that publishing a run is no change of code
 
 
 @dataclass
 class Stamp:
-    """`commit` holds for a copy only as long as its files have this `fingerprint`."""
+    """The commit of a copy without `.git`. It is valid while the files have this `fingerprint`."""
 
     FORMAT: ClassVar[str] = "tkernels commit stamp"
     VERSION: ClassVar[int] = 1

@@ -30,7 +30,7 @@ def reason(error: Exception) -> str:
 
 
 class _Entrant:
-    """A contender in one contest. Whatever it raises ends its part and nobody else's."""
+    """A contender in one contest. If it raises an error it retires, and the others go on."""
 
     def __init__(self, workload: Workload, contender: Contender, bench: Bench) -> None:
         self.workload, self.contender, self.bench = workload, contender, bench
@@ -72,7 +72,7 @@ class _Entrant:
             self.observed = self.workload.observe(result, *inputs)
 
     def best_result(self, inputs: Inputs) -> Any:
-        """The most exact that it can give."""
+        """Its result in float64 where the order of a sum matters, and otherwise as it was timed."""
         if not self.workload.is_judged_in_float64:
             return self.observed
         with self.contender.context():
@@ -86,7 +86,7 @@ class _Entrant:
                 self.retire("wrong", difference)
 
     def check_leniently(self, judge: Judge, inputs: Inputs) -> None:
-        """A rival whose difference is legitimate is what users have, so it is timed."""
+        """A rival that differs for a legitimate reason is still timed, since users do run it."""
         with self._turn():
             if not (difference := judge.difference(self.observed)):
                 return
@@ -103,14 +103,16 @@ class _Entrant:
     def warm_up(self) -> None:
         with self._turn():
             self.call = functools.partial(self.function, *self.inputs)
-            if self.workload.stubbed:  # once round its shapes, so that no sample compiles a kernel
+            if self.workload.stubbed:
+                # Call it on each of its shapes, so that no sample has to compile a kernel. Its peak
+                # of memory is not taken: that would start the CPU's profiler during a GPU's run.
                 self.bench.burst(self.call, MEMO_SIZE + 1)
-            else:  # keeps the CPU's profiler out of a GPU's run
+            else:
                 self.timing.peak_bytes = self.bench.peak_bytes(self.call)
-            self.count = 1
-            for _ in range(3):  # each burst gives a better length for the next
-                _, seconds = self.bench.burst(self.call, self.count)
-                self.count = self.bench.calls_in_burst(seconds)
+            self.calls_in_burst = 1
+            for _ in range(3):  # each burst's time sets the number of calls in the next
+                _, seconds = self.bench.burst(self.call, self.calls_in_burst)
+                self.calls_in_burst = self.bench.calls_in_burst(seconds)
                 if seconds > _SLOW_SECONDS:
                     break
             self.timer = self.bench.device_timer(
@@ -119,7 +121,7 @@ class _Entrant:
 
     def sample(self) -> None:
         with self._turn():
-            host, wall = self.bench.burst(self.call, self.count)
+            host, wall = self.bench.burst(self.call, self.calls_in_burst)
             self.timing.wall.append(_rounded(wall))
             if self.timer is not None:
                 self.timing.timer = self.timer.method
@@ -171,12 +173,12 @@ def measure(workload: Workload, bench: Bench, rounds: int, compiled: bool = True
         for entrant in order.sample(running(), len(running())):
             entrant.sample()
     return Measurement(
-        workload.family,
-        workload.name,
-        workload.dtype_name,
-        workload.size,
-        tensors.shapes(inputs),
-        ours.nbytes if ours.running and workload.is_counted else 0,
-        workload.ceiling,
-        [entrant.timing for entrant in entrants],
+        family=workload.family,
+        name=workload.name,
+        dtype=workload.dtype_name,
+        size=workload.size,
+        shapes=tensors.shapes(inputs),
+        bytes=ours.nbytes if ours.running and workload.is_counted else 0,
+        ceiling=workload.ceiling,
+        timings=[entrant.timing for entrant in entrants],
     )

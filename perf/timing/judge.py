@@ -33,7 +33,7 @@ def _difference(workload: Workload, actual: Any, expected: Any) -> str | None:
     for x, y in zip(ours, theirs, strict=True):
         eps, atol = torch.finfo(x.dtype).eps if x.is_floating_point() else 0, 1e-6
         if workload.sums and x.is_floating_point():
-            # A backward pass starts from a result that has been rounded.
+            # Gradients are computed from a rounded result, so they may be off by its rounding.
             share = max(agreement.SUM_TOLERANCE, eps if workload.backward else 0)
             atol = share * agreement.largest(y)
         if wrong := agreement.mismatches(x, y.to(x.device), max(2 * eps, 1e-6), atol):
@@ -42,7 +42,7 @@ def _difference(workload: Workload, actual: Any, expected: Any) -> str | None:
 
 
 class Judge:
-    """Holds what the CPU makes of one set of inputs, or of an excerpt where they are large."""
+    """Checks results against the CPU's for the same inputs, or for an excerpt of large ones."""
 
     def __init__(self, workload: Workload, inputs: Inputs, bench: Bench) -> None:
         self._workload, self._inputs, self._bench = workload, inputs, bench
@@ -56,7 +56,7 @@ class Judge:
             self._expected = self._on_cpu(self._judged)
 
     def _on_cpu(self, inputs: Inputs) -> Any:
-        """By the first rival that runs there."""
+        """The result of the first rival that runs on the CPU, or else of tkernels' CPU path."""
         workload = self._workload
         with self._bench.on_cpu():
             for rival in () if workload.judged_by_cpu_path else self._rivals:

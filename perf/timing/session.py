@@ -40,7 +40,7 @@ def ceilings(bench: Bench, rounds: int) -> dict[str, float]:
         return round(nbytes / statistics.median(samples))
 
     return {
-        # A GPU's copy may go to a copy engine, which a kernel can beat.
+        # `copy_` may use a GPU's copy engine, which can be slower than a kernel such as `neg`.
         "copy": max(
             rate(torch.Tensor.copy_, target, source),
             rate(lambda out, x: torch.neg(x, out=out), target, source),
@@ -50,9 +50,17 @@ def ceilings(bench: Bench, rounds: int) -> dict[str, float]:
 
 
 def failed(workload: Workload, note: str) -> Measurement:
-    names = workload.family, workload.name, workload.dtype_name, workload.size
-    timings = [Timing(OURS, "failed", note)]
-    return Measurement(*names, "", 0, workload.ceiling, timings, workload.calls)
+    return Measurement(
+        family=workload.family,
+        name=workload.name,
+        dtype=workload.dtype_name,
+        size=workload.size,
+        shapes="",
+        bytes=0,
+        ceiling=workload.ceiling,
+        timings=[Timing(OURS, "failed", note)],
+        calls=workload.calls,
+    )
 
 
 @dataclass
@@ -74,7 +82,7 @@ class Session:
         """Call each contender that compiles, so that the caches on disk have its code.
 
         Inductor also times a kernel's configurations at its first call. Other processes are using
-        the GPU now, so it must not keep the winner.
+        the GPU now, so those timings mean nothing, and the winner must not be saved.
         """
         from torch._inductor import config as inductor_config
         from torch._inductor.runtime.autotune_cache import AutotuneCache
@@ -119,8 +127,8 @@ def prepare_process(threads: int) -> None:
     if mode.current() is not mode.ORDINARY or os.environ.get("TRITON_INTERPRET", "0") != "0":
         raise PerfError("interpreter time is not throughput: unset TRITON_INTERPRET")
     torch.set_num_threads(threads)
-    # Freeing a large block makes glibc keep smaller ones, as in any program that has run a while.
-    # Until then they are mapped afresh, and early workloads would pay for the page faults.
+    # glibc maps each large allocation afresh until one such block has been freed, and reuses memory
+    # from then on. Free one now, or the first workloads alone would pay for page faults.
     torch.empty(31 * 2**20, dtype=torch.uint8)
 
 

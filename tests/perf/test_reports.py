@@ -116,7 +116,7 @@ def test_the_page_leads_with_what_is_known_and_folds_the_rest():
 def test_a_host_cost_taken_while_the_machine_was_slow_is_left_out():
     """In this stored run the repeated scatter took 30.7 µs, and its yardstick was as slow."""
     page = published(*results.load_all([results.PUBLISHED / "cpu-20261230-025546.json"]))
-    assert "| scatter/sum-repeated | too noisy | torch.add | 8.17x |" in page
+    assert "| scatter/sum-repeated | too noisy | torch.add | 8.23x |" in page
     assert "| scatter/sum-new-shape | 15.4 µs | torch.add |" in page
 
 

@@ -10,7 +10,7 @@ CEILING = 1e7  # at which the samples' 1,000 bytes take 1e-4
 
 def outcome(target, *timings, **environment):
     found = measurement(*timings)
-    return Goal("", (target,)).judge(target, (run(found, **environment), found)).outcome
+    return Goal("", (target,)).verdict(target, (run(found, **environment), found)).outcome
 
 
 @pytest.mark.parametrize(
@@ -85,5 +85,5 @@ def test_a_target_is_met_only_by_all_its_workloads(other, expected):
         if seconds
     ]
     measured = {each.key: (run(), each) for each in found}
-    judged = verdicts.judge([workload(size=size, goal=goal) for size in (0, 1)], measured)
+    judged = verdicts.on_targets([workload(size=size, goal=goal) for size in (0, 1)], measured)
     assert [each.outcome for each in judged] == [expected]

@@ -147,7 +147,7 @@ function changesView() {
   const [better, rest] = [others.filter(isChange), others.filter((row) => !isChange(row))];
   const summarise = (members) => tally(members, "verdict", CHANGES);
   const since = element("select", { id: "since", onchange: ({ target }) => change({ since: target.value }) });
-  fill(since, hardware().runs.slice(0, -1).map(({ label }) => label).reverse(), state().since, "each workload's last good run");
+  fill(since, hardware().runs.slice(0, -1).map(({ label }) => label).reverse(), state().since, "the last good run");
   const about = "A regression stays here until it is undone. As in perf compare, the rivals are the control, " +
     "noise is not a change, and the times leave out rounds that were interrupted.";
   return [
