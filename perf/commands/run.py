@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from .. import PerfError, documents, results, tensors, workloads
-from ..report import spreadsheet, tables, terminal, units
+from ..report import spreadsheet, tables, terminal, units, verdicts
 from ..timing import session
 from ..timing.benches import Bench, GpuBench
 from ..workload import Workload
@@ -76,7 +76,7 @@ def open_bench(device: str) -> Bench:
 
 
 def _chosen(args: argparse.Namespace) -> list[Workload]:
-    """Those with a target come first, in case time runs out."""
+    """The workloads to time. Those with a target come first, in case time runs out."""
     own = [*(files.on_boxes(args.boxes) if args.boxes else ())]
     own += files.on_graph(args.graph) if args.graph else ()
     own += recorded.workloads(args.shapes) if args.shapes else ()
@@ -90,7 +90,7 @@ def _chosen(args: argparse.Namespace) -> list[Workload]:
 
 def _open_session(args: argparse.Namespace) -> session.Session:
     def compiles(workload: Workload) -> bool:
-        """A curve would need one compilation for each of its points."""
+        """`--quick` leaves torch.compile out of curves, where it compiles for every size."""
         return not args.no_compile and not (args.quick and workload.size is not None)
 
     session.prepare_process(args.threads)
@@ -120,10 +120,18 @@ def _earlier(path: Path) -> results.Run | None:
 
 
 def _require_same(path: Path, then: results.Environment, now: results.Environment) -> None:
-    """A file names one environment for all its timings."""
+    """A file records one environment for all its timings, so a resumed run must have it too."""
     for name in ("hardware", "versions", "commit"):
         if (old := getattr(then, name)) != (new := getattr(now, name)):
             raise PerfError(f"cannot resume {path}: it has {name} {old}, and this run has {new}")
+
+
+def _is_noisy(measurement: results.Measurement) -> bool:
+    return any(
+        timing.is_noisy(clock) or measurement.is_speedup_noisy(timing, clock)
+        for timing in measurement.timings
+        for clock in ("device", "wall")
+    )
 
 
 def _report(run: results.Run, chosen: list[Workload]) -> None:
@@ -136,9 +144,14 @@ def _report(run: results.Run, chosen: list[Workload]) -> None:
     rates = ", ".join(f"{name} {units.rate(rate)}" for name, rate in run.ceilings.items())
     terminal.show(rows, f"{hardware}: {rates}")
     measured = results.latest([run])[hardware]
-    terminal.show(tables.target_rows(tables.judge(chosen, measured)), "Targets")
+    goals = {workload.goal for workload in chosen}
+    targets = verdicts.on_targets((x for x in workloads.declared() if x.goal in goals), measured)
+    terminal.show((each.row() for each in targets), "Targets")
     terminal.show(tables.training_rows(measured), "Training steps, in wall time")
     terminal.show(tables.script_rows(run.measurements), "The script's calls, added up in wall time")
+    if noisy := [each.key for each in run.measurements if _is_noisy(each)]:
+        print(f"Too noisy, with a spread above {results.MAX_SPREAD:.0%}: {', '.join(noisy)}.")
+        print("Time those again when the machine is quieter.")
     if run.left_out:
         print(f"Time ran out before {len(run.left_out)} of {len(chosen)} workloads.")
 
@@ -157,14 +170,14 @@ def run(args: argparse.Namespace) -> int:
     if args.resume and not args.out:
         raise PerfError("--resume needs --out, the file to carry on with")
 
-    with _session(args, chosen) as timing:
-        where = timing.describe(args.command_line, args.commit)
-        path = args.out or Path("results", f"{args.device}-{where.stamp}.json")
+    with _session(args, chosen) as opened:
+        environment = opened.describe(args.command_line, args.commit)
+        path = args.out or Path("results", f"{args.device}-{environment.stamp}.json")
         result = _earlier(path)
         if result and args.resume:
-            _require_same(path, result.environment, where)
+            _require_same(path, result.environment, environment)
         else:
-            result = results.Run(where, timing.ceilings(), [], [])
+            result = results.Run(environment, opened.ceilings(), [], [])
         timed = {each.key for each in result.measurements}
         result.left_out = [key for key in keys if key not in timed]
         documents.save(path, result)
@@ -173,7 +186,7 @@ def run(args: argparse.Namespace) -> int:
 
             opener = functools.partial(_open_session, args)
             compile_ahead(opener, result.left_out, args.jobs, args.timeout, deadline)
-        measurements = session.measure_all(result, timing, path, deadline)
+        measurements = session.measure_all(result, opened, path, deadline)
         for _ in terminal.track(measurements, list(result.left_out)):
             pass
     broken = [each.key for each in result.measurements if each.is_broken]
