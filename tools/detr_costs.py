@@ -5,8 +5,6 @@ scikit-image's public-domain photographs. The targets are model-labelled: they a
 confident detections in the mirror image. It needs transformers, timm, scikit-image and the model.
 """
 
-from types import SimpleNamespace
-
 import numpy as np
 import torch
 import transformers
@@ -15,7 +13,8 @@ from torch import Tensor
 from torchvision.transforms import v2
 
 from perf.workloads.matching import DETR_COSTS
-from tkernels.compat.transformers import _costs
+from tkernels.compat.transformers.layers import Layers
+from tkernels.compat.transformers.matching import costs, softmax_cost
 
 SIDE = 768
 TILES = (1, 1, 2, 2, 2, 3, 3, 4)  # along a side, for each picture
@@ -49,7 +48,7 @@ def main() -> None:
     ]
     found, config = model(pixels, labels=targets), model.config
     layers = [*found.auxiliary_outputs, found]
-    cost, real = _costs(SimpleNamespace(**config.to_dict()), layers, targets, None)
+    cost, real = costs(config, softmax_cost, Layers(layers, targets))
     np.savez(DETR_COSTS, cost=cost[:, real].half().numpy(), counts=real.sum(1).numpy())
 
 

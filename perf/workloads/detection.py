@@ -2,14 +2,12 @@
 
 import functools
 from collections.abc import Iterator
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import tkernels
-from tkernels.compat import transformers
 from tkernels.inputs.boxes import random_boxes
 
 from .. import headless
@@ -44,7 +42,6 @@ def workloads() -> Iterator[Workload]:
         steps = training(name, side), inference(name, side)
         for step, (launches, syncs) in zip(steps, both, strict=True):
             yield step.within(launches=launches, syncs=syncs)
-    yield detr_matching(scenes.counts(8)).within(launches=85)
     yield task_aligned("yolo", 640, scenes.counts(8), goal=TASK_ALIGNED, quick=BOTH)
     yield task_aligned("crowd", 640, (300,) * 4)
     for dtype in (torch.float32, torch.bfloat16):
@@ -109,40 +106,6 @@ def inference(name: str, side: int, count: int = 8) -> Workload:
         return headless.step(name, side, is_accelerated, outputs, images, None)
 
     return _step(name, "inference", run, inputs=inputs, observe=_in_any_order)
-
-
-def detr_matching(lengths: tuple[int, ...]) -> Workload:
-    """The matcher of all six decoder layers."""
-    weights = {"class_cost": 1, "bbox_cost": 5, "giou_cost": 2}
-
-    def centred(*shape: int) -> Tensor:
-        low, high = random_boxes(*shape).chunk(2, -1)
-        return torch.cat([(low + high) / 2, high - low], -1)
-
-    def inputs() -> Inputs:
-        shape = len(lengths), 100
-        layers = [
-            {"logits": torch.randn(*shape, 92), "pred_boxes": centred(*shape)} for _ in range(6)
-        ]
-        return layers, [
-            {"boxes": centred(n), "class_labels": torch.randint(91, (n,))} for n in lengths
-        ]
-
-    def stock(layers: list[Any], targets: list[Any]) -> Any:
-        from transformers.loss.loss_for_object_detection import HungarianMatcher
-
-        return [HungarianMatcher(**weights)(layer, targets) for layer in layers]
-
-    return _workload(
-        name="detr/matching",
-        inputs=inputs,
-        run=functools.partial(transformers._match, SimpleNamespace(**weights), focal=None),
-        rivals=(Contender("stock", stock, "transformers"),),
-        goal=STEP,
-        is_step=True,
-        capturable=False,
-        quick=GPU,
-    )
 
 
 def task_aligned(case: str, side: int, lengths: tuple[int, ...], **rest: Any) -> Workload:

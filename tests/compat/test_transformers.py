@@ -1,274 +1,288 @@
-"""The loss of each kind of DETR, on given predictions, before and after `accelerate`."""
+"""The loss of each kind of DETR, before and after `accelerate`."""
 
 import copy
-import functools
-import importlib
+import gc
 import itertools
 import pickle
 import types
+import weakref
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
+from perf.static.census import Census
+from perf.workloads import detr, scenes
+from perf.workloads.detr import evaluate, with_gradients
 from tests.compat import habits
-from tests.compat.habits import edit_source, reloaded
-from tests.support import NAN, assert_equal, dtypes
-from tkernels.compat.transformers import _log_once, accelerate, restore
+from tests.compat.detrs import (
+    CLASSES,
+    LOSSES,
+    MODELS,
+    QUERIES,
+    arguments,
+    assert_same,
+    batch,
+    build,
+    step,
+    stock_and_ours,
+)
+from tests.support import INF, NAN, assert_equal, dtypes
+from tkernels.compat.transformers import accelerate, restore
+from tkernels.testing import record
 
 transformers = pytest.importorskip("transformers")
-
-LAYERS, QUERIES, CLASSES = 3, 12, 5
-SMALL = {
-    "d_model": 32,
-    "encoder_layers": 1,
-    "decoder_layers": LAYERS,
-    "encoder_ffn_dim": 8,
-    "decoder_ffn_dim": 8,
-    "num_queries": QUERIES,
-    "num_labels": CLASSES,
-    "auxiliary_loss": True,
-}
-KINDS = {
-    "detr": ("Detr", {"class_cost": 2}),
-    "detr-last-layer": ("Detr", {"auxiliary_loss": False}),
-    "deformable": ("DeformableDetr", {}),
-    "rt-detr": ("RTDetr", {"matcher_alpha": 0.4, "num_denoising": 8}),
-    "rt-detr-softmax": ("RTDetr", {"use_focal_loss": False}),
-}
+every_loss = pytest.mark.parametrize("name", LOSSES)
 
 
-def build(kind):
-    name, options = KINDS[kind]
-    stages = {
-        "embedding_size": 8,
-        "hidden_sizes": [8] * 4,
-        "depths": [1] * 4,
-        "layer_type": "basic",
-    }
-    backbone = transformers.ResNetConfig(**stages, out_indices=[2, 3, 4])
-    if name == "RTDetr":
-        options = {**options, "encoder_hidden_dim": 32, "decoder_in_channels": [32] * 3}
-    config = getattr(transformers, f"{name}Config")(backbone_config=backbone, **SMALL | options)
-    model = getattr(transformers, f"{name}ForObjectDetection")(config)
-    for each in model.parameters():  # fresh heads predict one box for all queries, which would tie
-        each.data += torch.randn_like(each) / 10
-    return model
-
-
-def batch(counts=(3, 0, QUERIES + 2)):
-    targets = [
-        {"boxes": 0.1 + torch.rand(n, 4) / 2, "class_labels": torch.randint(CLASSES, (n,))}
-        for n in counts
-    ]
-    return torch.randn(len(counts), 3, 64, 64), targets
-
-
-def step(model, pixels, targets):
-    torch.manual_seed(0)  # dropout and denoising draw
-    found = model.to(pixels.device)(pixels, labels=targets)
-    weights = [each for each in model.parameters() if each.requires_grad]
-    return (
-        found.loss,
-        found.loss_dict,
-        torch.autograd.grad(found.loss, weights, materialize_grads=True),
-    )
-
-
-def before_each_matcher(function):
-    """A context in which `function` sees each matcher's arguments, and may return others."""
-
-    def hook(module, args):
-        return function(*args) if type(module).__name__.endswith("Matcher") else None
-
-    return torch.nn.modules.module.register_module_forward_pre_hook(hook)
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_losses_and_gradients_are_the_same(backend, kind):
-    plain, inputs = build(kind), batch()
-    fast = accelerate(copy.deepcopy(plain))
-    actual, shapes = backend(step, fast, *inputs), set()
-    with before_each_matcher(lambda layer, targets: shapes.add(layer["logits"].shape)):
-        expected = backend(step, plain, *inputs)
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_models_terms_and_gradients_are_the_same(backend, kind, caplog):
+    inputs = batch(kind)
+    expected = backend(step, build(kind), inputs)
     assert expected[0].isfinite()
-    compared = 2 if backend.name == "cuda" else 3  # torch's backward adds in no fixed order there
-    assert_equal(actual[:compared], expected[:compared])
-    if backend.name != "reference":
-        # One, except that transformers 5.17 leaves RT-DETR's denoising queries in its last layer.
-        assert [each.name for each in backend.launches].count("hungarian_kernel") == len(shapes)
+    assert_same(backend(step, accelerate(build(kind)), inputs), expected)
+    assert "not switched" not in caplog.text
 
 
-@pytest.mark.parametrize("kind", ["detr", "rt-detr"])
-def test_a_batch_with_no_targets(kind):
-    plain, inputs = build(kind), batch((0, 0))
-    assert_equal(step(accelerate(copy.deepcopy(plain)), *inputs), step(plain, *inputs))
+@pytest.mark.parametrize("kind", ["detr", "rt-detr", "d-fine", "rf-detr", "grounding-dino"])
+def test_a_model_in_validation(kind):
+    """There are no denoising queries then, and RF-DETR has one group of queries."""
+    inputs, models = batch(kind), (accelerate(build(kind)), build(kind))
+    with torch.inference_mode():
+        assert_same(*(model.eval()(**inputs).loss_dict for model in models))
 
 
-@functools.cache
-def losses_of(kind):
-    """The stock loss function, the accelerated one, and their configuration."""
-    model = build(kind)
-    return model.loss_function, accelerate(model).loss_function, model.config
+@every_loss
+def test_each_terms_own_gradients_are_the_same(backend, name):
+    """In the total, a term with a small weight could hide behind the others."""
+
+    def by_term(module, given):
+        leaves = [x.requires_grad_() for x in given.values() if is_prediction(x)]
+        terms = evaluate(module, given)[1]
+        sums = {
+            kind: sum(x * (1 + n) for n, (key, x) in enumerate(terms.items()) if kind in key)
+            for kind in {key.split("_")[1] for key in terms if key.startswith("loss")}
+        }
+        return terms, {
+            kind: torch.autograd.grad(x, leaves, retain_graph=True, materialize_grads=True)
+            for kind, x in sorted(sums.items())
+        }
+
+    (stock, ours), given = stock_and_ours(name), arguments(name)
+    assert_same(backend(by_term, ours, given), backend(by_term, stock, given))
 
 
-def loss_terms(function, config, logits, boxes, targets):
-    """Of `[layers + 1, B, queries, ...]`, in the arguments of each kind of DETR."""
-    layers = {"outputs_class": logits[1:], "outputs_coord": boxes[1:]}
-    if config.model_type == "rt_detr":
-        layers = {name: x.transpose(0, 1) for name, x in layers.items()}
-        layers |= {"enc_topk_logits": logits[0], "enc_topk_bboxes": boxes[0]}
-    return function(logits[-1], targets, logits.device, boxes[-1], config, **layers)[1]
+def is_prediction(x):
+    return torch.is_tensor(x) and x.is_floating_point()
 
 
-@pytest.mark.parametrize("kind", ["detr", "deformable", "rt-detr", "rt-detr-softmax"])
-@dtypes([torch.float32, torch.float16, torch.bfloat16])
-def test_what_users_pass(backend, kind, dtype):
-    """Half-precision predictions come from autocast. Their right match is that of their values."""
-    stock, ours, config = losses_of(kind)
-    forms = itertools.product(habits.EMPTY_BOXES, habits.PLACES)
-    for number, (shape, counts) in enumerate(forms):
-        if not any(counts) and shape == (0,):
-            continue  # transformers takes this form only beside an image that has boxes
-        targets = [
-            {
-                "boxes": habits.centred(habits.awkward_boxes(n)) if n else torch.zeros(shape),
-                "class_labels": torch.randint(CLASSES, (n,)),
-            }
-            for n in counts
-        ]
-        size = LAYERS + 1, len(counts), QUERIES
-        logits = torch.randn(*size, CLASSES + (kind == "detr")) * (2, 12)[number % 2]
-        given = logits.to(dtype), (0.05 + 0.9 * torch.rand(*size, 4)).to(dtype), targets
-        with torch.autocast(backend.device.type, dtype, enabled=dtype != torch.float32):
-            actual = backend(loss_terms, ours, config, *given)
-            with before_each_matcher(in_float32):
-                assert_equal(actual, backend(loss_terms, stock, config, *given))
+@every_loss
+def test_images_without_objects(backend, name):
+    stock, ours = stock_and_ours(name)
+    for shape, counts in itertools.product(habits.EMPTY_BOXES, habits.PLACES):
+        given = arguments(name, counts)
+        for target, n in zip(given["labels"], counts, strict=True):
+            target["boxes"] = habits.centred(habits.awkward_boxes(n))
+        expected = backend(with_gradients, stock, given)
+        for target in given["labels"]:
+            target["boxes"] = target["boxes"] if len(target["boxes"]) else torch.zeros(shape)
+        assert_same(backend(with_gradients, ours, given), expected)
 
 
-def in_float32(layer, targets):
-    return {name: layer[name].float() for name in ("logits", "pred_boxes")}, targets
+@every_loss
+@dtypes([torch.float16, torch.bfloat16])
+def test_under_autocast_the_loss_is_that_of_the_predictions_values(backend, name, dtype):
+    (stock, ours), given = stock_and_ours(name), arguments(name)
+    halves = {key: x.to(dtype) for key, x in given.items() if is_prediction(x)}
+    with torch.autocast(backend.device.type, dtype):
+        *actual, gradients = backend(with_gradients, ours, given | halves)
+    widened = {key: x.float() for key, x in halves.items()}
+    *expected, wanted = backend(with_gradients, stock, given | widened)
+    assert_same(actual, expected)
+    wanted = tree_map_only(torch.Tensor, lambda x: x.to(dtype), wanted)
+    assert_same(gradients, wanted, share=torch.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("kind", ["detr", "deformable", "rt-detr"])
-def test_a_first_image_whose_boxes_are_a_flat_empty_tensor(backend, kind):
-    plain, (pixels, targets) = build(kind), batch((0, 3))
-    targets[0]["boxes"] = torch.tensor([])
-    models = accelerate(copy.deepcopy(plain)), plain
-    assert_equal(*(backend(step, model, pixels, targets)[:2] for model in models))
+@pytest.mark.parametrize("kind", ["detr", "rt-detr", "rf-detr"])
+def test_a_model_under_autocast_is_within_its_roundings_of_the_stock_one(kind):
+    inputs = batch(kind, (2, 0, 3))
+    with torch.autocast("cpu", torch.bfloat16):
+        actual, expected = (step(x, inputs) for x in (accelerate(build(kind)), build(kind)))
+    assert actual[0].dtype == torch.float32
+    assert actual[2].isfinite().all()
+    assert_same(actual[0], expected[0].float(), share=torch.finfo(torch.bfloat16).eps)
 
 
-@pytest.mark.parametrize("kind", ["deformable", "rt-detr"])
-def test_a_saturated_half_precision_logit_does_not_win_the_match(backend, kind):
-    _, ours, config = losses_of(kind)
-    target = torch.tensor([[0.3, 0.3, 0.2, 0.2]])
-    boxes = torch.tensor([*target.tolist(), [0.8, 0.8, 0.1, 0.1]]).expand(LAYERS + 1, 1, 2, 4)
-    logits = torch.tensor([[3.0], [9]]).expand(LAYERS + 1, 1, 2, CLASSES).half()
-    targets = [{"boxes": target, "class_labels": torch.tensor([0])}]
-    assert backend(loss_terms, ours, config, logits, boxes, targets)["loss_bbox"] == 0
+@pytest.mark.parametrize("name", ["deformable-detr", "rt-detr"])
+def test_a_saturated_half_precision_logit_does_not_win_the_match(backend, name):
+    _, ours = stock_and_ours(name)
+    ours.config.auxiliary_loss, target = False, [0.3, 0.3, 0.2, 0.2]
+    given = {
+        "logits": torch.tensor([[3.0], [9]]).expand(1, 2, CLASSES).half(),
+        "pred_boxes": torch.tensor([[target, [0.8, 0.8, 0.1, 0.1]]]),
+        "labels": [{"boxes": torch.tensor([target]), "class_labels": torch.tensor([0])}],
+    }
+    assert backend(evaluate, ours, given)[1]["loss_bbox"] == 0
+
+
+def test_rf_detrs_class_term_stays_finite_where_a_sigmoid_rounds_to_one():
+    (stock, ours), given = stock_and_ours("rf-detr"), arguments("rf-detr")
+    given["logits"][1, 0, 0] = 20  # in the image without objects
+    exact = tree_map_only(torch.Tensor, lambda x: x.double() if is_prediction(x) else x, given)
+    assert_same(evaluate(ours, given)[0], evaluate(stock, exact)[0].float())
 
 
 def test_layers_with_other_numbers_of_queries():
-    (stock, ours, config), (_, targets) = losses_of("detr"), batch()
-    last, earlier = (
-        (torch.randn(*size, CLASSES + 1), torch.rand(*size, 4))
-        for size in ((3, QUERIES + 5), (LAYERS, 3, QUERIES))
-    )
-    given = last[0], targets, "cpu", last[1], config, *earlier
-    assert_equal(ours(*given)[:2], stock(*given)[:2])
+    (stock, ours), given = stock_and_ours("detr"), arguments("detr")
+    given |= {key: given[key][:, 5:] for key in ("logits", "pred_boxes")}
+    assert_same(with_gradients(ours, given), with_gradients(stock, given))
 
 
-@pytest.mark.parametrize("switch", [restore, accelerate])
-def test_nan_is_noticed_as_it_was(switch):
-    model, (_, targets) = switch(build("detr-last-layer")), batch((2, 3))
+def test_d_fine_with_sides_beyond_its_bins_and_layers_that_equal_the_last():
+    (stock, ours), given = stock_and_ours("d-fine"), arguments("d-fine")
+    given["initial_reference_points"][..., ::2, 2:] /= 100
+    given["predicted_corners"][:, 0] = given["predicted_corners"][:, -1]
+    actual = with_gradients(ours, given)
+    assert actual[1]["loss_ddf_aux_0"] == 0
+    assert_same(actual, with_gradients(stock, given))
 
-    def loss(logits, boxes):
-        return model.loss_function(logits, targets, "cpu", boxes, model.config)[0]
 
-    logits, boxes = torch.randn(2, QUERIES, CLASSES + 1), torch.rand(2, QUERIES, 4)
-    if switch is accelerate:  # the stock matcher of transformers 5.17 raises SciPy's error instead
-        assert loss(logits.index_fill(0, torch.tensor(1), NAN), boxes).isnan()
-    boxes[1, 7, 0] = NAN  # one query, which the optimum could do without
-    with pytest.raises(ValueError, match="corner"):
-        loss(logits, boxes)
+def test_grounding_dino_with_another_prompt_for_each_image(backend):
+    (stock, ours), given = stock_and_ours("grounding-dino"), arguments("grounding-dino", (4, 2, 5))
+    given["label_maps"] = tuple(x.repeat(n, 1) for n, x in enumerate(given["label_maps"], 1))
+    given["text_mask"][0, :, 9:] = False
+    for key in ("logits", "outputs_class", "encoder_logits"):
+        given[key].masked_fill_(~given["text_mask"], -INF)  # as the model does
+    assert_same(backend(with_gradients, ours, given), backend(with_gradients, stock, given))
 
 
 @pytest.mark.parametrize("name", ["ForSegmentationLoss", "DeformableDetrForSegmentationLoss"])
-def test_segmentation_losses_whose_matchers_are_both_the_plain_one(name):
-    model, (_, targets) = build("detr-last-layer"), batch((4, 7))
-    model.loss_function = stock = getattr(transformers.loss.loss_utils, name)
-    model.config.focal_alpha = 0.25
-    for each in targets:
+def test_the_terms_of_masks_stay_theirs(backend, name):
+    (stock, ours), given = stock_and_ours("detr"), arguments("detr", (4, 7))
+    for module in (stock, ours):
+        module.loss_function = getattr(transformers.loss.loss_utils, name)
+        module.config.focal_alpha = 0.25
+    for each in given["labels"]:
         each["masks"] = torch.rand(len(each["boxes"]), 8, 8)
-    logits, boxes = torch.randn(2, QUERIES, CLASSES + 1) * 3, torch.rand(2, QUERIES, 4)
-    given = logits, targets, "cpu", boxes, torch.randn(2, QUERIES, 8, 8), model.config
-    assert_equal(accelerate(model).loss_function(*given)[:2], stock(*given)[:2])
-    assert restore(model).loss_function is stock
+    given["pred_masks"] = torch.randn(2, QUERIES, 8, 8)
+    actual, expected = (backend(with_gradients, x, given) for x in (accelerate(ours), stock))
+    assert_same(actual, expected)
+    assert actual[1]["loss_dice"] == expected[1]["loss_dice"]
+    assert restore(ours).loss_function is stock.loss_function
 
 
-def in_order(matcher, outputs, targets):
-    return [(torch.arange(len(each["boxes"])),) * 2 for each in targets]
+class Waits(Census):
+    """Also counts the copies to a device that wait for it, and notes the device assertions."""
+
+    def __init__(self):
+        super().__init__()
+        self.assertions = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten._to_copy.default and args[0].is_cpu and "device" in kwargs:
+            self.syncs += kwargs["device"].type != "cpu" and not kwargs.get("non_blocking")
+        if func is torch.ops.aten._assert_async.msg:
+            self.assertions.append(args[1])
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
 
-def with_the_first_target_only(criterion, outputs, targets):
-    pairs = criterion.matcher(
-        outputs, [{key: x[:1] for key, x in each.items()} for each in targets]
-    )
-    return criterion.loss_boxes(outputs, targets, pairs, 1)
+@pytest.mark.kernel
+@pytest.mark.parametrize("model", detr.MODELS, ids=lambda each: each.name)
+def test_a_quarter_of_the_operators_and_no_wait(model):
+    """In the forward loss, for a batch of 8. Reading a meta tensor would raise."""
+    model, lengths = model._replace(queries=52, classes=CLASSES), scenes.counts(8)
+    given, ours = detr.arguments(model, lengths), detr.headless(model, True)
+    with Census() as stock:
+        evaluate(detr.headless(model, False), given)
+    evaluate(ours, given)  # the first call has the trials
+    given = tree_map_only(torch.Tensor, lambda x: x.to("meta"), given)
+    with record(compile=False) as launches, Waits() as found:
+        evaluate(ours, given)
+    assert found.syncs == 0
+    assert found.operators + sum(len(plan.steps) for plan in launches.plans) <= stock.operators / 4
+    assert any("negative side" in each for each in found.assertions)
 
 
-def patched_modules():
-    detr, deformable = (
-        importlib.import_module(f"transformers.loss.loss_{name}")
-        for name in ("for_object_detection", "deformable_detr")
-    )
-    corners, solve = (
-        importlib.import_module("transformers.image_transforms"),
-        detr.linear_sum_assignment,
-    )
-    other_class = deformable.DeformableDetrHungarianMatcher
-    return {
-        "matcher": (detr.HungarianMatcher, "forward", in_order),
-        "other matcher": (detr.HungarianMatcher, "forward", other_class.forward),
-        "criterion": (detr.ImageLoss, "forward", with_the_first_target_only),
-        "overlap": (detr, "generalized_box_iou", lambda a, b: 9 * detr.box_iou(a, b)[1]),
-        "area": (detr, "box_area", lambda boxes: 1 + 9 * boxes[:, 0]),
-        "format": (corners, "_center_to_corners_format_torch", lambda x: x.sort(-1).values),
-        "solver": (detr, "linear_sum_assignment", functools.partial(solve, maximize=True)),
-    }
+def spoil(given, where, coordinate, value):
+    boxes = given["labels"][2]["boxes"] if where == "target" else given[where]
+    index = {"target": -1, "pred_boxes": (1, -1), "outputs_coord": (0, 0, -1)}[where]
+    boxes[index][coordinate] = value
 
 
-@pytest.mark.parametrize("patch", list(patched_modules()))
-def test_a_patch_after_accelerate_is_honoured(monkeypatch, patch):
-    plain, (_, targets) = build("detr-last-layer"), batch((9, 7, 11))
-    fast = accelerate(copy.deepcopy(plain))
-    logits, boxes = 3 * torch.randn(3, QUERIES, CLASSES + 1), torch.rand(3, QUERIES, 4)
-    given = logits, targets, "cpu", boxes, plain.config
-    before = fast.loss_function(*given)[0]
-    monkeypatch.setattr(*patched_modules()[patch])
-    assert fast.loss_function(*given)[0] == plain.loss_function(*given)[0] != before
+@pytest.mark.parametrize("name", ["detr", "rt-detr", "rf-detr", "grounding-dino"])
+@pytest.mark.parametrize("where", ["target", "pred_boxes", "outputs_coord"])
+@pytest.mark.parametrize(("coordinate", "value"), [(0, NAN), (3, -0.1)])
+def test_an_invalid_box_is_refused_even_if_it_is_not_matched(name, where, coordinate, value):
+    spoil(given := arguments(name), where, coordinate, value)
+    for module in stock_and_ours(name):
+        with pytest.raises(ValueError, match="corner"):
+            evaluate(module, given)
 
 
-def test_a_loss_that_is_registered_after_accelerate_is_used(monkeypatch):
-    model = accelerate(build("detr-last-layer"))
-    monkeypatch.setitem(transformers.loss.loss_utils.LOSS_MAPPING, model.loss_type, abs)
-    assert model.loss_function(-3) == 3
+def test_an_invalid_denoising_box_is_refused():
+    given = arguments("rt-detr")
+    given["outputs_coord"][0, 1, 0, 2] = -0.1
+    for module in stock_and_ours("rt-detr"):
+        with pytest.raises(ValueError, match="corner"):
+            evaluate(module, given)
 
 
-@pytest.mark.parametrize(
-    ("stock", "edited"), [("0.25", "0.5"), ("-generalized_", "-0.5 * generalized_")]
-)
-def test_an_edit_of_the_matchers_source_is_honoured(monkeypatch, caplog, stock, edited):
-    plain, inputs = build("deformable"), batch((9, 7))
-    module = transformers.loss.loss_deformable_detr
-    edit_source(monkeypatch, module, "DeformableDetrHungarianMatcher", stock, edited)
-    _log_once.cache_clear()
-    assert_equal(step(accelerate(copy.deepcopy(plain)), *inputs), step(plain, *inputs))
-    assert "other matches than ours on a trial scene" in caplog.text
+@pytest.mark.parametrize("name", ["detr", "deformable-detr"])
+def test_nan_logits_spoil_their_own_layers_class_term(backend, name):
+    (stock, ours), given = stock_and_ours(name), arguments(name, (3, 5))
+    expected = backend(evaluate, stock, given)[1]
+    given["logits"][1] = NAN
+    terms = backend(evaluate, ours, given)[1]
+    assert [key for key, x in terms.items() if not x.isfinite()] == ["loss_ce"]
+    assert_same(terms["loss_ce_0"], expected["loss_ce_0"])
+
+
+@every_loss
+def test_a_label_beyond_the_classes_is_refused(name):
+    given = arguments(name)
+    given["labels"][0]["class_labels"][0] = CLASSES + 1
+    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+        evaluate(stock_and_ours(name)[1], given)
+
+
+def test_boxes_without_their_labels_are_refused():
+    given = arguments("detr", (3, 2))
+    first, second = given["labels"]
+    first["boxes"], second["boxes"] = second["boxes"], first["boxes"]
+    with pytest.raises(ValueError, match=r"got \[2, 3\] boxes and \[3, 2\] class labels"):
+        evaluate(stock_and_ours("detr")[1], given)
+
+
+def test_no_prediction_waits_for_the_garbage_collector():
+    (_, ours), given = stock_and_ours("rt-detr"), arguments("rt-detr")
+    evaluate(ours, given)
+    gc.disable()
+    try:
+        evaluate(ours, given)
+        prediction = weakref.ref(given.pop("enc_topk_logits"))
+        assert prediction() is None
+    finally:
+        gc.enable()
+
+
+def test_torch_compile_leaves_the_loss_eager():
+    (stock, ours), graphs = stock_and_ours("rt-detr"), []
+
+    def note(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    compiled = torch.compile(lambda given: 2 * evaluate(ours, given)[0], backend=note)
+    for counts in ((3, 1), (2, 7)):
+        given = arguments("rt-detr", counts)
+        assert_same(compiled(given), 2 * evaluate(stock, given)[0])
+    assert len(graphs) == 1
 
 
 def test_a_checkpoint_is_the_stock_models():
-    plain = build("detr-last-layer")
-    assert reloaded(accelerate(copy.deepcopy(plain))).loss_function is plain.loss_function
+    model, inputs = accelerate(build("d-fine")), batch("d-fine")
+    step(model, inputs)
+    assert habits.reloaded(model).loss_function is build("d-fine").loss_function
 
 
 def test_copies_stay_accelerated_and_restore_undoes_it():
@@ -282,7 +296,7 @@ def test_copies_stay_accelerated_and_restore_undoes_it():
 
 
 def test_refusals():
-    with pytest.raises(TypeError, match="DETR or RT-DETR, got Linear"):
+    with pytest.raises(TypeError, match="loss of the DETR family, got Linear"):
         accelerate(torch.nn.Linear(1, 1))
     model = build("detr")
     stock = model.loss_function

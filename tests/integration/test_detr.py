@@ -1,11 +1,12 @@
 """A pretrained DETR has the same loss with its SciPy matcher swapped for ours."""
 
+import functools
 import json
 
 import pytest
 import torch
 
-from tests.support import assert_equal
+from tests.compat.detrs import assert_same
 from tkernels.compat.transformers import accelerate, restore
 
 MODEL = "facebook/detr-resnet-50"
@@ -16,11 +17,11 @@ SIDE = 192
 def model():
     transformers = pytest.importorskip("transformers", reason="needs transformers")
     try:
-        return transformers.DetrForObjectDetection.from_pretrained(
-            MODEL, auxiliary_loss=True
-        ).eval()
+        model = transformers.DetrForObjectDetection.from_pretrained(MODEL, auxiliary_loss=True)
     except (OSError, ImportError) as error:
         pytest.skip(f"needs the model {MODEL}: {error}")
+    model.model.requires_grad_(False)
+    return model.eval()
 
 
 @pytest.fixture(scope="module")
@@ -50,24 +51,26 @@ def batch(data):
     return pixels, targets
 
 
+def losses_and_gradients(model, pixels, targets):
+    """The gradients are those of both heads, which serve every decoder layer."""
+    found = model.to(pixels.device)(pixels, labels=targets)
+    heads = [*model.class_labels_classifier.parameters(), *model.bbox_predictor.parameters()]
+    return found.loss, found.loss_dict, torch.autograd.grad(found.loss, heads)
+
+
 @pytest.fixture(scope="module")
 def expected(model, batch):
-    with torch.no_grad():
-        found = model(batch[0], labels=batch[1])
-    return found.loss, found.loss_dict
+    return losses_and_gradients(model, *batch)
 
 
-def test_the_loss_is_unchanged(backend, batch, model, expected):
-    @torch.no_grad()
-    def losses(pixels, targets):
-        found = model.to(pixels.device)(pixels, labels=targets)
-        return found.loss, found.loss_dict
-
+def test_the_losses_and_gradients_are_unchanged(backend, batch, model, expected):
+    step = functools.partial(backend, losses_and_gradients, model, *batch)
     try:
-        before = backend(losses, *batch) if backend.name == "cuda" else expected
+        before = step() if backend.name == "cuda" else expected
         accelerate(model)
-        after = backend(losses, *batch)
+        after = step()
     finally:
         restore(model).cpu()
     assert before[0].isfinite()
-    assert_equal(after, before)
+    assert len(before[1]) == 4 * model.config.decoder_layers
+    assert_same(after, before)

@@ -61,6 +61,8 @@ def test_both_supported_tritons_have_a_budget_for_every_workload():
 def test_launches_syncs_scratch_and_traffic():
     faults = []
     for key, each in DECLARED.items():
+        if each.ours.lacks():
+            continue
         counts = dataclasses.asdict(recording(key).counts)
         beyond = budgets.beyond_recorded(counts, KNOWN[0].workloads[key].values())
         faults += [(key, fault) for fault in (*budgets.beyond_limits(counts, each.limits), *beyond)]
@@ -72,6 +74,8 @@ def test_launches_syncs_scratch_and_traffic():
 def test_machine_code(key, recorded, request):
     if key not in ALWAYS_COMPILED and not request.config.getoption("compile_all"):
         pytest.skip("needs --compile-all")
+    if lack := DECLARED[key].ours.lacks():
+        pytest.skip(lack)
     figures = recording(key).figures()
     assert list(budgets.beyond_limits(figures.values(), DECLARED[key].limits)) == []
     assert list(budgets.beyond_budget(figures, recorded[key])) == []
@@ -136,7 +140,7 @@ def test_whatever_depends_on_data_is_counted():
 
 def test_a_detector_has_a_quarter_of_the_stock_operators_or_for_rcnn_training_half():
     steps = {key: x for key, x in DECLARED.items() if x.is_step and x.family == "detection"}
-    assert len(steps) == 9
+    assert len(steps) == 14
     for key, each in steps.items():
         stock = budgets.Rivals.load().workloads[key]["stock"].operators
         assert each.limits["launches"] <= stock / (2 if key.startswith("faster-rcnn/train") else 4)

@@ -9,7 +9,7 @@ import tkernels
 from perf import PerfError, headless, workloads
 from perf.results import COMPILED
 from perf.timing import contest
-from perf.workloads import boxes, detection, graphs, host, rotated, scatter, scenes
+from perf.workloads import boxes, detection, detr, graphs, host, rotated, scatter, scenes
 from tests.perf.samples import BriefBench
 from tkernels.inputs.boxes import random_boxes
 from tkernels.runtime.layout import MEMO_SIZE
@@ -52,7 +52,7 @@ SMALL = [
     *(detection.training(name, 64, (3, 1)) for name in headless.ARCHITECTURES),
     detection.training("ssdlite", 320),  # has boxes whose best anchor is another in float64
     *(detection.inference(name, 64, 2) for name in headless.ARCHITECTURES),
-    detection.detr_matching((2, 5)),
+    *(detr.loss(each._replace(layers=2, queries=26), (2, 0, 5)) for each in detr.MODELS),
     detection.task_aligned("small", 96, (2, 9)),
     detection.focal_loss(20, torch.float32),
     rotated.matrix("small", 40, 3000),
@@ -81,8 +81,8 @@ SMALL = [
 @pytest.mark.parametrize("workload", SMALL, ids=lambda each: each.key)
 def test_rivals_compute_what_we_do(workload):
     """Code that is meant for `torch.compile` runs eagerly here."""
-    if workload.name == "detr/matching":  # which has no other rival
-        pytest.importorskip("transformers")
+    if workload.needs:
+        pytest.importorskip(workload.needs)
     rivals = tuple(
         dataclasses.replace(rival, name="uncompiled") if rival.name == COMPILED else rival
         for rival in workload.rivals

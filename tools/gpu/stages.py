@@ -65,7 +65,7 @@ _IN_ORDER = (
     Stage("check", ["-m", "tkernels", "check"], 120, rehearsal=["box_iou"]),
     _benchmark("bench-training", 90, "-f training --rounds 12"),
     _benchmark("bench-detection", 140, "--targets -f boxes matching"),
-    # The smallest step is DETR's, whose rival needs transformers, which is optional.
+    # The smallest step is DETR's, which needs transformers, which is optional.
     _benchmark("bench-steps", 80, "--targets -f detection", rehearsal="-w ssdlite/training"),
     pytest_stage("suite", 240, _WORKERS, 180, *_SUITE),
     _benchmark("bench-sums", 80, "--targets -w scatter segment_csr"),
