@@ -14,6 +14,7 @@ from perf.workloads import (
     attention,
     boxes,
     detection,
+    detr,
     graphs,
     host,
     matching,
@@ -70,7 +71,7 @@ SMALL = [
     *(detection.training(name, 64, (3, 1)) for name in headless.ARCHITECTURES),
     detection.training("ssdlite", 320),  # has boxes whose best anchor is another in float64
     *(detection.inference(name, 64, 2) for name in headless.ARCHITECTURES),
-    detection.detr_matching((2, 5)),
+    *(detr.loss(each._replace(layers=2, queries=26), (2, 0, 5)) for each in detr.MODELS),
     detection.task_aligned("small", 96, (2, 9)),
     detection.focal_loss(20, torch.float32),
     rotated.matrix("small", 40, 3000),
@@ -100,8 +101,8 @@ SMALL = [
 @pytest.mark.parametrize("workload", SMALL, ids=lambda each: each.key)
 def test_rivals_compute_what_we_do(workload):
     """Code that is meant for `torch.compile` runs eagerly here."""
-    if workload.name == "detr/matching":  # which has no other rival
-        pytest.importorskip("transformers")
+    if workload.needs:
+        pytest.importorskip(workload.needs)
     rivals = tuple(
         dataclasses.replace(rival, name="uncompiled") if rival.name == COMPILED else rival
         for rival in workload.rivals
