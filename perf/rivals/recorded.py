@@ -189,6 +189,7 @@ def assign_task_aligned(a: Any) -> Form:
         return dense_heads.task_aligned(*given, selects=True, min_side=a.min_side)
 
     has_rival = (a.topk, a.alpha, a.beta, a.gt.ndim, a.pred_boxes.ndim) == (10, 0.5, 6, 3, 3)
+    has_rival &= a.topk2 is None and a.fmt == "xyxy"
     return Form("assign_task_aligned", [Contender("torch", run)] * has_rival, rounds=True)
 
 

@@ -87,7 +87,7 @@ def test_large_boxes_are_task_aligned_without_all_their_pairs():
     inputs = gt, labels, points, boxes(25_600), torch.rand(25_600, 1)
     tracemalloc.start()
     with Allocations() as allocations:
-        found, _ = task_aligned.assign_task_aligned(*inputs, None, 10, 1, 6, 0)
+        found, _ = task_aligned.assign_task_aligned(*inputs, None, 10, 1, 6, 0, None, "xyxy")
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert (found >= 0).any()

@@ -21,6 +21,7 @@ from tkernels.testing.check.verdict import outputs
 WITHOUT_RIVAL = {
     *("box_iou/aligned", "box_iou/rotated", "box_iou_loss/quadrilaterals", "box_iou_loss/probiou"),
     *("assign_boxes/bipartite", "assign_boxes/rotated", "assign_task_aligned", "quantized_compare"),
+    "assign_task_aligned/rotated",
     *("bipartite_match/ragged", "linear_assignment/ragged", "linear_assignment/limit"),
     *("argmax_match/ragged", "argmax_match/bipartite"),
     *(f"scatter_nd/{reduce}" for reduce in ("sub", "mul", "max", "min")),

@@ -83,24 +83,54 @@ def stack(results):
     return tuple(torch.stack(each) for each in zip(*results, strict=True))
 
 
-def task_aligned(gt, labels, points, boxes, scores, topk=10, alpha=0.5, beta=6.0, min_side=0.0):
+def _axes(boxes):
+    """Of "cxcywha" boxes: the directions of the width and the height, as columns."""
+    cos, sin = boxes[..., 4].cos(), boxes[..., 4].sin()
+    return torch.stack([cos, -sin, sin, cos], -1).unflatten(-1, (2, 2))
+
+
+def _probiou(a, b):
+    """By the Bhattacharyya distance of two Gaussians, with matrices."""
+    a, b = a[:, None], b[None]
+    one, other = (_axes(x) @ (x[..., 2:4] ** 2 / 12).diag_embed() @ _axes(x).mT for x in (a, b))
+    mean, gap = (one + other) / 2, (a - b)[..., :2, None]
+    distance = (gap.mT @ torch.linalg.inv_ex(mean).inverse @ gap)[..., 0, 0] / 8
+    distance += (mean.det() / (one.det() * other.det()).sqrt()).log() / 2
+    affinity = (-distance).exp().clamp(max=1)
+    return affinity / (1 + (1 - affinity).sqrt())
+
+
+def task_aligned(
+    gt, labels, points, boxes, scores, topk=10, alpha=0.5, beta=6.0, min_side=0.0, topk2=None
+):
+    """Boxes are "xyxy" or "cxcywha"."""
+
     def holds(box, point):
+        if len(box) == 5:
+            return (((point - box[:2]) @ _axes(box)).abs() <= box[2:4].clamp(min_side) / 2).all()
         centre, sides = (box[:2] + box[2:]) / 2, (box[2:] - box[:2]).clamp(min=min_side)
         return ((point - centre).abs() < sides / 2).all()
 
-    ciou = complete_box_iou(gt.double(), boxes.double()).nan_to_num(0).clamp(min=0)
-    metric = (scores.double().T[labels.long()] ** alpha * ciou**beta).nan_to_num(0)
+    def best(g, own, count):
+        return sorted((a for a in own if metric[g, a] > 0), key=lambda a: -metric[g, a])[:count]
+
+    overlap = _probiou if gt.shape[1] == 5 else complete_box_iou
+    iou = overlap(gt.double(), boxes.double()).nan_to_num(0).clamp(min=0)
+    metric = (scores.double().T[labels.long()] ** alpha * iou**beta).nan_to_num(0)
     candidates = [[a for a, point in enumerate(points) if holds(box, point)] for box in gt]
     picked_by = {}
     for g, own in enumerate(candidates):
-        for a in sorted((a for a in own if metric[g, a] > 0), key=lambda a: -metric[g, a])[:topk]:
+        for a in best(g, own, topk):
             picked_by.setdefault(a, []).append(g)
     box_of = {}
     for a, pickers in picked_by.items():
         rivals = [g for g, own in enumerate(candidates) if a in own]
-        box_of[a] = max(rivals, key=lambda g: ciou[g, a]) if len(pickers) > 1 else pickers[0]
+        box_of[a] = max(rivals, key=lambda g: iou[g, a]) if len(pickers) > 1 else pickers[0]
+    if topk2 is not None:
+        owned = [sorted(a for a in box_of if box_of[a] == g) for g in range(len(gt))]
+        box_of = {a: g for g, own in enumerate(owned) for a in best(g, own, topk2)}
     targets = torch.zeros(len(points), dtype=torch.float64)
     for a, g in box_of.items():
         own = [b for b in box_of if box_of[b] == g]
-        targets[a] = metric[g, a] * ciou[g, own].max() / (metric[g, own].max() + 1e-9)
+        targets[a] = metric[g, a] * iou[g, own].max() / (metric[g, own].max() + 1e-9)
     return _lookup(box_of, len(points)), targets

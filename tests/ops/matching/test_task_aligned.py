@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torchvision.ops import box_convert
 
 import tkernels
 from tests.ops.matching import serial
@@ -16,9 +17,21 @@ def scene(images, n_boxes, n_points, classes=3):
     return gt, labels, torch.randint(200, (n_points, 2)).float(), guesses, scores
 
 
+def rotated_scene(images, n_boxes, n_points):
+    """Each point predicts one of a few boxes near the true box that is closest to it."""
+    gt, labels, points, _, scores = scene(images, n_boxes, n_points)
+    gt = box_convert(gt, "xyxy", "cxcywh").clamp(min=4)
+    gt = torch.cat([gt, torch.randn(images, n_boxes, 1) * 2], 2)
+    errors = torch.rand(3, 5) * torch.tensor([6, 6, 9, 9, 0.3])
+    closest = torch.cdist(points[None], gt[..., :2]).argmin(2)
+    guesses = gt.take_along_dim(closest[..., None], 1) + errors[torch.randint(3, closest.shape)]
+    return gt, labels, points, guesses, scores
+
+
 def check(backend, gt, labels, points, guesses, scores, real=None, **rule):
     real = torch.ones(labels.shape, dtype=torch.bool) if real is None else real
-    found = backend(assign_task_aligned, gt, labels, points, guesses, scores, gt_mask=real, **rule)
+    given = {"gt_mask": real, "fmt": "cxcywha" if gt.shape[-1] == 5 else "xyxy", **rule}
+    found = backend(assign_task_aligned, gt, labels, points, guesses, scores, **given)
     assert (found.indices >= 0).any()
     for i, on in enumerate(real):
         rows, targets = serial.task_aligned(
@@ -37,6 +50,9 @@ def check(backend, gt, labels, points, guesses, scores, real=None, **rule):
         {"topk": 13, "alpha": 1.0, "min_side": 60},
         {"topk": 40, "alpha": 0, "beta": 2},
         {"topk": 1024, "beta": 0},
+        {"topk": 7, "topk2": 1},
+        {"topk": 13, "topk2": 3, "alpha": 4.0, "beta": 1},
+        {"topk": 1024, "topk2": 33, "min_side": 120},
     ],
     ids=str,
 )
@@ -44,10 +60,51 @@ def test_equals_the_serial_rule(backend, rule):
     check(backend, *scene(2, 9, 300), torch.rand(2, 9) < 0.8, **rule)
 
 
-def test_better_points_in_later_tiles_displace_earlier_picks(backend):
+@pytest.mark.parametrize("rule", [{}, {"min_side": 50}, {"topk": 7, "topk2": 2}], ids=str)
+def test_rotated_boxes_equal_the_serial_rule(backend, rule):
+    gt, labels, points, guesses, scores = rotated_scene(2, 9, 600)
+    guesses[:, ::9, 4], points[::11, 0], gt[0, 0, 2] = NAN, NAN, NAN
+    check(backend, gt, labels, points, guesses, scores, torch.rand(2, 9) < 0.8, **rule)
+
+
+def test_a_point_on_the_edge_of_a_rotated_box_is_a_candidate(backend):
+    gt, points = torch.tensor([[[4.0, 2, 8, 4, 0]]]), torch.tensor([[0.0, 2], [8, 4], [8.01, 2]])
+    guesses, scores = gt.repeat(1, 3, 1), torch.ones(1, 3, 1)
+    found = check(backend, gt, torch.zeros(1, 1, dtype=torch.int64), points, guesses, scores)
+    assert found.indices.tolist() == [[0, 0, -1]]
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize("fmt", ["xywh", "CXCYWH", "cxcywhr", "xywhr"])
+def test_other_formats_mean_the_same_boxes(backend, fmt):
+    is_rotated = fmt.endswith("r")
+    gt, labels, points, guesses, scores = (rotated_scene if is_rotated else scene)(2, 5, 200)
+
+    def converted(x):
+        if is_rotated:
+            return box_convert(x * torch.tensor([1, 1, 1, 1, -180 / torch.pi]), "cxcywhr", fmt)
+        return box_convert(x, "xyxy", fmt.lower())
+
+    expected = check(backend, gt, labels, points, guesses, scores)
+    given = converted(gt), labels, points, converted(guesses), scores
+    found = backend(assign_task_aligned, *given, fmt=fmt)
+    torch.testing.assert_close(tuple(found), tuple(expected), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("topk2", [None, 4])
+def test_better_points_in_later_tiles_displace_earlier_picks(backend, topk2):
     gt, labels, points, guesses, scores = scene(1, 3, 2500)
     scores[:, 1500:] *= 1.25
-    check(backend, gt, labels, points, guesses, scores, torch.ones(1, 3, dtype=torch.bool))
+    check(backend, gt, labels, points, guesses, scores, topk2=topk2)
+
+
+def test_the_second_top_k_comes_after_contested_points_are_settled(backend):
+    """Box 0 loses its best point to box 1, and so keeps its second best."""
+    gt, labels = torch.tensor([[[0.0, 0, 10, 12], [0, 0, 10, 10]]]), torch.tensor([[0, 0]])
+    points, scores = torch.tensor([[5.0, 5], [5, 11]]), torch.ones(1, 2, 1)
+    guesses = torch.tensor([[[0.0, 0, 10, 10], [0, 4, 10, 12]]])
+    found = check(backend, gt, labels, points, guesses, scores, topk=2, topk2=1)
+    assert found.indices.tolist() == [[1, 0]]
 
 
 def test_a_contested_point_can_go_to_a_box_that_did_not_pick_it(backend):
@@ -96,8 +153,12 @@ def test_batch_axes_broadcast_or_are_absent(backend):
 @pytest.mark.interpreted
 @pytest.mark.may_launch_nothing
 @pytest.mark.parametrize("shape", [(0, 3, 5), (2, 0, 5), (2, 3, 0)])
-def test_empty(backend, shape):
-    found = backend(assign_task_aligned, *scene(*shape))
+@pytest.mark.parametrize(("topk2", "fmt"), [(None, "xyxy"), (1, "cxcywha")])
+def test_empty(backend, shape, topk2, fmt):
+    gt, labels, points, guesses, scores = scene(*shape)
+    if fmt == "cxcywha":
+        gt, guesses = (x[..., [0, 1, 2, 3, 0]] for x in (gt, guesses))
+    found = backend(assign_task_aligned, gt, labels, points, guesses, scores, topk2=topk2, fmt=fmt)
     assert_equal(tuple(found), (torch.full(shape[::2], -1), torch.zeros(shape[::2])))
 
 
@@ -124,6 +185,10 @@ def test_a_label_that_is_no_class_fails(host, label):
         ({"topk": 0}, ValueError, "topk must be from 1 to 1024, got 0"),
         ({"topk": 1025}, ValueError, "topk must be from 1 to 1024, got 1025"),
         ({"topk": 2.0}, TypeError, "topk must be an integer, got float"),
+        ({"topk2": 0}, ValueError, "topk2 must be from 1 to 1024, got 0"),
+        ({"topk2": True}, TypeError, "topk2 must be an integer, got bool"),
+        ({"fmt": "xyxyxyxy"}, ValueError, "fmt must be one of 'xyxy', .*'cxcywha', got 'xyxyxyxy'"),
+        ({"fmt": "cxcywha"}, ValueError, "gt must have 5 coordinates"),
         ({"beta": -1}, ValueError, "beta must be finite and at least 0, got -1"),
         ({"min_side": NAN}, ValueError, "min_side must be finite and at least 0, got nan"),
     ],

@@ -57,15 +57,13 @@ def numbers_of(fn: str, fmt: str, mode: str = "iou", offset: float | None = None
     return count
 
 
-def boxes(
-    fn: str, name: str, value: Tensor, rank: int = 2, count: int = 4, has_fmt: bool = True
-) -> tuple[int, ...]:
+def boxes(fn: str, name: str, value: Tensor, rank: int = 2, count: int = 4) -> tuple[int, ...]:
     """Returns the shape without its last axis, which must have `count` numbers."""
     checks.tensor(fn, name, value, COORDINATES)
     shape = tuple(value.shape)
     if len(shape) < rank or shape[-1] != count:
         checks.min_rank(fn, name, value, rank, f"[..., {'N, ' if rank == 2 else ''}{count}]")
-        fitting = [repr(fmt) for fmt, n in NUMBERS.items() if has_fmt and n == shape[-1]]
+        fitting = [repr(fmt) for fmt, n in NUMBERS.items() if n == shape[-1]]
         raise ValueError(
             f"{fn}: {name} must have {count} coordinates in its last axis, got shape "
             f"{list(shape)}; if more columns follow them, pass {name}[..., :{count}]"

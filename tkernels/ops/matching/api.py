@@ -71,8 +71,8 @@ _ASSIGN_BOXES = Operator(
 )
 _ASSIGN_TASK_ALIGNED = Operator(
     "assign_task_aligned(Tensor gt, Tensor gt_labels, Tensor points, Tensor pred_boxes,"
-    " Tensor pred_scores, Tensor? gt_mask, SymInt topk, Scalar alpha, Scalar beta, Scalar min_side)"
-    " -> (Tensor, Tensor)",
+    " Tensor pred_scores, Tensor? gt_mask, SymInt topk, Scalar alpha, Scalar beta, Scalar min_side,"
+    " SymInt? topk2=None, str fmt='xyxy') -> (Tensor, Tensor)",
     check=checks.assign_task_aligned,
     reference=task_aligned_reference.assign_task_aligned,
     launch=lambda: _launches().assign_task_aligned,
@@ -263,6 +263,8 @@ def assign_task_aligned(
     beta: float = 6.0,
     min_side: float = 0.0,
     gt_mask: Tensor | None = None,
+    topk2: int | None = None,
+    fmt: Format = "xyxy",
 ) -> Assignment:
     """Give each point its box, by TOOD's rule as YOLOv8 and its successors use it.
 
@@ -276,13 +278,17 @@ def assign_task_aligned(
     box's own points. No `[B, G, A]` tensor is stored. Batch axes broadcast.
 
     Args:
-        gt: `[B, G, 4]` corners, with `gt_mask` `[B, G]` True for the real ones.
+        gt: `[B, G, 4]` boxes, with `gt_mask` `[B, G]` True for the real ones.
         gt_labels: `[B, G]` or `[B, G, 1]`, as integers or floats.
         points: `[A, 2]`, x then y.
-        pred_boxes: `[B, A, 4]` corners.
+        pred_boxes: `[B, A, 4]` boxes.
         pred_scores: `[B, A, classes]` probabilities.
         topk: At most 1,024.
         min_side: For finding candidates, a shorter side is widened to this about its centre.
+        topk2: Once each point has one box, a box keeps only this many of its own points, by metric
+            and among those above 0. The one-to-one head of YOLO26 has `topk=7, topk2=1`.
+        fmt: Of `gt` and `pred_boxes`, as in `box_iou`, but not "xyxyxyxy". For rotated boxes, which
+            have 5 numbers, u is ProbIoU, and a point on an edge is a candidate too.
 
     >>> gt, labels = torch.tensor([[[0.0, 0, 4, 2]]]), torch.tensor([[1]])
     >>> points = torch.tensor([[1.0, 1], [3, 1], [5, 1]])
@@ -295,4 +301,6 @@ def assign_task_aligned(
         gt_labels = gt_labels.squeeze(-1)
     rule = real(fn, "alpha", alpha), real(fn, "beta", beta), real(fn, "min_side", min_side)
     tensors = gt, gt_labels, points, pred_boxes, pred_scores, gt_mask
-    return Assignment(*_ASSIGN_TASK_ALIGNED(*tensors, checks.topk(topk), *rule))
+    first = checks.topk("topk", topk)
+    second = None if topk2 is None else checks.topk("topk2", topk2)
+    return Assignment(*_ASSIGN_TASK_ALIGNED(*tensors, first, *rule, second, box_format(fmt)))

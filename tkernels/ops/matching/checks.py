@@ -24,6 +24,9 @@ MAX_SIDE = 8192
 MAX_TOPK = 1024
 """Of `assign_task_aligned`: a program holds its box's picks in registers."""
 
+TASK_ALIGNED_FORMATS = tuple(fmt for fmt, count in box_checks.NUMBERS.items() if count <= 5)
+"""Quadrilaterals have neither CIoU nor ProbIoU."""
+
 Offsets = Tensor | Sequence[int] | None
 
 
@@ -140,9 +143,11 @@ def assign_boxes(
     return [Result(shape, torch.int64, device), Result(shape, dtype, device)]
 
 
-def topk(value: Any) -> int | torch.SymInt:
+def topk(name: str, value: Any) -> int | torch.SymInt:
     if isinstance(value, bool) or not isinstance(value, int | torch.SymInt | numbers.Integral):
-        raise TypeError(f"assign_task_aligned: topk must be an integer, got {type(value).__name__}")
+        raise TypeError(
+            f"assign_task_aligned: {name} must be an integer, got {type(value).__name__}"
+        )
     return value if isinstance(value, int | torch.SymInt) else int(value)
 
 
@@ -155,17 +160,23 @@ def task_aligned_batch(gt: Tensor, pred_boxes: Tensor, pred_scores: Tensor) -> t
 def assign_task_aligned(
     gt: Tensor, labels: Tensor, points: Tensor, pred_boxes: Tensor, pred_scores: Tensor,
     gt_mask: Tensor | None, topk: int, alpha: float, beta: float, min_side: float,
+    topk2: int | None, fmt: str,
 ) -> list[Result]:  # fmt: skip
     fn = "assign_task_aligned"
-    n_boxes = box_checks.boxes(fn, "gt", gt, has_fmt=False)[-1]
-    box_checks.boxes(fn, "pred_boxes", pred_boxes, has_fmt=False)
+    checks.option(fn, "fmt", fmt, TASK_ALIGNED_FORMATS)
+    count = box_checks.NUMBERS[fmt]
+    n_boxes = box_checks.boxes(fn, "gt", gt, 2, count)[-1]
+    box_checks.boxes(fn, "pred_boxes", pred_boxes, 2, count)
     checks.tensor(fn, "gt_labels", labels, box_checks.LABELS)
     checks.tensor(fn, "points", points, box_checks.COORDINATES)
     checks.tensor(fn, "pred_scores", pred_scores, dtypes.FLOATS)
     if points.dim() != 2 or points.shape[1] != 2:
         raise ValueError(f"{fn}: points must have shape [A, 2], got {list(points.shape)}")
     n_points = points.shape[0]
-    for name, x, last in (("pred_boxes", pred_boxes, 4), ("pred_scores", pred_scores, "classes")):
+    for name, x, last in (
+        ("pred_boxes", pred_boxes, count),
+        ("pred_scores", pred_scores, "classes"),
+    ):
         if x.dim() < 2 or x.shape[-2] != n_points:
             raise ValueError(
                 f"{fn}: {name} must have shape [..., {n_points}, {last}], a row for each point, "
@@ -176,8 +187,9 @@ def assign_task_aligned(
     batch = task_aligned_batch(gt, pred_boxes, pred_scores)
     _vectors(fn, "gt_labels", labels, batch, n_boxes)
     mask(fn, "gt_mask", gt_mask, batch, n_boxes)
-    if isinstance(topk, int) and not 1 <= topk <= MAX_TOPK:
-        raise ValueError(f"{fn}: topk must be from 1 to {MAX_TOPK}, got {topk}")
+    for name, most in (("topk", topk), ("topk2", topk2)):
+        if isinstance(most, int) and not 1 <= most <= MAX_TOPK:
+            raise ValueError(f"{fn}: {name} must be from 1 to {MAX_TOPK}, got {most}")
     for name, value in (("alpha", alpha), ("beta", beta), ("min_side", min_side)):
         if isinstance(value, int | float) and not 0 <= value < math.inf:
             raise ValueError(f"{fn}: {name} must be finite and at least 0, got {value}")

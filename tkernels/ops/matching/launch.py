@@ -29,7 +29,7 @@ from tkernels.ops.matching.kernels.augmenting_paths import Objective
 from tkernels.ops.matching.kernels.bidding import MAX_CHUNKS, Candidates, MinScore
 from tkernels.ops.matching.kernels.problems import Problems, Scores
 from tkernels.ops.matching.kernels.tiled_paths import State
-from tkernels.ops.matching.task_aligned_reference import CIOU_EPS
+from tkernels.ops.matching.task_aligned_reference import CIOU_EPS, mode_of
 from tkernels.runtime import dtypes, layout
 from tkernels.runtime.arguments import multiple_of, number_of
 from tkernels.runtime.call import Call
@@ -234,38 +234,51 @@ def _bid(
 def assign_task_aligned(
     call: Call, indices: Tensor, scores: Tensor, gt: Tensor, labels: Tensor, points: Tensor,
     pred_boxes: Tensor, pred_scores: Tensor, gt_mask: Tensor | None,
-    topk: int, alpha: float, beta: float, min_side: float,
+    topk: int, alpha: float, beta: float, min_side: float, topk2: int | None, fmt: str,
 ) -> None:  # fmt: skip
-    """The only scratch is two numbers a box."""
+    """The only scratch is two numbers a box, and two more for a second top-k."""
     (*images, n_points), n_boxes, dtype = indices.shape, gt.shape[-2], scores.dtype
     problems = _problems(call, images, n_boxes, n_points, None, gt_mask, None, False)
+    vector = vector_of(gt.shape[-1])
     scene = task_aligned.Scene(
-        call.matrix(gt, images, 4), call.row_vectors(labels, images, False),
-        call.matrix(points, (), 2), call.matrix(pred_boxes, images, 4),
+        call.matrix(gt, images, vector), call.row_vectors(labels, images, False),
+        call.matrix(points, (), 2), call.matrix(pred_boxes, images, vector),
         call.matrix(pred_scores, images), pred_scores.shape[-1],
     )  # fmt: skip
-    measure, number = measure_of(call, dtype, "xyxy", "ciou", eps=CIOU_EPS), number_of(dtype)
+    measure, number = measure_of(call, dtype, fmt, mode_of(fmt), eps=CIOU_EPS), number_of(dtype)
     rule = task_aligned.Rule(number(alpha), number(beta), number(min_side), measure)
     n_rows = _total_rows(problems)
     peaks = task_aligned.Peaks(call.empty((n_rows,), dtype), call.empty((n_rows,), dtype))
-    config = configure(call, configs.TASK_ALIGNED, dtype, n_rows, n_points)
+    space: Space | Config = configs.ROTATED_PICK if measure.is_rotated else configs.TASK_ALIGNED
+    config, cuts = _configure(call, space, dtype, n_rows, n_points), None
 
+    call.key.append(topk2 is None)
     call.torch_step(Tensor.zero_, [indices])
     call.launch(
         task_aligned.pick_kernel, n_rows, config["num_warps"],
         (indices, peaks, scene, problems, rule, topk, divisor(n_boxes)),
-        32 if topk <= 32 else MAX_TOPK, config["BLOCK"],
+        _slots(topk), config["BLOCK"],
     )  # fmt: skip
     tiles = cdiv(n_points, block := configs.RESOLVE["BLOCK"])
     call.launch(
         task_aligned.resolve_kernel, problems.count * tiles, configs.RESOLVE["num_warps"],
         (indices, scores, peaks, scene, problems, rule, divisor(tiles)), block,
     )  # fmt: skip
+    if topk2 is not None:
+        cuts = task_aligned.Cuts(call.empty((n_rows,), dtype), call.empty((n_rows,), torch.int32))
+        args = cuts, peaks, indices, scores, scene, problems, rule, topk2, divisor(n_boxes)
+        warps, block = configs.CUT["num_warps"], configs.CUT["BLOCK"]
+        call.launch(task_aligned.cut_kernel, n_rows, warps, args, _slots(topk2), block)
     total, block = indices.numel(), configs.NORMALISE["BLOCK"]
     call.launch(
         task_aligned.normalise_kernel, cdiv(total, block), configs.NORMALISE["num_warps"],
-        (scores, indices, peaks, n_boxes, divisor(n_points), total), block,
+        (scores, indices, peaks, cuts, n_boxes, divisor(n_points), total), block,
     )  # fmt: skip
+
+
+def _slots(topk: int) -> int:
+    """For the points that a box keeps in registers. Each size is a compilation."""
+    return 32 if topk <= 32 else MAX_TOPK
 
 
 def linear_assignment(

@@ -4,7 +4,7 @@ The pairs are made a block of boxes at a time, and only those that may still win
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tkernels.ops.boxes.checks import NUMBERS
 from tkernels.ops.boxes.reference import Boxes, Measure, overlap
 from tkernels.ops.matching import checks
 from tkernels.ops.matching.host_problems import UNMATCHED, as_array
@@ -24,8 +25,15 @@ CIOU_EPS = 1e-7
 
 _BLOCK = 2**17  # pairs tested at a time. Each takes about 30 numbers while it is scored
 
+_Holds = Callable[[slice, np.ndarray], np.ndarray]  # whether each of some boxes holds each point
 
-class _CIoU(Measure):
+
+def mode_of(fmt: str) -> str:
+    """How the overlap of boxes in this format is measured."""
+    return "ciou" if NUMBERS[fmt] == 4 else "probiou"
+
+
+class _Measure(Measure):
     def angle(self, boxes: Boxes) -> Tensor:
         """By NumPy: torch's last bit depends on a value's place, so equal boxes would not tie."""
         width, height = self.lengths(boxes.low, boxes.high).numpy()
@@ -35,7 +43,7 @@ class _CIoU(Measure):
 class _Pairs(NamedTuple):
     box: np.ndarray
     point: np.ndarray
-    ciou: np.ndarray
+    iou: np.ndarray
     metric: np.ndarray
 
     def at(self, places: np.ndarray) -> "_Pairs":
@@ -56,16 +64,22 @@ class _Image:
     alpha: np.floating
     beta: np.floating
     min_side: np.floating
+    fmt: str
 
     def candidates(self, points: np.ndarray) -> Iterator[_Pairs]:
         """Those among `points`, for each block of boxes."""
-        measure = _CIoU("ciou", None, CIOU_EPS, False)
-        for box, place in _inside(self.boxes.numpy(), self.x_and_y[:, points], self.min_side):
+        measure = _Measure(mode_of(self.fmt), None, CIOU_EPS, False)
+        (boxes,) = measure.as_corners(self.fmt, self.boxes)
+        if isinstance(boxes, Boxes):
+            holds = _in_upright(boxes, self.min_side)
+        else:
+            holds = _in_rotated(boxes.outline.numpy(), self.min_side)
+        for box, place in _inside(holds, len(self.boxes), self.x_and_y[:, points]):
             point = points[place]
-            true, predicted = measure.as_corners("xyxy", self.boxes[box], self.pred_boxes[point])
-            ciou = np.fmax(overlap(true, predicted, measure).numpy(), 0)
+            true, predicted = measure.as_corners(self.fmt, self.boxes[box], self.pred_boxes[point])
+            iou = np.fmax(overlap(true, predicted, measure).numpy(), 0)
             score = self.pred_scores[point, self.classes[box]].to(self.boxes.dtype).numpy()
-            yield _Pairs(box, point, ciou, np.fmax(score**self.alpha * ciou**self.beta, 0))
+            yield _Pairs(box, point, iou, np.fmax(score**self.alpha * iou**self.beta, 0))
 
     def assigned(self, topk: int) -> _Pairs:
         """One pair for each point that some box picks."""
@@ -81,6 +95,7 @@ class _Image:
 def assign_task_aligned(
     gt: Tensor, labels: Tensor, points: Tensor, pred_boxes: Tensor, pred_scores: Tensor,
     gt_mask: Tensor | None, topk: int, alpha: float, beta: float, min_side: float,
+    topk2: int | None, fmt: str,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     batch = checks.task_aligned_batch(gt, pred_boxes, pred_scores)
     dtype = dtypes.working_float(gt.dtype, points.dtype, pred_boxes.dtype, pred_scores.dtype)
@@ -96,7 +111,9 @@ def assign_task_aligned(
         for n in np.ndindex(*batch):
             (rows,) = real[n].nonzero()
             truth = gt[n][rows].to(dtype), classes[n][rows]
-            own = _Image(*truth, x_and_y, pred_boxes[n], pred_scores[n], *rule).assigned(topk)
+            own = _Image(*truth, x_and_y, pred_boxes[n], pred_scores[n], *rule, fmt).assigned(topk)
+            if topk2 is not None:
+                own = _picks(own.at(own.point.argsort()), topk2)
             indices[n][own.point] = rows[own.box]
             scores[n][own.point] = _normalised(own, len(rows))
     return torch.from_numpy(indices), torch.from_numpy(scores)
@@ -113,18 +130,35 @@ def _classes(labels: Tensor, real: np.ndarray, n_classes: int) -> np.ndarray:
     return np.where(real, values, 0).astype(np.int64)
 
 
-def _inside(boxes: np.ndarray, x_and_y: np.ndarray, min_side: np.floating) -> Iterator[np.ndarray]:
-    """Blocks of pairs as `[2, n]`, by box and then by point."""
-    low, high = boxes[:, :2, None], boxes[:, 2:, None]
+def _in_upright(boxes: Boxes, min_side: np.floating) -> _Holds:
+    low, high = (corner.numpy().T[..., None] for corner in (boxes.low, boxes.high))
     centre, is_short = (low + high) * 0.5, high - low < min_side
     low = np.where(is_short, centre - min_side * 0.5, low)
     high = np.where(is_short, centre + min_side * 0.5, high)
+
+    def holds(rows: slice, x_and_y: np.ndarray) -> np.ndarray:
+        within = (x_and_y > low[rows]) & (x_and_y < high[rows])
+        return within[:, 0] & within[:, 1]
+
+    return holds
+
+
+def _in_rotated(outline: np.ndarray, min_side: np.floating) -> _Holds:
+    def holds(rows: slice, x_and_y: np.ndarray) -> np.ndarray:
+        x, y, half_w, half_h, cos, sin = outline[:6, rows, None]
+        dx, dy = x_and_y[0] - x, x_and_y[1] - y
+        along = np.abs(dx * cos + dy * sin) <= np.maximum(half_w, min_side / 2)
+        return along & (np.abs(dy * cos - dx * sin) <= np.maximum(half_h, min_side / 2))
+
+    return holds
+
+
+def _inside(holds: _Holds, n_boxes: int, x_and_y: np.ndarray) -> Iterator[np.ndarray]:
+    """Blocks of pairs as `[2, n]`, by box and then by point."""
     n_points = x_and_y.shape[1] or 1
     height = math.ceil(_BLOCK / n_points)
-    for first in range(0, len(boxes) or 1, height):
-        rows = slice(first, first + height)
-        within = (x_and_y > low[rows]) & (x_and_y < high[rows])
-        flat = np.flatnonzero(within[:, 0] & within[:, 1]) + first * n_points
+    for first in range(0, n_boxes or 1, height):
+        flat = np.flatnonzero(holds(slice(first, first + height), x_and_y)) + first * n_points
         yield np.stack(np.divmod(flat, n_points))
 
 
@@ -140,13 +174,13 @@ def _picks(pairs: _Pairs, topk: int) -> _Pairs:
 
 
 def _closest(pairs: _Pairs) -> _Pairs:
-    """For each point, the first pair with the highest CIoU."""
-    order, place = _ranked(pairs.point, pairs.ciou)
+    """For each point, the first pair with the highest overlap."""
+    order, place = _ranked(pairs.point, pairs.iou)
     return pairs.at(order[place == 0])
 
 
 def _normalised(pairs: _Pairs, n_boxes: int) -> np.ndarray:
-    highest_ciou, highest_metric = np.zeros((2, n_boxes), pairs.metric.dtype)
-    np.maximum.at(highest_ciou, pairs.box, pairs.ciou)
+    highest_iou, highest_metric = np.zeros((2, n_boxes), pairs.metric.dtype)
+    np.maximum.at(highest_iou, pairs.box, pairs.iou)
     np.maximum.at(highest_metric, pairs.box, pairs.metric)
-    return pairs.metric * highest_ciou[pairs.box] / (highest_metric[pairs.box] + EPS)
+    return pairs.metric * highest_iou[pairs.box] / (highest_metric[pairs.box] + EPS)

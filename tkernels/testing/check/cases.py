@@ -111,6 +111,10 @@ def _rotated() -> Iterator[Case]:
     def few_rows(n: int, dtype: torch.dtype) -> Inputs:
         return rotated(dtype, 2), rotated(dtype, n + 64)
 
+    def predictions(n: int, dtype: torch.dtype) -> Inputs:
+        truth, points = (rotated(dtype, 2, 5), torch.randint(3, (2, 5))), rotated(dtype, n)[:, :2]
+        return *truth, points.clone(), rotated(dtype, 2, n), values(dtype, 2, n, 3) / 4
+
     case = partial(Case, dtypes=FLOATS, largest=2000)
     of_corners, gaussian = _with("xyxyxyxy", mode="iof"), _with("cxcywha", mode="probiou")
     loss = partial(case, "box_iou_loss", differentiable=True)
@@ -118,6 +122,8 @@ def _rotated() -> Iterator[Case]:
     yield loss("quadrilaterals", partial(pairs, fill=quadrilaterals), call=of_corners)
     yield loss("probiou", pairs, call=gaussian, exact=False)
     yield case("assign_boxes", "rotated", matrix, call=_with(0.3, force="best", fmt="cxcywha"))
+    twice = _with(topk=4, topk2=2, beta=2.0, min_side=16, fmt="cxcywha")
+    yield case("assign_task_aligned", "rotated", predictions, call=twice, exact=False)
     yield case("nms", "rotated", detections, call=_with(0.3, fmt="cxcywhr"))
 
 

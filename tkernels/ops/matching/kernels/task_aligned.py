@@ -1,6 +1,6 @@
 """Task-aligned assignment (TOOD, arXiv 2108.07755), in which boxes pick points.
 
-    pick -> resolve -> normalise
+    pick -> resolve -> cut, if there is a second top-k -> normalise
 
 A box's *candidates* are the points inside it. Few pairs are, so the overlap and the metric are
 computed only for tiles that hold one, and nothing is stored for a pair. A pick is one atomic add to
@@ -18,8 +18,15 @@ from triton.language.extra import libdevice
 
 from tkernels.ops.boxes.kernels.measures import Box, load_boxes, load_whole_boxes, overlap
 from tkernels.ops.matching import task_aligned_reference
-from tkernels.ops.matching.kernels.problems import NONE, UNMATCHED, Problems, first_best, real_rows
-from tkernels.runtime.kernels import address, convert, divide, exact_divide, program_index
+from tkernels.ops.matching.kernels.problems import (
+    NONE,
+    UNMATCHED,
+    Problems,
+    beats,
+    first_best,
+    real_rows,
+)
+from tkernels.runtime.kernels import address, convert, divide, exact_divide, maximum, program_index
 from tkernels.runtime.layout import Divisor
 
 PICK = tl.constexpr(2**32)
@@ -42,7 +49,7 @@ class Rule(NamedTuple):
     alpha: Any
     beta: Any
     min_side: Any
-    measure: Any  # CIoU
+    measure: Any  # CIoU, or ProbIoU for rotated boxes
 
 
 class Peaks(NamedTuple):
@@ -50,6 +57,13 @@ class Peaks(NamedTuple):
 
     overlap_ptr: Any
     metric_ptr: Any
+
+
+class Cuts(NamedTuple):
+    """For each box of the batch, the last point that its second top-k keeps, and that metric."""
+
+    metric_ptr: Any
+    point_ptr: Any
 
 
 @triton.jit
@@ -70,7 +84,14 @@ def _within(x: tl.tensor, low: tl.tensor, high: tl.tensor, min_side: tl.tensor) 
 
 @triton.jit
 def _is_candidate(gt: Box, x: tl.tensor, y: tl.tensor, rule: Rule) -> tl.tensor:
-    return _within(x, gt.x1, gt.x2, rule.min_side) & _within(y, gt.y1, gt.y2, rule.min_side)
+    if rule.measure.is_rotated:
+        box, least = gt.outline, rule.min_side * 0.5
+        dx, dy = x - box.x, y - box.y
+        inside = tl.abs(dx * box.cos + dy * box.sin) <= maximum(box.half_w, least)
+        inside &= tl.abs(dy * box.cos - dx * box.sin) <= maximum(box.half_h, least)
+    else:
+        inside = _within(x, gt.x1, gt.x2, rule.min_side) & _within(y, gt.y1, gt.y2, rule.min_side)
+    return inside
 
 
 @triton.jit
@@ -95,12 +116,25 @@ def _overlap(gt: Box, pred: Box, rule: Rule) -> tl.tensor:
 @triton.jit
 def _metric(
     scene: Scene, rule: Rule, image: tl.tensor, point: tl.tensor, label: tl.tensor,
-    ciou: tl.tensor, mask: tl.tensor,
+    iou: tl.tensor, mask: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
     """0 where it is NaN or masked."""
-    score = convert(tl.load(address(scene.pred_scores, image, point, label), mask, 0), ciou.dtype)
-    metric = libdevice.pow(score, rule.alpha) * libdevice.pow(ciou, rule.beta)
+    score = convert(tl.load(address(scene.pred_scores, image, point, label), mask, 0), iou.dtype)
+    metric = libdevice.pow(score, rule.alpha) * libdevice.pow(iou, rule.beta)
     return tl.where(mask & (metric > 0), metric, 0.0)
+
+
+@triton.jit
+def _free_slots(count: tl.tensor, rule: Rule, SLOTS: tl.constexpr) -> tl.tuple:
+    """A free slot has metric 0 and a negative point of its own. Spare ones can never be beaten."""
+    slot = tl.arange(0, SLOTS)
+    return tl.where(slot < count, 0.0, float("inf")).to(rule.alpha.dtype), -1 - slot
+
+
+@triton.jit
+def _last_of(kept: tl.tensor, kept_points: tl.tensor, worst: tl.tensor) -> tl.tensor:
+    """The kept point that ranks last, given the worst metric."""
+    return tl.max(tl.where(kept == worst, kept_points, -NONE))
 
 
 @triton.jit
@@ -111,7 +145,7 @@ def _keep_best(
     worst = tl.min(kept)
     best, best_point = first_best(metric, point, metric > worst)
     while best_point != NONE:
-        leaves = kept_points == tl.max(tl.where(kept == worst, kept_points, -NONE))
+        leaves = kept_points == _last_of(kept, kept_points, worst)
         kept, kept_points = tl.where(leaves, best, kept), tl.where(leaves, best_point, kept_points)
         metric, worst = tl.where(point == best_point, 0.0, metric), tl.min(kept)
         best, best_point = first_best(metric, point, metric > worst)
@@ -134,9 +168,8 @@ def pick_kernel(
     if not (is_real & is_class):
         return
 
-    gt, slot = load_boxes(scene.gt, image, row, None, rule.measure), tl.arange(0, SLOTS)
-    # A free slot has metric 0 and a negative point of its own. Spare slots can never be beaten.
-    kept, kept_points = tl.where(slot < topk, 0.0, float("inf")).to(rule.alpha.dtype), -1 - slot
+    gt = load_boxes(scene.gt, image, row, None, rule.measure)
+    kept, kept_points = _free_slots(topk, rule, SLOTS)
     for start in range(0, problems.n_cols, BLOCK):
         point = start + tl.arange(0, BLOCK)
         x, y = _load_points(scene, rule, point, point < problems.n_cols)
@@ -162,9 +195,9 @@ def _closest_box(
             gt = load_boxes(scene.gt, image, row, None, rule.measure)
             inside = _is_candidate(gt, x, y, rule)
             if _any(inside):
-                ciou = _overlap(gt, pred, rule)
-                better = inside & (ciou > best)
-                best, best_row = tl.where(better, ciou, best), tl.where(better, row, best_row)
+                iou = _overlap(gt, pred, rule)
+                better = inside & (iou > best)
+                best, best_row = tl.where(better, iou, best), tl.where(better, row, best_row)
     return best_row
 
 
@@ -185,11 +218,11 @@ def resolve_kernel(
         if _any(contested):
             closest = _closest_box(scene, problems, rule, image, point, pred, contested)
             row = tl.where(contested, closest, row)
-        ciou = _overlap(load_whole_boxes(scene.gt, image, row, picked, rule.measure), pred, rule)
+        iou = _overlap(load_whole_boxes(scene.gt, image, row, picked, rule.measure), pred, rule)
         label, _ = _label(scene, image, row, picked)
-        metric = _metric(scene, rule, image, point, label, ciou, picked)
+        metric = _metric(scene, rule, image, point, label, iou, picked)
         flat_row = image * problems.n_rows + row
-        tl.atomic_max(peaks.overlap_ptr + flat_row, ciou, picked, sem="relaxed")
+        tl.atomic_max(peaks.overlap_ptr + flat_row, iou, picked, sem="relaxed")
         tl.atomic_max(peaks.metric_ptr + flat_row, metric, picked, sem="relaxed")
     tl.debug_barrier()  # other threads may have read the tallies that this one overwrites
     tl.store(indices_ptr + at, tl.where(picked, row, UNMATCHED), exists)
@@ -197,18 +230,66 @@ def resolve_kernel(
 
 
 @triton.jit
+def cut_kernel(
+    cuts: Cuts,
+    peaks: Peaks,
+    indices_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    scene: Scene,
+    problems: Problems,
+    rule: Rule,
+    topk2: tl.tensor,
+    rows_each: Divisor,
+    SLOTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program a box: it finds the `topk2` best of its own points, and their highest overlap.
+
+    Every box reads all indices, so the points that miss the cut are dropped by the next kernel.
+    """
+    flat_row = program_index(topk2)
+    image, row = divide(flat_row, rows_each)
+    if not real_rows(problems, image, row, problems.n_rows):
+        return
+
+    kept, kept_points = _free_slots(topk2, rule, SLOTS)
+    for start in range(0, problems.n_cols, BLOCK):
+        point = start + tl.arange(0, BLOCK)
+        at = image * problems.n_cols + point
+        is_own = tl.load(indices_ptr + at, point < problems.n_cols, UNMATCHED) == row
+        if _any(is_own):
+            metric = tl.load(scores_ptr + at, is_own, 0)
+            kept, kept_points = _keep_best(kept, kept_points, metric, point)
+    worst, is_kept = tl.min(kept), kept_points >= 0
+    tl.store(cuts.metric_ptr + flat_row, worst)
+    tl.store(cuts.point_ptr + flat_row, _last_of(kept, kept_points, worst))
+    gt = load_boxes(scene.gt, image, row, None, rule.measure)
+    pred = load_boxes(scene.pred_boxes, image, kept_points.to(image.dtype), is_kept, rule.measure)
+    highest = tl.max(tl.where(is_kept, _overlap(gt, pred, rule), 0.0))
+    tl.store(peaks.overlap_ptr + flat_row, highest)
+
+
+@triton.jit
 def normalise_kernel(
-    scores_ptr: tl.tensor, indices_ptr: tl.tensor, peaks: Peaks, n_rows: tl.tensor,
+    scores_ptr: tl.tensor, indices_ptr: tl.tensor, peaks: Peaks, cuts: Cuts, n_rows: tl.tensor,
     n_points: Divisor, total: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Scales each box's metrics so that the highest becomes its highest overlap."""
+    """Scales each box's metrics so that the highest becomes its highest overlap.
+
+    With `cuts`, which may be None, a point that ranks below its box's cut loses the box.
+    """
     at = program_index(total) * BLOCK + tl.arange(0, BLOCK)
     row = tl.load(indices_ptr + at, at < total, UNMATCHED).to(total.dtype)
-    image, _ = divide(at, n_points)
+    image, point = divide(at, n_points)
     flat_row, assigned = image * n_rows + row, row >= 0
-    scaled = tl.load(scores_ptr + at, assigned, 1) * tl.load(
-        peaks.overlap_ptr + flat_row, assigned, 1
-    )
+    metric = tl.load(scores_ptr + at, assigned, 1)
+    if cuts is not None:
+        last_metric = tl.load(cuts.metric_ptr + flat_row, assigned, 0)
+        last_point = tl.load(cuts.point_ptr + flat_row, assigned, 0)
+        dropped = assigned & beats(last_metric, last_point, metric, point)
+        tl.store(indices_ptr + at, UNMATCHED, dropped)
+        metric = tl.where(dropped, 0.0, metric)
+    scaled = metric * tl.load(peaks.overlap_ptr + flat_row, assigned, 1)
     highest = tl.load(peaks.metric_ptr + flat_row, assigned, 1)
     eps = tl.full([], EPS, highest.dtype)
     tl.store(scores_ptr + at, exact_divide(scaled, highest + eps), assigned)
