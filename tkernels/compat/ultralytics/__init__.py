@@ -1,4 +1,4 @@
-"""The assigner and the box loss of Ultralytics' YOLO detectors."""
+"""The loss, NMS and validation of Ultralytics' YOLO models."""
 
 from tkernels.compat.ultralytics.models import accelerate, restore
 

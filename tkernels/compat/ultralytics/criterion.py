@@ -1,4 +1,4 @@
-"""Two parts of YOLO's loss, with its signatures and no wait for the GPU."""
+"""The two modules inside YOLO's loss, with their signatures and no wait for the GPU."""
 
 from typing import Any
 
@@ -6,32 +6,51 @@ import torch
 from torch import Tensor
 
 import tkernels
-from tkernels.compat._patches import Library
 from tkernels.compat._ragged import rows_at
 from tkernels.compat._replacing import eagerly, takes_cpu_path
-from tkernels.compat._switching import Mixin, own_class
+from tkernels.compat._switching import Mixin
+from tkernels.compat.ultralytics.stock import changed_part
+from tkernels.ops.matching.checks import MAX_TOPK
 
 _LAST_BIN_MARGIN = 0.01  # keeps a distance below the last bin, so that it lies between two
 _METRIC_EPS = 1e-9  # what `assign_task_aligned` adds to a box's highest metric
-
-_ULTRALYTICS = Library(
-    followed=tuple(f"ultralytics.utils.{name}" for name in ("loss", "metrics", "ops", "tal")),
-    called=("ultralytics", "torch"),
-    decorator=torch.no_grad(),
-)
+_LEAST_VARIANCE = 0.01  # what the rotated box loss adds along each axis of a box's Gaussian
 
 
-def _changed(part: Any, original: str) -> str | None:
-    """What keeps `part` from being an unpatched object of the class named `original`.
+def with_positive_sides(boxes: Tensor) -> Tensor:
+    """A head without bins can predict a negative side, which YOLO's ProbIoU takes for positive."""
+    return torch.cat([boxes[..., :2], boxes[..., 2:4].abs(), boxes[..., 4:]], -1)
 
-    `forward` may be patched on `part` itself: that patch runs before ours.
-    """
-    cls = own_class("accelerate", part)
-    if cls.__name__ != original or not _ULTRALYTICS.defines(cls):
-        return cls.__name__
-    methods = [x for x in vars(cls) if x != "__init__" and callable(getattr(cls, x))]
-    patched = (name for name in methods if name in vars(part) and name != "forward")
-    return next(patched, None) or _ULTRALYTICS.changed_method(cls, methods)
+
+def assigned(
+    assigner: Any,
+    scores: Tensor,
+    boxes: Tensor,
+    points: Tensor,
+    gt_labels: Tensor,
+    gt: Tensor,
+    is_real: Tensor,
+) -> tuple[Tensor, ...]:
+    """Each point's class, box, target scores, whether it has a box, and that box's index."""
+    is_rotated = gt.shape[-1] == 5
+    indices, targets = tkernels.assign_task_aligned(
+        gt,
+        gt_labels,
+        points,
+        with_positive_sides(boxes) if is_rotated else boxes,
+        scores,
+        topk=assigner.topk,
+        alpha=assigner.alpha,
+        beta=assigner.beta,
+        min_side=assigner.stride_val,
+        gt_mask=is_real.squeeze(-1).bool(),
+        topk2=None if assigner.topk2 == assigner.topk else assigner.topk2,
+        fmt="cxcywha" if is_rotated else "xyxy",
+    )
+    rows = indices.clamp(min=0)
+    labels = rows_at(gt_labels.long().clamp(min=0), rows)
+    by_class = targets.new_zeros(scores.shape).scatter_(2, labels, targets[..., None])
+    return labels.squeeze(2), rows_at(gt, rows), by_class, indices >= 0, rows
 
 
 class Assigner(Mixin):
@@ -40,10 +59,13 @@ class Assigner(Mixin):
     @staticmethod
     def customised(part: Any) -> str | None:
         """The first thing that makes the part's rule another than ours, if there is one."""
-        if changed := _changed(part, "TaskAlignedAssigner"):
+        if changed := changed_part(part, ("TaskAlignedAssigner", "RotatedTaskAlignedAssigner")):
             return changed
-        settings = {"topk2": part.topk, "eps": _METRIC_EPS}
-        return next((x for x, ours in settings.items() if getattr(part, x, ours) != ours), None)
+        if part.eps != _METRIC_EPS:
+            return "eps"
+        return next(
+            (x for x in ("topk", "topk2") if not 1 <= getattr(part, x, 0) <= MAX_TOPK), None
+        )
 
     @torch.no_grad()
     def forward(
@@ -56,27 +78,71 @@ class Assigner(Mixin):
         mask_gt: Tensor,
         **extra: Tensor,
     ) -> tuple[Tensor, ...]:
-        """Each point's class, box, target scores, whether it has a box, and that box's index."""
+        given = pd_scores, pd_bboxes, anc_points, gt_labels, gt_bboxes, mask_gt
         if gt_bboxes.shape[1] == 0 or extra or eagerly(Assigner.customised)(self):
-            return super().forward(
-                pd_scores, pd_bboxes, anc_points, gt_labels, gt_bboxes, mask_gt, **extra
-            )
-        indices, scores = tkernels.assign_task_aligned(
-            gt_bboxes,
-            gt_labels,
-            anc_points,
-            pd_bboxes,
-            pd_scores,
-            topk=self.topk,
-            alpha=self.alpha,
-            beta=self.beta,
-            min_side=self.stride_val,
-            gt_mask=mask_gt.squeeze(-1).bool(),
-        )
-        rows = indices.clamp(min=0)
-        labels = rows_at(gt_labels.long().clamp(min=0), rows)
-        by_class = scores.new_zeros(pd_scores.shape).scatter_(2, labels, scores[..., None])
-        return labels.squeeze(2), rows_at(gt_bboxes, rows), by_class, indices >= 0, rows
+            return super().forward(*given, **extra)
+        return assigned(self, *given)
+
+
+def _blurred(boxes: Tensor) -> Tensor:
+    """Rotated boxes whose Gaussians have the least variance added. A side s has s^2 / 12."""
+    sides = (boxes[..., 2:4].square() + 12 * _LEAST_VARIANCE).sqrt()
+    return torch.cat([boxes[..., :2], sides, boxes[..., 4:]], -1)
+
+
+def _distances(points: Tensor, boxes: Tensor) -> Tensor:
+    """From each point to the left, top, right and bottom of its box, along the box's own axes."""
+    if boxes.shape[-1] == 4:
+        return torch.cat([points - boxes[..., :2], boxes[..., 2:] - points], -1)
+    x, y = (points - boxes[..., :2]).unbind(-1)
+    cos, sin = boxes[..., 4].cos(), boxes[..., 4].sin()
+    from_centre = torch.stack([x * cos + y * sin, y * cos - x * sin], -1)
+    halves = boxes[..., 2:4] / 2
+    return torch.cat([halves + from_centre, halves - from_centre], -1)
+
+
+def _distribution_loss(logits: Tensor, distances: Tensor) -> Tensor:
+    """Cross entropy with the two bins beside a distance (arXiv 2006.04388), as a point's mean."""
+    log_chances = logits.unflatten(-1, (4, -1)).log_softmax(-1, dtype=distances.dtype)
+    distances = distances[..., None].clamp(0, log_chances.shape[-1] - 1 - _LAST_BIN_MARGIN)
+    below = distances.long()
+    bins = torch.cat([below, below + 1], -1)
+    shares = 1 - (distances - bins).abs()
+    return (log_chances.gather(-1, bins) * shares).sum((-2, -1)) / -4
+
+
+def box_losses(
+    predicted: Tensor,
+    boxes: Tensor,
+    points: Tensor,
+    true_boxes: Tensor,
+    target_scores: Tensor,
+    total: Tensor,
+    is_foreground: Tensor,
+    image_size: Tensor,
+    strides: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """The losses of the overlaps and of the distances, which are `predicted` as such or in bins.
+
+    Selecting the foreground would wait, so all points are computed, and the others weigh 0.
+    """
+    weight = target_scores.sum(-1) * is_foreground / total
+    # 0 times whatever the background holds could be NaN.
+    predicted, boxes, true_boxes = (
+        x.where(is_foreground[..., None], 0) for x in (predicted, boxes, true_boxes)
+    )
+    if boxes.shape[-1] == 4:
+        overlap = tkernels.box_iou_loss(boxes, true_boxes, mode="ciou")
+    else:
+        pair = _blurred(boxes.to(true_boxes.dtype)), _blurred(true_boxes)
+        overlap = tkernels.box_iou_loss(*pair, "cxcywha", mode="probiou")
+    distances = _distances(points, true_boxes).to(overlap.dtype)
+    if predicted.shape[-1] > 4:
+        spread = _distribution_loss(predicted, distances)
+    else:  # L1, in shares of the image's width and height
+        pixels = ((predicted - distances).abs() * strides).unflatten(-1, (2, 2))
+        spread = (pixels / image_size.flip(0)).mean((-2, -1))
+    return (overlap * weight).sum(), (spread * weight).sum()
 
 
 class BoxLoss(Mixin):
@@ -85,9 +151,11 @@ class BoxLoss(Mixin):
     @staticmethod
     def customised(part: Any) -> str | None:
         """The first thing that makes the part's rule another than ours, if there is one."""
-        if changed := _changed(part, "BboxLoss"):
+        if changed := changed_part(part, ("BboxLoss", "RotatedBboxLoss")):
             return changed
-        return "L1 loss" if part.dfl_loss is None else _changed(part.dfl_loss, "DFLoss")
+        if getattr(part, "floor", _LEAST_VARIANCE) != _LEAST_VARIANCE:
+            return "floor"
+        return None if part.dfl_loss is None else changed_part(part.dfl_loss, ("DFLoss",))
 
     def forward(
         self,
@@ -101,24 +169,11 @@ class BoxLoss(Mixin):
         imgsz: Tensor,
         stride: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        """The CIoU loss and the distribution focal loss (arXiv 2006.04388).
-
-        Selecting the foreground would wait, so all points are computed, and the others weigh 0.
-        """
-        if takes_cpu_path(pred_dist) or eagerly(BoxLoss.customised)(self):
-            targets = target_bboxes, target_scores, target_scores_sum, fg_mask
-            return super().forward(pred_dist, pred_bboxes, anchor_points, *targets, imgsz, stride)
-        weight = target_scores.sum(-1) * fg_mask / target_scores_sum
-        # 0 times whatever the background predicts could be NaN.
-        pred_bboxes, pred_dist = (x.where(fg_mask[..., None], 0) for x in (pred_bboxes, pred_dist))
-        overlap = tkernels.box_iou_loss(pred_bboxes, target_bboxes, mode="ciou")
-
-        log_chances = pred_dist.unflatten(-1, (4, -1)).log_softmax(-1, dtype=overlap.dtype)
-        low, high = target_bboxes.chunk(2, -1)
-        distance = torch.cat([anchor_points - low, high - anchor_points], -1)[..., None]
-        distance = distance.clamp(0, log_chances.shape[-1] - 1 - _LAST_BIN_MARGIN)
-        below = distance.long()
-        bins = torch.cat([below, below + 1], -1)
-        shares = 1 - (distance - bins).abs()
-        spread = (log_chances.gather(-1, bins) * shares).sum((-2, -1)) / -4
-        return (overlap * weight).sum(), (spread * weight).sum()
+        targets = target_bboxes, target_scores, target_scores_sum, fg_mask
+        is_stock = (
+            takes_cpu_path(pred_dist)
+            or eagerly(BoxLoss.customised)(self)
+            or pred_dist.shape[-1] != 4 * getattr(self.dfl_loss, "reg_max", 1)
+        )
+        run: Any = super().forward if is_stock else box_losses
+        return run(pred_dist, pred_bboxes, anchor_points, *targets, imgsz, stride)
