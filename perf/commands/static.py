@@ -51,6 +51,9 @@ def run(args: argparse.Namespace) -> int:
     found, problems = {}, []
     for workload in terminal.track(chosen, [workload.key for workload in chosen]):
         key = workload.key
+        if lack := workload.ours.lacks():
+            print(f"{key} is left out: it {lack}")
+            continue
         figures = found[key] = Recording(workload).figures()
         if args.recount or key not in rivals.workloads:
             rivals.workloads[key] = census.of_rivals(workload)

@@ -5,9 +5,31 @@ from fnmatch import fnmatchcase
 
 from .. import PerfError
 from ..workload import Workload
-from . import boxes, detection, elementwise, graphs, host, matching, rotated, scatter, training
+from . import (
+    boxes,
+    detection,
+    elementwise,
+    graphs,
+    host,
+    matching,
+    rotated,
+    scatter,
+    training,
+    yolo,
+)
 
-_FAMILIES = (training, boxes, rotated, matching, detection, scatter, graphs, elementwise, host)
+_FAMILIES = (
+    training,
+    boxes,
+    rotated,
+    matching,
+    detection,
+    yolo,
+    scatter,
+    graphs,
+    elementwise,
+    host,
+)
 _HINT = "`perf run --list` shows them"
 
 

@@ -6,6 +6,7 @@ import itertools
 import logging
 import pickle
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -309,23 +310,26 @@ def test_predict_and_val_of_each_task(ultralytics, shapes, tmp_path, monkeypatch
         options = {"conf": 1e-4, "plots": False, "project": tmp_path, **SMALL}
         return found, model.val(data=shapes / task / "data.yaml", **options).results_dict
 
-    model, calls = ultralytics.YOLO(slim(tmp_path, task)), []
+    model, calls = ultralytics.YOLO(slim(tmp_path, task)), {}
     with torch.no_grad():
         for _ in range(100):  # sets the statistics of its batch norms, or all anchors would tie
             model.model.train()(torch.rand(2, 3, 64, 64))
     expected, metrics = run(model)
     for module, name in ((suppression, "_suppressed"), (tkernels, "bipartite_match")):
-        ours = getattr(module, name)
-        monkeypatch.setattr(
-            module, name, lambda *a, f=ours, **k: calls.append(f.__name__) or f(*a, **k)
-        )
+        calls[name] = mock.Mock(wraps=getattr(module, name))
+        monkeypatch.setattr(module, name, calls[name])
+
+    def batches():
+        """Of four images, which no trial scene has."""
+        return [sum(len(x.args[0]) == 4 for x in each.call_args_list) for each in calls.values()]
+
     actual, our_metrics = run(accelerate(model))
-    assert (calls.count("_suppressed"), calls.count("bipartite_match")) == (4, 1 + 2)  # a trial too
+    assert batches() == [4, 2]
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     assert our_metrics == metrics
     assert metrics["metrics/mAP50(B)"] > 0
     run(restore(model))
-    assert len(calls) == 7
+    assert batches() == [4, 2]
 
 
 def test_the_callbacks_reach_the_processes_of_several_gpus(ultralytics):

@@ -9,7 +9,7 @@ import tkernels
 from perf import PerfError, headless, workloads
 from perf.results import COMPILED
 from perf.timing import contest
-from perf.workloads import boxes, detection, graphs, host, rotated, scatter, scenes
+from perf.workloads import boxes, detection, graphs, host, rotated, scatter, scenes, yolo
 from tests.perf.samples import BriefBench
 from tkernels.inputs.boxes import random_boxes
 from tkernels.runtime.layout import MEMO_SIZE
@@ -110,6 +110,23 @@ def test_the_fast_rivals_take_part(key, rivals, target):
     each = DECLARED[f"{key}:float32"]
     assert set(rivals) <= {rival.name for rival in each.rivals}
     assert list(map(str, each.goal.targets)) == [target]
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        *(yolo.loss(model, 160, (2, 0, 5)) for model in yolo.STOCK_OPERATORS),
+        yolo.nms("predict", 900, 2, conf_thres=0.25),
+        yolo.nms("val", 100, 2, conf_thres=0.001, multi_label=True),
+    ],
+    ids=lambda each: each.key,
+)
+def test_yolo_computes_what_we_do(workload, monkeypatch):
+    """With the code that a GPU runs, which the CPU would leave to Ultralytics."""
+    pytest.importorskip("ultralytics")
+    monkeypatch.setattr("tkernels.runtime.mode.cpu_is_ordinary", lambda: False)
+    found = contest.measure(workload, BriefBench(), rounds=1)
+    assert [(each.status, each.note) for each in found.timings] == [("ok", "")] * 2
 
 
 def test_deterministic_torch_is_not_charged_for_filling_empty_memory():
