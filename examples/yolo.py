@@ -1,6 +1,6 @@
-"""YOLO11's loss on one batch, with our assigner and box loss and then without. Needs ultralytics.
+"""YOLO26's loss on one batch, accelerated and then stock. Needs ultralytics.
 
-To train, `accelerate(YOLO("yolo11n.pt")).train(data=...)` is enough.
+`accelerate(YOLO("yolo26n.pt"))` is enough for `train`, `val` and `predict`.
 """
 
 import torch
@@ -10,7 +10,7 @@ from ultralytics.cfg import get_cfg
 from tkernels.compat.ultralytics import accelerate, restore
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
-model = YOLO("yolo11n.yaml").model.to(device).train()
+model = YOLO("yolo26n.yaml").model.to(device).train()
 model.args = get_cfg()  # the loss's weights, which a trainer would set
 
 batch = {

@@ -203,7 +203,9 @@ def test_what_is_no_yolo_detector_is_refused(ultralytics, tmp_path):
     )
     (tmp_path / "rtdetr-small.yaml").write_text(f"nc: 2\n{layers}")
     with pytest.raises(TypeError, match="loss is that of RT-DETR, of which no part is known"):
-        accelerate(ultralytics.RTDETR(str(tmp_path / "rtdetr-small.yaml")).model)
+        accelerate((whole := ultralytics.RTDETR(str(tmp_path / "rtdetr-small.yaml"))).model)
+    assert b"tkernels" not in pickle.dumps((whole.model, whole.callbacks))
+    assert b"tkernels" in pickle.dumps(accelerate(whole).callbacks["on_val_start"])
 
 
 @dtypes([torch.float32, torch.float16, torch.bfloat16])

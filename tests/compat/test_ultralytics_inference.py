@@ -249,6 +249,14 @@ def test_a_users_validator_keeps_its_own_work(ultralytics, tmp_path, monkeypatch
     assert caplog.messages[1:] == ["matching is not switched: Fewer has its own _process_batch"]
 
 
+def test_rt_detr_has_no_nms_but_its_matching_is_switched(ultralytics, tmp_path, caplog):
+    validator = runner(ultralytics, tmp_path, cls=ultralytics.models.rtdetr.RTDETRValidator)
+    with caplog.at_level(logging.INFO, LOGGER):
+        switched(validator)
+    assert caplog.messages[0] == "NMS is not switched: RTDETRValidator has its own postprocess"
+    assert caplog.messages[1].startswith("matching is switched in RTDETRValidator")
+
+
 @pytest.fixture(scope="module")
 def shapes(tmp_path_factory):
     """Eight images of up to two rectangles, labelled for each task in a folder of its own."""

@@ -36,6 +36,12 @@ def _suppression_obstacle(postprocess: Any) -> str | None:
     return _release_obstacle(module.non_max_suppression)
 
 
+def _matching_obstacle(validator: Any, base: type, is_rotated: bool) -> str | None:
+    if own := Matching.customised(validator):
+        return f"has its own {own}"
+    return None if trial.matching_agrees(validator, base, is_rotated) else trial.DISAGREES
+
+
 class _Suppression(Layer):
     """Runs Ultralytics' own `postprocess`, which finds our function in its module `nms`."""
 
@@ -97,11 +103,8 @@ def switch(runner: Any) -> None:
     if stock is DetectionValidator:
         is_rotated = isinstance(runner, OBBValidator)
         base = OBBValidator if is_rotated else DetectionValidator
-        if own := Matching.customised(runner):
-            obstacle = f"has its own {own}"
-        else:
-            obstacle = None if trial.matching_agrees(runner, base, is_rotated) else trial.DISAGREES
-        _report(runner, "matching", obstacle)
+        _report(runner, "matching", obstacle := _matching_obstacle(runner, base, is_rotated))
         if obstacle is None:
             places.insert(0, (Matching, base))
-    _switching.switch(runner, [_with_layers(type(runner), tuple(places))])
+    cls: Any = type(runner)
+    _switching.switch(runner, [_with_layers(cls, tuple(places))])

@@ -57,7 +57,7 @@ def changed_suppression(module: Any) -> str | None:
     return (
         ULTRALYTICS.changed_function(getattr(module, name, None), name)
         or ULTRALYTICS.changed_method(getattr(module, "TorchNMS", object), ("nms", "fast_nms"))
-        or (torchvision and _TORCHVISION.changed_function(torchvision.ops.nms, "nms"))
+        or (_TORCHVISION.changed_function(torchvision.ops.nms, "nms") if torchvision else None)
     )
 
 

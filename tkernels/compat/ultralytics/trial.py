@@ -149,7 +149,7 @@ def _terms(loss: Any, is_ours: bool, is_rotated: bool) -> Any:
     count = sum(x.shape[2:].numel() for x in levels)
     widths = {"boxes": 4, "scores": _CLASSES, "angle": 1}
     leaves = {name: (2 * scene.rand(3, n, count)).requires_grad_() for name, n in widths.items()}
-    given = twin, _Only(feats=levels, **leaves), _batch(scene)
+    given: Any = twin, _Only(feats=levels, **leaves), _batch(scene)
     if is_rotated:
         found = vector, _ = (terms.rotated_terms if is_ours else type(twin).loss)(*given)
     else:
@@ -182,7 +182,7 @@ def suppression_agrees(stock: Callable[..., Any]) -> bool:
         scores = scene.rand(1, len(scene.points), _CLASSES)
         rows = torch.cat([scene.boxes[..., :4], scores, scene.boxes[..., 4:]], 2)
         suppress = functools.partial(suppression.non_max_suppression, stock) if is_ours else stock
-        variants = {}, {"multi_label": True}, {"agnostic": True}, {"rotated": True}
+        variants: Any = {}, {"multi_label": True}, {"agnostic": True}, {"rotated": True}
         found = [suppress(rows.mT.clone(), 0.3, 0.5, nc=_CLASSES, **each) for each in variants]
         return found, suppress(rows, 0.3, 0.5, end2end=True)
 

@@ -117,9 +117,6 @@ TASK_ALIGNED = Space(
 ROTATED_SCAN = {"ROWS": 8, "BLOCK": 32, "num_warps": 1}
 """One box a thread: `bid_kernel` computes an overlap in three places, and would spill."""
 
-ROTATED_PICK = {"BLOCK": 512, "num_warps": 8}
-"""Two points a thread: ProbIoU needs more registers than CIoU."""
-
 CUT = {"BLOCK": 1024, "num_warps": 8}
 
 RESOLVE = {"BLOCK": 32, "num_warps": 1}

@@ -249,8 +249,7 @@ def assign_task_aligned(
     rule = task_aligned.Rule(number(alpha), number(beta), number(min_side), measure)
     n_rows = _total_rows(problems)
     peaks = task_aligned.Peaks(call.empty((n_rows,), dtype), call.empty((n_rows,), dtype))
-    space: Space | Config = configs.ROTATED_PICK if measure.is_rotated else configs.TASK_ALIGNED
-    config, cuts = _configure(call, space, dtype, n_rows, n_points), None
+    config, cuts = configure(call, configs.TASK_ALIGNED, dtype, n_rows, n_points), None
 
     call.key.append(topk2 is None)
     call.torch_step(Tensor.zero_, [indices])

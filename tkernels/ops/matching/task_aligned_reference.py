@@ -61,10 +61,10 @@ class _Image:
     x_and_y: np.ndarray  # of the points
     pred_boxes: Tensor
     pred_scores: Tensor
+    fmt: str
     alpha: np.floating
     beta: np.floating
     min_side: np.floating
-    fmt: str
 
     def candidates(self, points: np.ndarray) -> Iterator[_Pairs]:
         """Those among `points`, for each block of boxes."""
@@ -111,7 +111,7 @@ def assign_task_aligned(
         for n in np.ndindex(*batch):
             (rows,) = real[n].nonzero()
             truth = gt[n][rows].to(dtype), classes[n][rows]
-            own = _Image(*truth, x_and_y, pred_boxes[n], pred_scores[n], *rule, fmt).assigned(topk)
+            own = _Image(*truth, x_and_y, pred_boxes[n], pred_scores[n], fmt, *rule).assigned(topk)
             if topk2 is not None:
                 own = _picks(own.at(own.point.argsort()), topk2)
             indices[n][own.point] = rows[own.box]

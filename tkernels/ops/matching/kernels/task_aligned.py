@@ -17,6 +17,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from tkernels.ops.boxes.kernels.measures import Box, load_boxes, load_whole_boxes, overlap
+from tkernels.ops.boxes.kernels.rectangles import Rotated
 from tkernels.ops.matching import task_aligned_reference
 from tkernels.ops.matching.kernels.problems import (
     NONE,
@@ -83,12 +84,18 @@ def _within(x: tl.tensor, low: tl.tensor, high: tl.tensor, min_side: tl.tensor) 
 
 
 @triton.jit
+def _in_rotated(gt: Rotated, x: tl.tensor, y: tl.tensor, min_side: tl.tensor) -> tl.tensor:
+    """Its edges count as inside."""
+    box, least = gt.outline, min_side * 0.5
+    dx, dy = x - box.x, y - box.y
+    along = tl.abs(dx * box.cos + dy * box.sin) <= maximum(box.half_w, least)
+    return along & (tl.abs(dy * box.cos - dx * box.sin) <= maximum(box.half_h, least))
+
+
+@triton.jit
 def _is_candidate(gt: Box, x: tl.tensor, y: tl.tensor, rule: Rule) -> tl.tensor:
     if rule.measure.is_rotated:
-        box, least = gt.outline, rule.min_side * 0.5
-        dx, dy = x - box.x, y - box.y
-        inside = tl.abs(dx * box.cos + dy * box.sin) <= maximum(box.half_w, least)
-        inside &= tl.abs(dy * box.cos - dx * box.sin) <= maximum(box.half_h, least)
+        inside = _in_rotated(gt, x, y, rule.min_side)
     else:
         inside = _within(x, gt.x1, gt.x2, rule.min_side) & _within(y, gt.y1, gt.y2, rule.min_side)
     return inside
