@@ -24,7 +24,7 @@ MAX_SIDE = 8192
 MAX_TOPK = 1024
 """Of `assign_task_aligned`: a program holds its box's picks in registers."""
 
-TASK_ALIGNED_FORMATS = tuple(fmt for fmt, count in box_checks.NUMBERS.items() if count <= 5)
+TASK_ALIGNED_FORMATS = tuple(fmt for fmt in box_checks.FORMATS if fmt != "xyxyxyxy")
 """Quadrilaterals have neither CIoU nor ProbIoU."""
 
 Offsets = Tensor | Sequence[int] | None

@@ -79,7 +79,9 @@ class _Image:
             true, predicted = measure.as_corners(self.fmt, self.boxes[box], self.pred_boxes[point])
             iou = np.fmax(overlap(true, predicted, measure).numpy(), 0)
             score = self.pred_scores[point, self.classes[box]].to(self.boxes.dtype).numpy()
-            yield _Pairs(box, point, iou, np.fmax(score**self.alpha * iou**self.beta, 0))
+            # `score**0.5` would be a square root, which differs from a power at -inf.
+            weight = np.float_power(score, self.alpha).astype(score.dtype)
+            yield _Pairs(box, point, iou, np.fmax(weight * iou**self.beta, 0))
 
     def assigned(self, topk: int) -> _Pairs:
         """One pair for each point that some box picks."""
