@@ -17,6 +17,7 @@ from . import (
     rotated,
     scatter,
     training,
+    yolo,
 )
 
 _FAMILIES = (
@@ -26,6 +27,7 @@ _FAMILIES = (
     matching,
     detection,
     detr,
+    yolo,
     scatter,
     graphs,
     attention,

@@ -13,6 +13,7 @@ from perf import workloads
 from perf.commands import main
 from perf.static import budgets, census, model
 from perf.workload import Contender
+from perf.workloads import scenes, yolo
 from tests.perf.samples import workload
 
 pytest.importorskip("triton")
@@ -162,6 +163,17 @@ def test_a_detector_has_a_quarter_of_the_stock_operators_or_for_rcnn_training_ha
     for key, each in steps.items():
         stock = budgets.Rivals.load().workloads[key]["stock"].operators
         assert each.limits["launches"] <= stock / (2 if key.startswith("faster-rcnn/train") else 4)
+
+
+@pytest.mark.parametrize("each", yolo.STOCK_OPERATORS, ids=lambda each: each.name)
+def test_a_yolo_loss_has_its_share_of_the_stock_operators_also_without_backward(each):
+    stock = budgets.Rivals.load().workloads[f"{each.name}/loss:float32"]["stock"]
+    assert stock.operators == yolo.STOCK_OPERATORS[each]
+    pytest.importorskip("ultralytics")
+    forward = yolo.loss(each, 64, scenes.counts(8), backward=False)
+    ours, stock = Recording(forward).counts, census.of_rivals(forward)["stock"]
+    assert ours.launches <= each.share * stock.operators
+    assert ours.syncs == 1
 
 
 @pytest.mark.parametrize(("factor", "fails"), [(0.9, False), (1.04, False), (1.06, True)])

@@ -120,6 +120,8 @@ TASK_ALIGNED = Space(
 ROTATED_SCAN = {"ROWS": 8, "BLOCK": 32, "num_warps": 1}
 """One box a thread: `bid_kernel` computes an overlap in three places, and would spill."""
 
+CUT = {"BLOCK": 1024, "num_warps": 8}
+
 RESOLVE = {"BLOCK": 32, "num_warps": 1}
 """One warp asks without a barrier whether a box concerns it, and a short tile meets few boxes."""
 
