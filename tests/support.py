@@ -60,3 +60,9 @@ class Allocations(TorchDispatchMode):
             found = self.in_place if op._schema.is_mutable else self.sizes
             found += [x.nbytes for x in tree_leaves(out) if torch.is_tensor(x)]
         return out
+
+
+def stage_of(launch):
+    """The kernel's name, with its stage if it reduces segments. Each stage is compiled apart."""
+    stages = [x.name.value for x in launch.args if type(x).__name__ == "Stage"]
+    return launch.name, *stages

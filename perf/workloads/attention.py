@@ -25,22 +25,6 @@ def workloads() -> Iterator[Workload]:
         yield transformer(graph, trains)
 
 
-def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    source: SortedIndex,
-    target: SortedIndex,
-    edge: Tensor | None = None,
-) -> Tensor:
-    """The logits are left to torch, whose work is not counted."""
-    keys = key[source.index] if edge is None else key[source.index] + edge
-    logits = (query[target.index] * keys).sum(-1) * query.shape[-1] ** -0.5
-    weight = tkernels.scatter_softmax(logits, target)
-    out = tkernels.gather_scatter(value, source, target, weight=weight)
-    return out if edge is None else out + tkernels.scatter(weight[..., None] * edge, target)
-
-
 def _with_edge(
     query: Tensor,
     key: Tensor,
@@ -49,7 +33,7 @@ def _with_edge(
     source: SortedIndex,
     target: SortedIndex,
 ) -> Tensor:
-    return _attend(query, key, value, source, target, edge=edge)
+    return tkernels.graph_attention(query, key, value, source, target, edge=edge)
 
 
 def _inputs(graph: str, trains: bool, nodes: int) -> Inputs:
@@ -73,7 +57,7 @@ def transformer(graph: str, trains: bool, nodes: int = _TIMED) -> Workload:
         name=f"graph_attention/{graph}{'-edge-backward' if trains else ''}",
         inputs=functools.partial(_inputs, graph, trains, nodes),
         sample=functools.partial(_inputs, graph, trains, min(nodes, _COUNTED)),
-        run=_with_edge if trains else _attend,
+        run=_with_edge if trains else tkernels.graph_attention,
         rivals=(rivals.PYG, *rivals.ANEMOI),
         backward=4 if trains else 0,
         observe=_sums_of_edge_gradient if trains else lambda result, *inputs: result,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import tkernels
+from tkernels.runtime import mode
 
 from .. import excerpts, tensors
 from ..results import COMPILED
@@ -56,6 +57,7 @@ def workloads() -> Iterator[Workload]:
     yield from _segments()
     yield from _training()
     yield from _graphs()
+    yield _hub()
     yield from _slices()
 
 
@@ -101,6 +103,8 @@ def summed(
     limits = {"launches": 2} if dtype == torch.float32 else {}  # one, and the fill
     if width % 4 == 0:
         limits["reduce_bits"] = 128
+    if width == 128:  # 300 instructions for each 16 values of a thread, and accumulators in L2
+        limits |= {"instructions": 300 / 16, "atomic_bytes": 32e6}
     return _workload(
         name=f"scatter/{case}",
         dtype=dtype,
@@ -254,6 +258,25 @@ def _graphs() -> Iterator[Workload]:
             reduced("softmax", case, index, slots, 8, backward=False),
         ):
             yield replace(each, sample=each.inputs).within(**_GRAPH_LIMITS.get(each.name, {}))
+
+
+def _hub() -> Workload:
+    """A softmax over sorted edges, an eighth of which go to one node."""
+
+    def inputs() -> Inputs:
+        index = scenes.shuffled(_uniform(20_000, 2000).index_fill(0, torch.arange(2500), 7))
+        with mode.use(mode.ORDINARY):  # or it would be counted with the call
+            return torch.randn(20_000, 8), tkernels.sort_index(index, 2000)
+
+    return _workload(
+        name="scatter_softmax/hub-sorted",
+        inputs=inputs,
+        sample=inputs,
+        run=tkernels.scatter_softmax,
+        rivals=(),
+        excerpt=None,
+        limits={"path": 70_600 / 4, "launches": 3},
+    )
 
 
 def _slices_of(

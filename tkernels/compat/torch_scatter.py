@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from tkernels.ops.scatter import api, axis, offsets
+from tkernels.ops.scatter import arguments as scatter_arguments
 from tkernels.ops.scatter import checks as scatter_checks
 from tkernels.runtime import checks, dtypes, guard
 
@@ -49,7 +50,7 @@ def _aligned(
 
 
 def _axis(src: Tensor, dim: int) -> int:
-    return scatter_checks.dimension("torch_scatter", src, dim)
+    return scatter_arguments.dimension("torch_scatter", src, dim)
 
 
 def _size(
@@ -61,7 +62,7 @@ def _size(
         scatter_checks.target("torch_scatter", "out", out, src, dim)
         return out.shape[dim]
     dim_size = int(dim_size) if isinstance(dim_size, Tensor) else dim_size
-    return scatter_checks.size("torch_scatter", index, dim_size)
+    return scatter_arguments.size("torch_scatter", index, dim_size)
 
 
 def _counts(src: Tensor, index: Tensor, dim: int, size: int) -> Tensor:

@@ -46,6 +46,21 @@ class Operand:
         return layout.extent(self.shape, self.strides)
 
 
+def _described(value: Any, describe: Callable[[Tensor], Operand]) -> Any:
+    """A kernel's argument, as a `Launch` holds it."""
+    if isinstance(value, tuple):
+        items = [_described(item, describe) for item in value]
+        if type(value) is layout.Indices:
+            return layout.Strided(replace(items[0], aligned=False), *items[1:])
+        return tuple.__new__(type(value), items)
+    if type(value) is float:
+        raise TypeError(f"a kernel argument needs a type: wrap {value!r} in number_of")
+    if isinstance(value, Tensor):
+        return describe(value)
+    is_ready = type(value) is int or isinstance(value, Const | Multiple | Number)
+    return value if is_ready else const(value)
+
+
 @dataclass(frozen=True)
 class Launch:
     """A kernel on a one-dimensional grid. The leaves of `args` are Operands, Consts and numbers."""
@@ -61,22 +76,9 @@ class Launch:
         cls, kernel: Any, programs: int, warps: int, args: tuple[Any, ...],
         constants: tuple[Any, ...], wide: bool, describe: Callable[[Tensor], Operand] = Operand.of,
     ) -> "Launch":  # fmt: skip
-        def described(value: Any) -> Any:
-            if type(value) is layout.Indices:
-                view = layout.Strided(*map(described, value))
-                return view._replace(ptr=replace(view.ptr, aligned=False))
-            if isinstance(value, tuple):
-                return tuple.__new__(type(value), map(described, value))
-            if type(value) is float:
-                raise TypeError(f"a kernel argument needs a type: wrap {value!r} in number_of")
-            if isinstance(value, Tensor):
-                return describe(value)
-            is_ready = type(value) is int or isinstance(value, Const | Multiple | Number)
-            return value if is_ready else const(value)
-
         fixed = [x if isinstance(x, Const) else const(x) for x in constants]
         index_dtype = torch.int64 if wide else torch.int32
-        return cls(kernel, programs, (*described(args), *fixed), warps, index_dtype)
+        return cls(kernel, programs, (*_described(args, describe), *fixed), warps, index_dtype)
 
     @property
     def name(self) -> str:

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tests.ops.graphs.definition import REDUCTIONS, ends, with_gradients
-from tests.support import Allocations, dtypes, meta, meta_indices
-from tkernels import gather_scatter
+from tests.support import Allocations, dtypes, meta, meta_indices, stage_of
+from tkernels import gather_scatter, graph_attention, scatter_softmax
 
 pytest.importorskip("triton")
 
@@ -62,5 +62,70 @@ def test_changing_sizes_cause_few_compilations(form):
     for (nodes, edges), width in itertools.product(sizes, (2, 4, 7, 12, 16, 17, 64, 65, 256, 512)):
         for position, plan in enumerate(step(form, "mean", nodes, edges, (width,))[0].plans):
             for launch in plan.launches:
-                variants[position, launch.name, launch.args[1] is None].add(launch.signature)
+                variants[position, stage_of(launch)].add(launch.signature)
     assert {name: len(found) for name, found in variants.items() if len(found) > 12} == {}
+
+
+def allocated(fn, *leaves):
+    """The launches of `fn` and its backward, and the bytes of each thing that they allocate."""
+    with record(compile=False) as launches, Allocations() as allocations:
+        out = fn(*[x.requires_grad_() for x in leaves])
+        torch.autograd.grad(out, leaves, torch.empty_like(out))
+    buffers = [x.numel * x.dtype.itemsize for plan in launches.plans for x in plan.buffers]
+    return launches, allocations.sizes + buffers
+
+
+NODES, EDGES = meta(10_000, 4, 64), meta(2_000_000, 4, 64)
+
+
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+def test_edge_features_cost_only_their_gradients(reduce):
+    index = meta_indices(len(EDGES))
+
+    def fn(x, weight, edge):
+        return gather_scatter(
+            x, index, index, len(x), reduce, weight=weight, edge=edge, activation="relu"
+        )
+
+    _, sizes = allocated(fn, NODES.clone(), EDGES.clone(), EDGES.clone())
+    assert [n for n in sizes if n > NODES.nbytes] == [EDGES.nbytes] * 2
+
+
+@pytest.mark.parametrize("score", ["dot", "additive"])
+def test_attention_sorts_once_and_stores_no_message(score):
+    index, keep = meta_indices(len(EDGES)), meta(len(EDGES), 4)
+
+    def fn(query, key, value, edge, keep):
+        return graph_attention(query, key, value, index, index, score=score, edge=edge, keep=keep)
+
+    launches, sizes = allocated(fn, *[x.clone() for x in (NODES, NODES, NODES, EDGES, keep)])
+    assert [n for n in sizes if n > keep.nbytes] == [EDGES.nbytes]
+    assert [plan.name for plan in launches.plans] == ["graph_attention", "graph_attention_backward"]
+    assert [launch.name for launch in launches].count("slot_kernel") == 1
+
+
+@forms
+def test_an_odd_number_of_edges_compiles_nothing_new(form):
+    """`edge_index[1]` is then not aligned to 16 bytes. Meta tensors have no addresses to show it."""
+
+    def signatures(edges):
+        source, target = torch.zeros(2, edges, dtype=torch.long)
+        x = torch.ones(8, 2, 8, requires_grad=True)
+        with record(compile=False) as launches:
+            pair = ends(form, source, 8, target, 8)
+            weight = scatter_softmax(torch.ones(edges, 2, requires_grad=True), pair[1], 0, 8)
+            out = gather_scatter(x, *pair, 8, weight=weight) + graph_attention(x, x, x, *pair)
+            out.backward(torch.ones_like(out))
+        return {launch.launch.signature for launch in launches}
+
+    assert signatures(301) == signatures(300)
+
+
+def test_attention_compiles_few_kernels_for_any_head_size():
+    index, variants = meta_indices(100), set()
+    for features in [*range(2, 140), 255, 256, 512, 1000, 1001, 4095, 4096]:
+        x = meta(10, 2, features)
+        with record(compile=False) as launches:
+            graph_attention(x, x, x, index, index)
+        variants.add(launches[-1].launch.signature)
+    assert len(variants) <= 12

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tkernels
-from tests.support import Allocations, assert_equal, meta
+from tests.support import Allocations, assert_equal, meta, stage_of
 from tkernels import scatter, scatter_max, scatter_nd_, scatter_softmax, segment_csr
 
 pytest.importorskip("triton")
@@ -123,7 +123,7 @@ def test_nothing_is_out_of_bounds_while_an_assertion_is_pending(monkeypatch):
         assert segment_csr(src, indptr)[:, 0].tolist() == [0, 0, 2, 0, 0]
         for reduce in ("sum", "mul"):
             assert scatter(src[:3], torch.tensor([-1, 0, 1]), 0, 1, reduce).tolist() == [[1] * 4]
-    assert sum(failures) == 3
+    assert sum(failures) == 4  # the chunks' stage reads the offsets too
 
 
 @pytest.mark.parametrize("reduce", ["update", "add", "mul", "max"])
@@ -180,7 +180,7 @@ def test_changing_sizes_cause_few_compilations(call, dtype):
         for rows, slots in [(1, 1), (2, 17), (16, 16), (1001, 3), (ROWS, SLOTS)]:
             for cols in (1, 2, 4, 7, 8, 12, 16, 17, 52, 64, 65, 512):
                 call(meta(rows, cols, dtype=dtype), meta(rows, dtype=torch.long), slots)
-    variants = {(each.name, each.launch.signature) for each in launches}
+    variants = {(stage_of(each.launch), each.launch.signature) for each in launches}
     assert max(collections.Counter(name for name, _ in variants).values()) <= 12
 
 

@@ -59,9 +59,16 @@ def test_any_offsets_against_a_loop(backend):
 
 @pytest.mark.parametrize("reduce", ["mean", "min"])
 def test_long_segments_are_split(backend, reduce):
-    """One with rows on both sides of two chunks, one that only crosses, and one exact chunk."""
+    """One of two chunks and a little, one of a chunk and one row, and one of exactly a chunk."""
     src = torch.randint(-999, 999, (1290, 4)).float()
-    check(backend, src, torch.tensor([250, 775, 1000, 1024, 1280, 1290]), reduce)
+    check(backend, src, torch.tensor([250, 775, 776, 1033, 1289, 1290]), reduce)
+
+
+def test_a_sum_does_not_depend_on_where_its_segment_lies(kernels):
+    rows = torch.randn(600, 4) * 10 ** torch.randint(8, (600, 1))
+    src, indptr = torch.cat([rows, rows[:77], rows]), torch.tensor([0, 600, 677, 1277])
+    first, _, last = kernels(segment_csr, src, indptr)
+    assert_equal(first, last)
 
 
 @pytest.mark.sweep

@@ -7,7 +7,7 @@ import torch
 import tkernels
 from tests.ops.graphs.definition import with_gradients
 from tests.ops.scatter.serial import REDUCTIONS, values
-from tests.support import assert_equal, meta, meta_indices
+from tests.support import INF, NAN, assert_equal, meta, meta_indices
 from tkernels import SortedIndex, scatter, sort_index
 from tkernels.runtime import mode
 
@@ -60,6 +60,19 @@ def test_it_stands_for_its_index(backend, name, shape, dim, dtype):
 def test_a_slot_of_several_chunks(backend, name):
     index = torch.randint(-1, 4, (700,)).where(torch.rand(700) < 0.2, 1)
     compare(backend, name, values(700, 8), index, 0)
+
+
+@pytest.mark.parametrize("name", ["softmax", "logsumexp"])
+def test_nan_and_infinities_in_any_chunk(backend, name):
+    """The maximum is kept as the rows go by, so each of these may come early or late."""
+    src = values(600, 8)
+    src[:, 0], src[:300, 1], src[300:, 2] = -INF, -INF, -INF
+    src[5, 3], src[595, 4], src[5, 5], src[595, 6], src[:, 7] = INF, INF, NAN, NAN, 1e30
+    index = torch.zeros(600).long()
+    with mode.use(mode.ORDINARY):
+        expected = CALLS[name](src, index, 0, 2)
+    actual = backend(lambda src, index: CALLS[name](src, sort_index(index, 2), 0, None), src, index)
+    torch.testing.assert_close(actual, expected, equal_nan=True)
 
 
 def compare(backend, name, src, index, dim):

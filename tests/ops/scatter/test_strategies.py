@@ -93,3 +93,24 @@ def test_a_few_updates_take_little_scratch():
     with tkernels.testing.record(compile=False) as launches:
         tkernels.scatter_nd_(meta(2**15, 2**15), meta_indices(8, 2), meta(8))
     assert max(buffer.numel for buffer in launches.plans[0].buffers) == 8
+
+
+@pytest.mark.parametrize(("reduce", "cols", "slab"), [("sum", 136, 64), ("max", 40, 16)])
+def test_atomics_go_to_one_slab_of_columns_at_a_time(kernels, monkeypatch, reduce, cols, slab):
+    monkeypatch.setattr("tkernels.ops.scatter.configs.SLAB_BYTES", limit := 30 * slab * 4)
+    src, index = values(300, cols), torch.randint(30, (300,))
+    assert_equal(
+        kernels(scatter, src, index, 0, 30, reduce), serial.scatter(src, index, 0, 30, reduce)
+    )
+    if kernels.name == "execute":
+        assert 0 < max(run.atomic_bytes for run in kernels.launches) <= limit
+
+
+@pytest.mark.parametrize("cols", [16, 64, 18])
+def test_runs_of_every_length_in_wide_rows(kernels, cols):
+    """They end inside a thread's rows and on their borders, and a dropped row splits one."""
+    index = torch.arange(24).repeat_interleave(torch.arange(24)) % 5
+    index[[40, 41, 130]] = -1
+    src = values(len(index), cols)
+    actual = kernels(scatter, src, index, 0, 5, out_of_range="skip")
+    assert_equal(actual, serial.scatter(src, index, 0, 5, "sum", out_of_range="skip"))

@@ -6,7 +6,7 @@ from tkernels.ops.graphs import checks
 from tkernels.ops.graphs.autograd import GATHER_SCATTER
 from tkernels.ops.graphs.checks import FN
 from tkernels.ops.graphs.edge_features import GATHER_ADD_SCATTER
-from tkernels.ops.scatter.checks import reduction, size
+from tkernels.ops.scatter.arguments import reduction, size
 from tkernels.ops.scatter.sorted_index import SortedIndex
 
 

@@ -1,11 +1,13 @@
 """What the message passing operators accept, and what they return."""
 
 import functools
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from tkernels.ops.graphs.edges import Edges
+from tkernels.ops.scatter import arguments as scatter_arguments
 from tkernels.ops.scatter import checks as scatter_checks
 from tkernels.ops.scatter.sorted_index import SortedIndex
 from tkernels.runtime import checks, dtypes
@@ -31,7 +33,7 @@ def edges_of(
     fn: str,
     source: Tensor | SortedIndex,
     target: Tensor | SortedIndex,
-    sizes: dict[str, int | None],
+    sizes: Mapping[str, int | None],
     out_of_range: str,
     deterministic: bool | None,
 ) -> tuple[Edges, int | None]:
@@ -40,7 +42,7 @@ def edges_of(
     `sizes` has the numbers of sources and of targets, by the names that an error should give them.
     """
     (source_name, n_sources), (target_name, n_targets) = sizes.items()
-    unpack = scatter_checks.unpack
+    unpack = scatter_arguments.unpack
     source, _, source_range, by_source = unpack(fn, source, n_sources, out_of_range, source_name)
     target, n_targets, target_range, by_target = unpack(
         fn, target, n_targets, out_of_range, target_name
@@ -53,8 +55,9 @@ def edges_of(
             f"{fn}: target must have shape {list(source.shape)} like source, "
             f"got {list(target.shape)}"
         )
-    options = source_range, target_range, scatter_checks.is_deterministic(deterministic)
-    return Edges(source, target, *by_source, *by_target, *options), n_targets
+    deterministic = scatter_arguments.is_deterministic(deterministic)
+    edges = Edges(source, target, *by_source, *by_target, source_range, target_range, deterministic)
+    return edges, n_targets
 
 
 def between(fn: str, edges: Edges, n_sources: int, n_targets: int) -> None:

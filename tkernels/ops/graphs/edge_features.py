@@ -36,8 +36,8 @@ def _context(
 ) -> None:
     ctx.fn, ctx.reduce, ctx.activation, (out, counts) = checks.FN, reduce, activation, output
     ctx.set_materialize_grads(False)  # or autograd would make zeros for the counts
-    best, counts = out if reduce in ("max", "min") else None, counts if reduce == "mean" else None
-    save(ctx, edges, x, weight, features, best, counts)
+    best = out if reduce in ("max", "min") else None
+    save(ctx, edges, x, weight, features, best, counts if reduce == "mean" else None)
 
 
 def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:

@@ -12,7 +12,7 @@ from tkernels.ops.graphs.edges import Edges
 from tkernels.ops.graphs.formulas import FORMULAS, Edge, leading
 from tkernels.ops.graphs.kernels import per_edge, terms
 from tkernels.ops.scatter import strategies
-from tkernels.ops.scatter.problem import EdgeOperands, Problem, Term, column, slots_of
+from tkernels.ops.scatter.problem import EdgeOperands, ScatterProblem, Term, column, slots_of
 from tkernels.runtime import dtypes, layout
 from tkernels.runtime.call import Call
 from tkernels.runtime.groups import grouped
@@ -36,7 +36,7 @@ def reduce_edges(
     """
     x, *others = [rows for rows in per_source if rows is not None]
     shape, sorting = (*edges.source.shape, *x.shape[1:]), (edges.target_order, edges.target_offsets)
-    problem = Problem.along(
+    problem = ScatterProblem.along(
         call, x.dtype, shape, edges.target, 0, out.shape[0], edges.target_range, *sorting
     )
     out, x, reduce = strategies.simplify(out, x, reduce)

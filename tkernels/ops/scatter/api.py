@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tkernels.ops.scatter import autograd, batching, checks, on_cpu, reference
+from tkernels.ops.scatter import arguments, autograd, batching, checks, on_cpu, reference
 from tkernels.ops.scatter.autograd import SORTING, launches, size_functions
 from tkernels.ops.scatter.sorted_index import SortedIndex
 from tkernels.runtime import checks as shared_checks
@@ -19,7 +19,7 @@ _ARGUMENTS = (
 _SCATTER_ND = Operator(
     f"scatter_nd(Tensor data, {_ARGUMENTS}) -> Tensor",
     check=checks.scatter_nd,
-    prepare=checks.place_updates,
+    prepare=arguments.place_updates,
     reference=reference.scatter_nd,
     launch=lambda: launches().scatter_nd,
     gradient=autograd.SCATTER_ND,
@@ -28,7 +28,7 @@ _SCATTER_ND = Operator(
 _SCATTER_ND_INTO = Operator(
     f"scatter_nd_into(Tensor(a!) data, {_ARGUMENTS}) -> ()",
     check=checks.scatter_nd_,
-    prepare=checks.separate_from_target,
+    prepare=arguments.separate_from_target,
     reference=reference.scatter_nd_,
     launch=lambda: launches().scatter_nd_,
     batch=batching.by_coordinates,
@@ -48,7 +48,7 @@ _SCATTER = Operator(
 _SCATTER_INTO = Operator(
     f"scatter_into(Tensor(a!) into, {_ALONG}, {_OPTIONS}) -> ()",
     check=checks.scatter_into,
-    prepare=checks.separate_from_target,
+    prepare=arguments.separate_from_target,
     reference=reference.scatter_into,
     launch=lambda: launches().scatter_into,
     batch=batching.along(index=2, dim=3),
@@ -126,8 +126,8 @@ def scatter_nd(
     >>> tkernels.scatter_nd(torch.ones(3), indices, torch.tensor([1.0, 2.0, 3.0]), "add")
     tensor([5., 1., 3.])
     """
-    reduce = checks.reduction("scatter_nd", reduce, checks.ND_REDUCTIONS)
-    deterministic = checks.is_deterministic(deterministic)
+    reduce = arguments.reduction("scatter_nd", reduce, arguments.ND_REDUCTIONS)
+    deterministic = arguments.is_deterministic(deterministic)
     return _SCATTER_ND(data, indices, updates, reduce, bool(zero_init), out_of_range, deterministic)
 
 
@@ -151,11 +151,11 @@ def scatter_nd_(
     tensor([[0., 1.],
             [0., 0.]])
     """
-    reduce = checks.reduction("scatter_nd_", reduce, checks.ND_REDUCTIONS)
+    reduce = arguments.reduction("scatter_nd_", reduce, arguments.ND_REDUCTIONS)
     is_plain_sum = reduce == "add" and not zero_init and getattr(data, "is_cpu", False)
     if is_plain_sum and on_cpu.scatter_nd_(data, indices, updates, out_of_range) is not None:
         return data
-    deterministic = checks.is_deterministic(deterministic)
+    deterministic = arguments.is_deterministic(deterministic)
     options = reduce, bool(zero_init), out_of_range, deterministic
     if guard.wants_gradient((data, updates)) or guard.is_transformed():
         checks.scatter_nd_(data, indices, updates, *options)
@@ -200,27 +200,31 @@ def scatter(
     >>> tkernels.scatter(src, index, dim_size=4, reduce="mean")
     tensor([2.5000, 0.0000, 2.0000, 0.0000])
     """
-    reduce = checks.reduction("scatter", reduce, checks.REDUCTIONS)
+    reduce = arguments.reduction("scatter", reduce, arguments.REDUCTIONS)
     is_plain_sum = reduce == "add" and into is None and getattr(src, "is_cpu", False)
     out = on_cpu.scatter(src, index, dim, dim_size, out_of_range) if is_plain_sum else None
     if out is not None:
         return out
-    src, index, dim, slots, out_of_range, order, offsets = checks.along(
+    src, index, dim, slots, out_of_range, order, offsets = arguments.along(
         "scatter", src, index, dim, dim_size, out_of_range, into
     )
-    deterministic = checks.is_deterministic(deterministic)
+    deterministic = arguments.is_deterministic(deterministic)
     if into is None:
         return _SCATTER(src, index, dim, slots, reduce, out_of_range, deterministic, order, offsets)
-    checks.into(into, src, dim, slots)
+    arguments.into(into, src, dim, slots)
     _SCATTER_INTO(into, src, index, dim, reduce, out_of_range, deterministic, order, offsets)
     return into
 
 
 def _extremes(
-    reduce: str, src: Tensor, index: Tensor | SortedIndex, dim: int, dim_size: int | None,
+    reduce: str,
+    src: Tensor,
+    index: Tensor | SortedIndex,
+    dim: int,
+    dim_size: int | None,
     out_of_range: str,
-) -> Extremes:  # fmt: skip
-    src, index, dim, slots, out_of_range, order, offsets = checks.along(
+) -> Extremes:
+    src, index, dim, slots, out_of_range, order, offsets = arguments.along(
         f"scatter_{reduce}", src, index, dim, dim_size, out_of_range
     )
     return new(Extremes, _SCATTER_ARG(src, index, dim, slots, reduce, out_of_range, order, offsets))
@@ -262,13 +266,18 @@ def scatter_min(
 
 
 def _exponential(
-    function: str, src: Tensor, index: Tensor | SortedIndex, dim: int, dim_size: int | None,
-    out_of_range: str, deterministic: bool | None,
-) -> Tensor:  # fmt: skip
-    rows, index, dim, slots, out_of_range, order, offsets = checks.along(
+    function: str,
+    src: Tensor,
+    index: Tensor | SortedIndex,
+    dim: int,
+    dim_size: int | None,
+    out_of_range: str,
+    deterministic: bool | None,
+) -> Tensor:
+    rows, index, dim, slots, out_of_range, order, offsets = arguments.along(
         f"scatter_{function}", src, index, dim, dim_size, out_of_range
     )
-    options = function, checks.is_deterministic(deterministic), out_of_range, order, offsets
+    options = function, arguments.is_deterministic(deterministic), out_of_range, order, offsets
     out = _SCATTER_EXP(rows, index, dim, slots, *options)
     return out[0] if src.dim() == 0 and function != "logsumexp" else out
 
@@ -337,7 +346,9 @@ def segment_csr(src: Tensor, indptr: Tensor, reduce: str = "sum") -> Tensor:
     >>> tkernels.segment_csr(torch.tensor([1, 2, 3, 4]), torch.tensor([0, 3, 3, 4]))
     tensor([6, 0, 4])
     """
-    return _SEGMENT_CSR(src, indptr, checks.reduction("segment_csr", reduce, checks.REDUCTIONS))
+    return _SEGMENT_CSR(
+        src, indptr, arguments.reduction("segment_csr", reduce, arguments.REDUCTIONS)
+    )
 
 
 def sort_index(index: Tensor, dim_size: int, *, out_of_range: str = "error") -> SortedIndex:
@@ -354,5 +365,7 @@ def sort_index(index: Tensor, dim_size: int, *, out_of_range: str = "error") -> 
     tensor([2., 0., 5.])
     """
     shared_checks.tensor("sort_index", "index", index, dtypes.INDICES)
-    dim_size = checks.size("sort_index", index, checks.integer("sort_index", "dim_size", dim_size))
+    dim_size = arguments.size(
+        "sort_index", index, arguments.integer("sort_index", "dim_size", dim_size)
+    )
     return SortedIndex(*_SORT_INDEX(index, dim_size, out_of_range))

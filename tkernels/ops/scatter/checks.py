@@ -1,55 +1,30 @@
 """What the scatter operators accept, and what they return."""
 
 import math
-import numbers
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from tkernels.ops.scatter import axis
 from tkernels.ops.scatter.formulas import FORMULAS
-from tkernels.ops.scatter.sorted_index import SortedIndex
-from tkernels.runtime import checks, dtypes, guard
-from tkernels.runtime.checks import Arguments, Result
-from tkernels.runtime.host import send
-from tkernels.runtime.layout import may_overlap
+from tkernels.runtime import checks, dtypes
+from tkernels.runtime.checks import Result
 
 DTYPES = (*dtypes.FLOATS, *dtypes.INTEGERS, *dtypes.WIDE_UNSIGNED, torch.bool)
 OUT_OF_RANGE = ("error", "wrap", "skip")
 MAX_RANK = 8
 
-_ALIASES = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
-ND_REDUCTIONS = ("update", "add", "sub", "mul", "max", "min", *_ALIASES)
-REDUCTIONS = ("sum", "mean", "mul", "max", "min", "add", "prod", "amax", "amin")
-
-Sorting = tuple[Tensor | None, Tensor | None]
-"""The order and offsets of a SortedIndex."""
-
-
-class DimensionError(ValueError, IndexError):
-    """`dim` names no axis. Also an IndexError, which torch raises."""
-
-
-def reduction(fn: str, reduce: str, allowed: tuple[str, ...]) -> str:
-    """The reduction under its one internal name."""
-    checks.option(fn, "reduce", reduce, allowed)
-    return _ALIASES.get(reduce, reduce)
-
-
-def is_deterministic(deterministic: bool | None) -> bool:
-    return (
-        torch.are_deterministic_algorithms_enabled()
-        if deterministic is None
-        else bool(deterministic)
-    )
-
 
 def scatter_nd(
-    data: Tensor, indices: Tensor, updates: Tensor,
-    reduce: str, zero_init: bool, out_of_range: str, deterministic: bool, fn: str = "scatter_nd",
-) -> list[Result]:  # fmt: skip
+    data: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    reduce: str,
+    zero_init: bool,
+    out_of_range: str,
+    deterministic: bool,
+    fn: str = "scatter_nd",
+) -> list[Result]:
     checks.tensor(fn, "data", data, DTYPES)
     checks.tensor(fn, "indices", indices, dtypes.INDICES)
     checks.tensor(fn, "updates", updates, [data.dtype])
@@ -75,9 +50,14 @@ def scatter_nd(
 
 
 def scatter_nd_(
-    data: Tensor, indices: Tensor, updates: Tensor,
-    reduce: str, zero_init: bool, out_of_range: str, deterministic: bool,
-) -> list[Result]:  # fmt: skip
+    data: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    reduce: str,
+    zero_init: bool,
+    out_of_range: str,
+    deterministic: bool,
+) -> list[Result]:
     scatter_nd(
         data, indices, updates, reduce, zero_init, out_of_range, deterministic, "scatter_nd_"
     )
@@ -85,56 +65,14 @@ def scatter_nd_(
     return []
 
 
-def place_updates(name: str, args: Arguments) -> Arguments | None:
-    """A single update may come as a 0-d tensor on the host."""
-    data, indices, updates = args[:3]
-    if updates.device == data.device:
-        return None
-    return data, indices, send(updates, data.device), *args[3:]
-
-
-def separate_from_target(name: str, args: Arguments) -> Arguments | None:
-    """Copies of the two inputs if they share memory with the target, which changes meanwhile."""
-    target, first, second = args[:3]
-    if may_overlap(target, first) or may_overlap(target, second):
-        return target, first.clone(), second.clone(), *args[3:]
-    return place_updates(name, args)
-
-
-def integer(fn: str, name: str, value: Any) -> int:
-    if type(value) is int:
-        return value
-    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt | numbers.Integral):
-        raise TypeError(f"{fn}: {name} must be an integer, got {type(value).__name__}")
-    return value if isinstance(value, int | torch.SymInt) else int(value)  # type: ignore[return-value]
-
-
-def dimension(fn: str, src: Tensor, dim: int) -> int:
-    rank, dim = src.ndim or 1, integer(fn, "dim", dim)
-    if not -rank <= dim < rank:
-        raise DimensionError(f"{fn}: dim must be from {-rank} to {rank - 1}, got {dim}")
-    return dim % rank
-
-
-def unpack(
-    fn: str, index: Tensor | SortedIndex, dim_size: int | None, out_of_range: str,
-    size_name: str = "dim_size",
-) -> tuple[Tensor, Any, str, Sorting]:  # fmt: skip
-    """The index as a tensor, with the size and the rule for bad entries that go with it."""
-    if not isinstance(index, SortedIndex):
-        return index, dim_size, out_of_range, (None, None)
-    checks.option(fn, "out_of_range", out_of_range, OUT_OF_RANGE)
-    if dim_size is not None and integer(fn, size_name, dim_size) != index.dim_size:
-        raise ValueError(
-            f"{fn}: {size_name} must be {index.dim_size}, as in the SortedIndex, got {dim_size}"
-        )
-    return index.index, index.dim_size, "skip", (index.order, index.offsets)
-
-
 def sorted_like(
-    fn: str, index: Tensor, length: int, dim_size: int,
-    order: Tensor | None, offsets: Tensor | None,
-) -> None:  # fmt: skip
+    fn: str,
+    index: Tensor,
+    length: int,
+    dim_size: int,
+    order: Tensor | None,
+    offsets: Tensor | None,
+) -> None:
     """The parts of a SortedIndex, for `length` rows."""
     wanted = {"index": length, "order": length, "offsets": dim_size + 1}
     for (name, size), part in zip(wanted.items(), (index, order, offsets), strict=True):
@@ -146,55 +84,21 @@ def sorted_like(
     checks.same_device(fn, [*wanted], index, order, offsets)
 
 
-def along(
-    fn: str, src: Tensor, index: Any, dim: int, dim_size: Any, out_of_range: str,
-    into: Tensor | None = None,
-) -> tuple[Tensor, Tensor, int, Any, str, *Sorting]:  # fmt: skip
-    """The arguments as the operators take them: on one device, with an axis, `dim` from 0 up.
-
-    `dim_size` stays None only if there is `into`.
-    """
-    if into is None and not is_dynamo_compiling() and type(src) is type(index) is Tensor:
-        is_in_range = type(dim) is type(dim_size) is int and 0 <= dim_size < 2**63
-        if is_in_range and 0 <= dim < src.ndim and index.ndim:  # the operator checks the rest
-            return src, index, dim, dim_size, out_of_range, None, None
-    index, dim_size, out_of_range, sorting = unpack(fn, index, dim_size, out_of_range)
-    checks.tensor(fn, "src", src, DTYPES)
-    checks.tensor(fn, "index", index, dtypes.INDICES)
-    if isinstance(into, Tensor) and into.device != src.device and checks.is_host_scalar(src):
-        src = send(src, into.device)
-    if src.device != index.device:
-        if checks.is_host_scalar(index):
-            index = send(index, src.device)
-        elif checks.is_host_scalar(src):
-            src = send(src, index.device)
-    dim, dim_size = dimension(fn, src, dim), size(fn, index, dim_size) if into is None else dim_size
-    return src[None] if src.dim() == 0 else src, index, dim, dim_size, out_of_range, *sorting
-
-
-def size(fn: str, index: Tensor, dim_size: int | None) -> int:
-    """The number of slots. Without `dim_size` this waits for the device."""
-    if dim_size is not None:
-        dim_size = integer(fn, "dim_size", dim_size)
-        if type(dim_size) is int and not -(2**63) <= dim_size < 2**63:
-            raise ValueError(f"{fn}: dim_size must fit in int64, got {dim_size}")
-        return dim_size
-    if index.numel() == 0:
-        return 0
-    if index.is_meta:
-        raise ValueError(f"{fn}: dim_size must be given with meta tensors, got None")
-    return checks.at_least(index.max().item() + 1, 0)
-
-
 def slot_count(fn: str, dim_size: int) -> None:
     if isinstance(dim_size, int) and dim_size < 0:
         raise ValueError(f"{fn}: dim_size must be at least 0, got {dim_size}")
 
 
 def _scattered(
-    fn: str, src: Tensor, index: Tensor, dim: int, dim_size: int, out_of_range: str,
-    order: Tensor | None, offsets: Tensor | None,
-) -> Result:  # fmt: skip
+    fn: str,
+    src: Tensor,
+    index: Tensor,
+    dim: int,
+    dim_size: int,
+    out_of_range: str,
+    order: Tensor | None,
+    offsets: Tensor | None,
+) -> Result:
     checks.tensor(fn, "src", src, DTYPES)
     checks.tensor(fn, "index", index, dtypes.INDICES)
     checks.option(fn, "out_of_range", out_of_range, OUT_OF_RANGE)
@@ -222,11 +126,18 @@ def averages_numbers(fn: str, name: str, src: Tensor, reduce: str) -> None:
 
 
 def scatter(
-    src: Tensor, index: Tensor, dim: int, dim_size: int,
-    reduce: str, out_of_range: str, deterministic: bool, *sorting: Tensor | None,
-) -> list[Result]:  # fmt: skip
+    src: Tensor,
+    index: Tensor,
+    dim: int,
+    dim_size: int,
+    reduce: str,
+    out_of_range: str,
+    deterministic: bool,
+    order: Tensor | None,
+    offsets: Tensor | None,
+) -> list[Result]:
     averages_numbers("scatter", "src", src, reduce)
-    return [_scattered("scatter", src, index, dim, dim_size, out_of_range, *sorting)]
+    return [_scattered("scatter", src, index, dim, dim_size, out_of_range, order, offsets)]
 
 
 def target(fn: str, name: str, value: Tensor, src: Tensor, dim: int) -> None:
@@ -241,45 +152,53 @@ def target(fn: str, name: str, value: Tensor, src: Tensor, dim: int) -> None:
     checks.same_device(fn, ("src", name), src, value)
 
 
-def into(into: Tensor, src: Tensor, dim: int, dim_size: int | None) -> None:
-    """With what the operator cannot see: `dim_size`, and whether a gradient is wanted."""
-    target("scatter", "into", into, src, dim)
-    if guard.wants_gradient((into, src)):
-        raise checks.GradientError(
-            "scatter: into= does not support gradients, got a tensor that requires one; "
-            "combine the result with into yourself, or use scatter_nd"
-        )
-    if dim_size is not None and into.shape[dim] != dim_size:
-        raise ValueError(
-            f"scatter: dim_size must be {into.shape[dim]}, as in into, or None, got {dim_size}"
-        )
-
-
 def scatter_into(
-    into: Tensor, src: Tensor, index: Tensor, dim: int,
-    reduce: str, out_of_range: str, deterministic: bool, *sorting: Tensor | None,
-) -> list[Result]:  # fmt: skip
+    into: Tensor,
+    src: Tensor,
+    index: Tensor,
+    dim: int,
+    reduce: str,
+    out_of_range: str,
+    deterministic: bool,
+    order: Tensor | None,
+    offsets: Tensor | None,
+) -> list[Result]:
     target("scatter", "into", into, src, dim)
-    scatter(src, index, dim, into.shape[dim], reduce, out_of_range, deterministic, *sorting)
+    scatter(src, index, dim, into.shape[dim], reduce, out_of_range, deterministic, order, offsets)
     checks.writable("scatter", "into", into)
     return []
 
 
 def scatter_arg(
-    src: Tensor, index: Tensor, dim: int, dim_size: int, reduce: str, out_of_range: str,
-    *sorting: Tensor | None,
-) -> list[Result]:  # fmt: skip
-    values = _scattered(f"scatter_{reduce}", src, index, dim, dim_size, out_of_range, *sorting)
+    src: Tensor,
+    index: Tensor,
+    dim: int,
+    dim_size: int,
+    reduce: str,
+    out_of_range: str,
+    order: Tensor | None,
+    offsets: Tensor | None,
+) -> list[Result]:
+    values = _scattered(
+        f"scatter_{reduce}", src, index, dim, dim_size, out_of_range, order, offsets
+    )
     return [values, Result(values.shape, torch.int64, values.device)]
 
 
 def scatter_exp(
-    src: Tensor, index: Tensor, dim: int, dim_size: int, function: str, deterministic: bool,
-    out_of_range: str, *sorting: Tensor | None,
-) -> list[Result]:  # fmt: skip
+    src: Tensor,
+    index: Tensor,
+    dim: int,
+    dim_size: int,
+    function: str,
+    deterministic: bool,
+    out_of_range: str,
+    order: Tensor | None,
+    offsets: Tensor | None,
+) -> list[Result]:
     fn = f"scatter_{function}"
     checks.tensor(fn, "src", src, dtypes.FLOATS)
-    result = _scattered(fn, src, index, dim, dim_size, out_of_range, *sorting)
+    result = _scattered(fn, src, index, dim, dim_size, out_of_range, order, offsets)
     return [result if function == "logsumexp" else result._replace(shape=tuple(src.shape))]
 
 
@@ -306,17 +225,35 @@ def sort_index(index: Tensor, dim_size: int, out_of_range: str) -> list[Result]:
 
 
 def scatter_term(
-    index: Tensor, a: Tensor | None, b: Tensor | None, p: Tensor | None,
-    dim: int, dim_size: int, name: str, out_of_range: str, deterministic: bool,
-    *sorting: Tensor | None,
-) -> list[Result]:  # fmt: skip
+    index: Tensor,
+    a: Tensor | None,
+    b: Tensor | None,
+    p: Tensor | None,
+    dim: int,
+    dim_size: int,
+    name: str,
+    out_of_range: str,
+    deterministic: bool,
+    order: Tensor | None,
+    offsets: Tensor | None,
+) -> list[Result]:
     like = index if a is None else a
     dtype = FORMULAS[name].scattered_as(like.dtype)
     return [Result(axis.resized(like.shape, dim, dim_size), dtype, like.device)]
 
 
 def gather_term(
-    index: Tensor, a: Tensor | None, b: Tensor | None, p: Tensor, q: Tensor | None,
-    dim: int, length: int, name: str, out_of_range: str, *for_backward: Any,
-) -> list[Result]:  # fmt: skip
+    index: Tensor,
+    a: Tensor | None,
+    b: Tensor | None,
+    p: Tensor,
+    q: Tensor | None,
+    dim: int,
+    length: int,
+    name: str,
+    out_of_range: str,
+    deterministic: bool,
+    order: Tensor | None,
+    offsets: Tensor | None,
+) -> list[Result]:
     return [Result(axis.resized(p.shape, dim, length), (p if a is None else a).dtype, p.device)]

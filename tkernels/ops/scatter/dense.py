@@ -54,10 +54,18 @@ def tiles(
 
 
 def scatter(
-    call: Call, dtype: torch.dtype, src: Tensor, index: Tensor, dim: int, dim_size: int,
-    reduce: str, out_of_range: str, deterministic: bool,
-    order: Tensor | None, offsets: Tensor | None,
-) -> Sizes:  # fmt: skip
+    call: Call,
+    dtype: torch.dtype,
+    src: Tensor,
+    index: Tensor,
+    dim: int,
+    dim_size: int,
+    reduce: str,
+    out_of_range: str,
+    deterministic: bool,
+    order: Tensor | None,
+    offsets: Tensor | None,
+) -> Sizes:
     n_rows, *features = src.shape
     if dim or order is not None or needs_order(dtype, reduce, deterministic):
         return None
@@ -65,9 +73,17 @@ def scatter(
 
 
 def scatter_arg(
-    call: Call, _: torch.dtype, src: Tensor, index: Tensor, dim: int, dim_size: int,
-    reduce: str, out_of_range: str, order: Tensor | None, offsets: Tensor | None,
-) -> Sizes:  # fmt: skip
+    call: Call,
+    _: torch.dtype,
+    src: Tensor,
+    index: Tensor,
+    dim: int,
+    dim_size: int,
+    reduce: str,
+    out_of_range: str,
+    order: Tensor | None,
+    offsets: Tensor | None,
+) -> Sizes:
     if dim or order is not None:
         return None
     n_rows, *features = src.shape
@@ -75,10 +91,18 @@ def scatter_arg(
 
 
 def scatter_exp(
-    call: Call, dtype: torch.dtype, src: Tensor, index: Tensor, dim: int, dim_size: int,
-    function: str, deterministic: bool, out_of_range: str,
-    order: Tensor | None, offsets: Tensor | None,
-) -> Sizes:  # fmt: skip
+    call: Call,
+    dtype: torch.dtype,
+    src: Tensor,
+    index: Tensor,
+    dim: int,
+    dim_size: int,
+    function: str,
+    deterministic: bool,
+    out_of_range: str,
+    order: Tensor | None,
+    offsets: Tensor | None,
+) -> Sizes:
     if dim or order is not None or deterministic:
         return None
     n_rows, *features = src.shape
@@ -93,11 +117,20 @@ def have_shape(shape: tuple[int, ...], *operands: Tensor | None) -> bool:
 
 
 def scatter_term(
-    call: Call, dtype: torch.dtype, index: Tensor,
-    a: Tensor | None, b: Tensor | None, p: Tensor | None,
-    dim: int, dim_size: int, name: str, out_of_range: str, deterministic: bool,
-    order: Tensor | None, offsets: Tensor | None,
-) -> Sizes:  # fmt: skip
+    call: Call,
+    dtype: torch.dtype,
+    index: Tensor,
+    a: Tensor | None,
+    b: Tensor | None,
+    p: Tensor | None,
+    dim: int,
+    dim_size: int,
+    name: str,
+    out_of_range: str,
+    deterministic: bool,
+    order: Tensor | None,
+    offsets: Tensor | None,
+) -> Sizes:
     like, reduce = index if a is None else a, FORMULAS[name].reduce
     if dim or order is not None or needs_order(dtype, reduce, deterministic):
         return None
@@ -111,11 +144,21 @@ def scatter_term(
 
 
 def gather_term(
-    call: Call, dtype: torch.dtype, index: Tensor,
-    a: Tensor | None, b: Tensor | None, p: Tensor, q: Tensor | None,
-    dim: int, length: int, name: str, out_of_range: str, deterministic: bool,
-    order: Tensor | None, offsets: Tensor | None,
-) -> Sizes:  # fmt: skip
+    call: Call,
+    dtype: torch.dtype,
+    index: Tensor,
+    a: Tensor | None,
+    b: Tensor | None,
+    p: Tensor,
+    q: Tensor | None,
+    dim: int,
+    length: int,
+    name: str,
+    out_of_range: str,
+    deterministic: bool,
+    order: Tensor | None,
+    offsets: Tensor | None,
+) -> Sizes:
     n_slots, *features = shape = p.shape
     if dim or not (have_shape((length, *features), a, b) and have_shape(shape, q)):
         return None

@@ -1,10 +1,9 @@
 """The launches of the scatter operators. `strategies.py` has the reductions that they share.
 
-Each operator's last arguments, `sorting`, are the order and offsets of a SortedIndex, or None.
+Each operator's `order` and `offsets` are those of a SortedIndex, or None.
 """
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,47 +13,77 @@ from tkernels.ops.scatter.configs import accumulator_dtype
 from tkernels.ops.scatter.formulas import FORMULAS
 from tkernels.ops.scatter.kernels import atomic, segmented, terms
 from tkernels.ops.scatter.kernels.stages import Segments
-from tkernels.ops.scatter.problem import Problem, Term, column, slots_of
+from tkernels.ops.scatter.problem import ScatterProblem, Term, column, slots_of
 from tkernels.ops.scatter.strategies import start_totals, total
 from tkernels.runtime.call import Call
 
 
 def scatter(
-    call: Call, out: Tensor, src: Tensor, index: Tensor, dim: int, dim_size: int,
-    reduce: str, out_of_range: str, deterministic: bool, *sorting: Tensor | None,
-) -> None:  # fmt: skip
-    problem = Problem.along(
-        call, src.dtype, src.shape, index, dim, dim_size, out_of_range, *sorting
+    call: Call,
+    out: Tensor,
+    src: Tensor,
+    index: Tensor,
+    dim: int,
+    dim_size: int,
+    reduce: str,
+    out_of_range: str,
+    deterministic: bool,
+    order: Tensor | None,
+    offsets: Tensor | None,
+) -> None:
+    problem = ScatterProblem.along(
+        call, src.dtype, src.shape, index, dim, dim_size, out_of_range, order, offsets
     )
     _reduce(problem, out, src, reduce, deterministic, in_place=False)
 
 
 def scatter_into(
-    call: Call, into: Tensor, src: Tensor, index: Tensor, dim: int,
-    reduce: str, out_of_range: str, deterministic: bool, *sorting: Tensor | None,
-) -> None:  # fmt: skip
-    problem = Problem.along(
-        call, src.dtype, src.shape, index, dim, into.shape[dim], out_of_range, *sorting
+    call: Call,
+    into: Tensor,
+    src: Tensor,
+    index: Tensor,
+    dim: int,
+    reduce: str,
+    out_of_range: str,
+    deterministic: bool,
+    order: Tensor | None,
+    offsets: Tensor | None,
+) -> None:
+    problem = ScatterProblem.along(
+        call, src.dtype, src.shape, index, dim, into.shape[dim], out_of_range, order, offsets
     )
     _reduce(problem, into, src, reduce, deterministic, in_place=True)
 
 
 def scatter_nd(
-    call: Call, out: Tensor, data: Tensor, indices: Tensor, updates: Tensor,
-    reduce: str, zero_init: bool, out_of_range: str, deterministic: bool,
-) -> None:  # fmt: skip
+    call: Call,
+    out: Tensor,
+    data: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    reduce: str,
+    zero_init: bool,
+    out_of_range: str,
+    deterministic: bool,
+) -> None:
     if not zero_init:
         call.torch_step(Tensor.copy_, [out], [data])
     scatter_nd_(call, out, indices, updates, reduce, zero_init, out_of_range, deterministic)
 
 
 def scatter_nd_(
-    call: Call, data: Tensor, indices: Tensor, updates: Tensor,
-    reduce: str, zero_init: bool, out_of_range: str, deterministic: bool,
-) -> None:  # fmt: skip
+    call: Call,
+    data: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    reduce: str,
+    zero_init: bool,
+    out_of_range: str,
+    deterministic: bool,
+) -> None:
     if zero_init:
         call.torch_step(Tensor.zero_, [data])
-    problem = Problem.by_coordinates(call, data, indices, updates, out_of_range)
+    problem = ScatterProblem.by_coordinates(call, data, indices, updates, out_of_range)
     if reduce != "update":
         _reduce(problem, data, updates, reduce, deterministic, in_place=True)
         return
@@ -75,12 +104,21 @@ def scatter_nd_(
 
 
 def scatter_arg(
-    call: Call, values: Tensor, arg: Tensor, src: Tensor, index: Tensor, dim: int, dim_size: int,
-    reduce: str, out_of_range: str, *sorting: Tensor | None,
-) -> None:  # fmt: skip
+    call: Call,
+    values: Tensor,
+    arg: Tensor,
+    src: Tensor,
+    index: Tensor,
+    dim: int,
+    dim_size: int,
+    reduce: str,
+    out_of_range: str,
+    order: Tensor | None,
+    offsets: Tensor | None,
+) -> None:
     """The least of (value, position) pairs, which `kernels/packing.py` describes."""
-    problem = Problem.along(
-        call, src.dtype, src.shape, index, dim, dim_size, out_of_range, *sorting
+    problem = ScatterProblem.along(
+        call, src.dtype, src.shape, index, dim, dim_size, out_of_range, order, offsets
     )
     problem.tune_as("max", torch.int64)
     rows, winners, keys = [problem.per_row(src)], problem.scratch(torch.int64), None
@@ -100,12 +138,21 @@ def scatter_arg(
 
 
 def scatter_exp(
-    call: Call, out: Tensor, src: Tensor, index: Tensor, dim: int, dim_size: int,
-    function: str, deterministic: bool, out_of_range: str, *sorting: Tensor | None,
-) -> None:  # fmt: skip
+    call: Call,
+    out: Tensor,
+    src: Tensor,
+    index: Tensor,
+    dim: int,
+    dim_size: int,
+    function: str,
+    deterministic: bool,
+    out_of_range: str,
+    order: Tensor | None,
+    offsets: Tensor | None,
+) -> None:
     """Softmax and its kin: each slot's maximum, then its sum of exp(x - maximum)."""
-    problem = Problem.along(
-        call, src.dtype, src.shape, index, dim, dim_size, out_of_range, *sorting
+    problem = ScatterProblem.along(
+        call, src.dtype, src.shape, index, dim, dim_size, out_of_range, order, offsets
     )
     problem.tune_as("softmax", accumulator_dtype(src.dtype, "add"))
     rows = [problem.per_row(src)]
@@ -128,7 +175,7 @@ def scatter_exp(
 
 
 def segment_csr(call: Call, out: Tensor, src: Tensor, indptr: Tensor, reduce: str) -> None:
-    problem = Problem(call, src.dtype, src.shape, out.shape, range(1 - src.ndim, 0))
+    problem = ScatterProblem(call, src.dtype, src.shape, out.shape, range(1 - src.ndim, 0))
     given = Segments(column(call, indptr), out.shape[0], src.shape[0], None, None, True)
     out, src, reduce = strategies.simplify(out, src, reduce)
     term = Term(terms.itself, [problem.per_row(src)])
@@ -136,22 +183,37 @@ def segment_csr(call: Call, out: Tensor, src: Tensor, indptr: Tensor, reduce: st
 
 
 def sort_index(
-    call: Call, resolved: Tensor, order: Tensor, offsets: Tensor,
-    index: Tensor, dim_size: int, out_of_range: str,
-) -> None:  # fmt: skip
+    call: Call,
+    resolved: Tensor,
+    order: Tensor,
+    offsets: Tensor,
+    index: Tensor,
+    dim_size: int,
+    out_of_range: str,
+) -> None:
     slots = slots_of(call, index, dim_size, out_of_range)
     call.torch_step(Tensor.copy_, [resolved], [segments.sort_into(call, slots, order, offsets)])
 
 
 def scatter_term(
-    call: Call, out: Tensor, index: Tensor, a: Tensor | None, b: Tensor | None, p: Tensor | None,
-    dim: int, dim_size: int, name: str, out_of_range: str, deterministic: bool,
-    *sorting: Tensor | None,
-) -> None:  # fmt: skip
+    call: Call,
+    out: Tensor,
+    index: Tensor,
+    a: Tensor | None,
+    b: Tensor | None,
+    p: Tensor | None,
+    dim: int,
+    dim_size: int,
+    name: str,
+    out_of_range: str,
+    deterministic: bool,
+    order: Tensor | None,
+    offsets: Tensor | None,
+) -> None:
     """Reduce the term `name` of `a` and `b`, which are per row, and `p`, which is per slot."""
     like, reduce = index if a is None else a, FORMULAS[name].reduce
-    problem = Problem.along(
-        call, like.dtype, like.shape, index, dim, dim_size, out_of_range, *sorting
+    problem = ScatterProblem.along(
+        call, like.dtype, like.shape, index, dim, dim_size, out_of_range, order, offsets
     )
     term, totals = _named_term(problem, name, (a, b), (p,)), problem.per_slot(out)
     if problem.segments or strategies.needs_order(out.dtype, reduce, deterministic):
@@ -164,21 +226,34 @@ def scatter_term(
 
 
 def gather_term(
-    call: Call, out: Tensor, index: Tensor, a: Tensor | None, b: Tensor | None,
-    p: Tensor, q: Tensor | None, dim: int, length: int, name: str, out_of_range: str,
-    *for_backward: Any,
-) -> None:  # fmt: skip
+    call: Call,
+    out: Tensor,
+    index: Tensor,
+    a: Tensor | None,
+    b: Tensor | None,
+    p: Tensor,
+    q: Tensor | None,
+    dim: int,
+    length: int,
+    name: str,
+    out_of_range: str,
+    deterministic: bool,
+    order: Tensor | None,
+    offsets: Tensor | None,
+) -> None:
     """Give each row the term `name` of its `a` and `b`, and of its slot's `p` and `q`."""
     shape = axis.resized(p.shape, dim, length)
-    problem = Problem.along(call, out.dtype, shape, index, dim, p.shape[dim], out_of_range)
+    problem = ScatterProblem.along(call, out.dtype, shape, index, dim, p.shape[dim], out_of_range)
     problem.tune_as("gather")
     _gather(problem, out, _named_term(problem, name, (a, b), (p, q)))
 
 
 def _named_term(
-    problem: Problem, name: str,
-    per_row: tuple[Tensor | None, ...], per_slot: tuple[Tensor | None, ...],
-) -> Term:  # fmt: skip
+    problem: ScatterProblem,
+    name: str,
+    per_row: tuple[Tensor | None, ...],
+    per_slot: tuple[Tensor | None, ...],
+) -> Term:
     return Term(
         terms.OF_GRADIENTS[name],
         [problem.per_row(x) for x in per_row if x is not None],
@@ -186,13 +261,18 @@ def _named_term(
     )
 
 
-def _gather(problem: Problem, out: Tensor, term: Term, if_dropped: float = 0) -> None:
+def _gather(problem: ScatterProblem, out: Tensor, term: Term, if_dropped: float = 0) -> None:
     args = problem.view(problem.per_row(out)), problem.operands(term), problem.slots
     problem.launch(atomic.gather_kernel, problem.slots.n_rows, args, term.fn, if_dropped)
 
 
 def _reduce(
-    problem: Problem, out: Tensor, src: Tensor, reduce: str, deterministic: bool, in_place: bool
+    problem: ScatterProblem,
+    out: Tensor,
+    src: Tensor,
+    reduce: str,
+    deterministic: bool,
+    in_place: bool,
 ) -> None:
     fn, reduce = (terms.negated, "add") if reduce == "sub" else (terms.itself, reduce)
     out, src, reduce = strategies.simplify(out, src, reduce)

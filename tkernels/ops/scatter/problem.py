@@ -74,9 +74,14 @@ def _row_axes(shape: Sequence[int], index_strides: Sequence[int], dim: int) -> l
 
 
 def _slots(
-    call: Call, indices: Strided, bounds: tuple[int, ...], along: Any,
-    out_of_range: str, n_rows: int, n_slots: int,
-) -> Slots:  # fmt: skip
+    call: Call,
+    indices: Strided,
+    bounds: tuple[int, ...],
+    along: Any,
+    out_of_range: str,
+    n_rows: int,
+    n_slots: int,
+) -> Slots:
     call.key += len(bounds), len(along), out_of_range
     call.wide |= max(n_rows, n_slots, *bounds) >= NARROW_LIMIT  # some kernels see only the indices
     wraps, asserts = out_of_range == "wrap", out_of_range != "skip"
@@ -100,7 +105,7 @@ def given_segments(call: Call, order: Tensor, offsets: Tensor) -> Segments:
     return Segments(column(call, offsets), *sizes, column(call, order), None, True)
 
 
-class Problem:
+class ScatterProblem:
     """One scatter, seen as a matrix of rows x columns that is reduced into slots x columns.
 
     `col_axes` are negative, so they index both `row_shape` and `slot_shape`. `slots` is None for
@@ -112,9 +117,14 @@ class Problem:
     _by_slabs = False
 
     def __init__(
-        self, call: Call, dtype: torch.dtype, row_shape: Sequence[int], slot_shape: Sequence[int],
-        col_axes: Sequence[int], slots: Any = None,
-    ) -> None:  # fmt: skip
+        self,
+        call: Call,
+        dtype: torch.dtype,
+        row_shape: Sequence[int],
+        slot_shape: Sequence[int],
+        col_axes: Sequence[int],
+        slots: Any = None,
+    ) -> None:
         self.call, self.dtype, self.slots = call, dtype, slots
         self.row_shape, self.slot_shape, self._col_axes = row_shape, slot_shape, col_axes
         self.cols = 1
@@ -124,7 +134,7 @@ class Problem:
     @classmethod
     def by_coordinates(
         cls, call: Call, data: Tensor, indices: Tensor, updates: Tensor, out_of_range: str
-    ) -> "Problem":
+    ) -> "ScatterProblem":
         *batch, k = shape = indices.shape
         axes = layout.strided(shape, indices.stride(), (), range(len(batch)), [len(batch)])
         bounds, n_rows = tuple(data.shape[:k]), math.prod(batch)
@@ -134,10 +144,17 @@ class Problem:
 
     @classmethod
     def along(
-        cls, call: Call, dtype: torch.dtype, shape: Sequence[int], index: Tensor,
-        dim: int, dim_size: int, out_of_range: str,
-        order: Tensor | None = None, offsets: Tensor | None = None,
-    ) -> "Problem":  # fmt: skip
+        cls,
+        call: Call,
+        dtype: torch.dtype,
+        shape: Sequence[int],
+        index: Tensor,
+        dim: int,
+        dim_size: int,
+        out_of_range: str,
+        order: Tensor | None = None,
+        offsets: Tensor | None = None,
+    ) -> "ScatterProblem":
         """`order` and `offsets` are those of a SortedIndex."""
         rank, length, along = len(shape), shape[dim], ()
         segments = None
@@ -175,9 +192,9 @@ class Problem:
         space, self._by_slabs = configs.tile_space(reduction, n_rows, n_slots), cols < self.cols
         self.config = configure(self.call, space, self.dtype, n_rows, cols)
 
-    def indices_only(self) -> "Problem":
+    def indices_only(self) -> "ScatterProblem":
         """The same slots with a single column."""
-        problem = Problem(self.call, torch.int32, (), (), (), self.slots)
+        problem = ScatterProblem(self.call, torch.int32, (), (), (), self.slots)
         problem.config = configs.INDICES_ONLY
         return problem
 
@@ -231,7 +248,7 @@ class Problem:
         sources, per_source, weight, features, activation = edges
         has_heads = weight is not None and weight.ndim < len(self.row_shape)
         head_width = vector if has_heads and self.row_shape[-1] % vector == 0 else 1
-        kind = activation if isinstance(activation, str) else type(activation)
+        kind = activation if isinstance(activation, str) else type(activation).__name__
         self.call.key += head_width, len(per_source), weight is None, features is None, kind
         own = [
             x if x is None else self.view(self.per_row(x), vector, True) for x in (weight, features)

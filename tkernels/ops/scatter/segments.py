@@ -9,7 +9,7 @@ from tkernels.ops.scatter import configs
 from tkernels.ops.scatter.kernels import segmented
 from tkernels.ops.scatter.kernels.slots import Slots
 from tkernels.ops.scatter.kernels.stages import CHUNK, Segments, Stage
-from tkernels.ops.scatter.problem import Matrix, Problem, Term, column
+from tkernels.ops.scatter.problem import Matrix, ScatterProblem, Term, column
 from tkernels.runtime import checks
 from tkernels.runtime.arguments import const
 from tkernels.runtime.call import Call, stable_sort
@@ -82,7 +82,7 @@ def stages(
 
 
 def _tile_stages(
-    problem: Problem, config: Config, segments: Segments, sources: Slots | None, state: State
+    problem: ScatterProblem, config: Config, segments: Segments, sources: Slots | None, state: State
 ) -> Iterator[Stage]:
     n_tiles = cdiv(problem.cols, config["COLS"]) or 1
     lanes = configs.segment_lanes(config, problem.dtype, problem.cols)
@@ -90,7 +90,7 @@ def _tile_stages(
 
 
 def reduce(
-    problem: Problem,
+    problem: ScatterProblem,
     segments: Segments,
     out: Matrix,
     term: Term,
@@ -119,7 +119,7 @@ def reduce(
 
 
 def sum_exponentials(
-    problem: Problem, segments: Segments, maxima: Matrix, totals: Matrix, src: Matrix
+    problem: ScatterProblem, segments: Segments, maxima: Matrix, totals: Matrix, src: Matrix
 ) -> None:
     config = configure(problem.call, configs.SEGMENT, problem.dtype, segments.n_rows, problem.cols)
     config, vector = configs.for_exponentials(config), configs.segment_vector(problem.dtype)

@@ -12,7 +12,7 @@ from tkernels.ops.scatter import configs, segments
 from tkernels.ops.scatter.configs import accumulator_dtype
 from tkernels.ops.scatter.kernels import atomic, edges, terms
 from tkernels.ops.scatter.kernels.slots import Slots
-from tkernels.ops.scatter.problem import VECTOR, EdgeOperands, Matrix, Problem, Term
+from tkernels.ops.scatter.problem import VECTOR, EdgeOperands, Matrix, ScatterProblem, Term
 
 SPARSE_ELEMENTS = 2**24
 """Up to this many accumulators, it is not worth a sort to spare an in-place call its scratch."""
@@ -31,9 +31,14 @@ def simplify(out: Tensor, src: Tensor, reduce: str) -> tuple[Tensor, Tensor, str
 
 
 def reduce_term(
-    problem: Problem, out: Tensor, term: Term, reduce: str, deterministic: bool,
-    in_place: bool = False, counts: Tensor | None = None,
-) -> None:  # fmt: skip
+    problem: ScatterProblem,
+    out: Tensor,
+    term: Term,
+    reduce: str,
+    deterministic: bool,
+    in_place: bool = False,
+    counts: Tensor | None = None,
+) -> None:
     """A mean leaves the number of rows in each slot in `counts`, if that is given."""
     if in_place and problem.slots.n_rows == 0:
         return
@@ -48,13 +53,13 @@ def reduce_term(
         _by_atomics(problem, out, term, reduce, in_place, counts)
 
 
-def start_totals(problem: Problem, *accumulators: tuple[Matrix, str]) -> None:
+def start_totals(problem: ScatterProblem, *accumulators: tuple[Matrix, str]) -> None:
     """Before `total`, for all its accumulators at once."""
     if problem.segments is None:
         clear(problem, *accumulators)
 
 
-def total(problem: Problem, totals: Matrix, term: Term, reduce: str) -> None:
+def total(problem: ScatterProblem, totals: Matrix, term: Term, reduce: str) -> None:
     """Reduce into accumulators that a later kernel will read."""
     if problem.segments is None:
         accumulate(problem, totals, term, reduce)
@@ -84,7 +89,12 @@ def _is_own_accumulator(out: Tensor, reduce: str, in_place: bool) -> bool:
 
 
 def _by_atomics(
-    problem: Problem, out: Tensor, term: Term, reduce: str, in_place: bool, counted: Tensor | None
+    problem: ScatterProblem,
+    out: Tensor,
+    term: Term,
+    reduce: str,
+    in_place: bool,
+    counted: Tensor | None,
 ) -> None:
     if problem.cols == 0 and reduce == "mean":  # there are only indices to check
         reduce = "add"
@@ -122,7 +132,9 @@ def _by_atomics(
     problem.launch_on_slots(atomic.finalize_kernel, in_place, args, reduce)
 
 
-def clear(problem: Problem, *accumulators: tuple[Matrix, str], in_place: bool = False) -> None:
+def clear(
+    problem: ScatterProblem, *accumulators: tuple[Matrix, str], in_place: bool = False
+) -> None:
     """Start accumulators, each given with its reduction, from its identity, in one launch."""
     matrices, reductions = zip(*accumulators)  # noqa: B905
     problem.call.key += reductions
@@ -130,7 +142,7 @@ def clear(problem: Problem, *accumulators: tuple[Matrix, str], in_place: bool = 
     problem.launch_on_slots(atomic.clear_kernel, in_place, (views, reductions))
 
 
-def accumulate(problem: Problem, totals: Matrix, term: Term, reduce: str) -> None:
+def accumulate(problem: ScatterProblem, totals: Matrix, term: Term, reduce: str) -> None:
     # Only float32 has vector atomics. For the others, neighbouring lanes should hold neighbouring
     # columns, so that the atomics of a warp fall in few sectors.
     slots, vector = problem.slots, VECTOR if totals[0].dtype == torch.float32 else 1

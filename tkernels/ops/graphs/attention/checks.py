@@ -33,6 +33,7 @@ def tensors(given: Operands) -> None:
     for name, x in zip(Operands._fields, given, strict=True):
         if x is not None or name in ("query", "key", "value"):
             checks.tensor(FN, name, x, dtypes.FLOATS)
+        if x is not None:
             checks.rank(FN, name, x, len(_AXES[name]), f"[{', '.join(_AXES[name])}]")
 
 

@@ -21,5 +21,6 @@ def logit(given: Operands, scoring: Scoring, scored: Tensor) -> Tensor:
 
 
 def message(given: Operands, scoring: Scoring) -> Tensor:
-    has_features = scoring.score == "dot" and given.edge is not None
-    return given.value + given.edge if has_features else given.value
+    if scoring.score == "dot" and given.edge is not None:
+        return given.value + given.edge
+    return given.value

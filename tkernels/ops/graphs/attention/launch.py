@@ -1,4 +1,4 @@
-"""The launches of attention. `kernels/attention.py` has the method."""
+"""The launches of attention. `kernels/attention.py` and `attention_backward.py` have the method."""
 
 import functools
 from typing import Any
@@ -10,7 +10,7 @@ from tkernels.ops.graphs.attention import configs
 from tkernels.ops.graphs.attention.operands import Operands, Scoring
 from tkernels.ops.graphs.edges import Edges
 from tkernels.ops.graphs.formulas import Edge
-from tkernels.ops.graphs.kernels import attention, terms
+from tkernels.ops.graphs.kernels import attention, attention_backward, terms
 from tkernels.ops.graphs.launch import reduce_edges
 from tkernels.ops.scatter import segments
 from tkernels.ops.scatter.problem import given_segments, slots_of
@@ -127,15 +127,21 @@ def backward(
             args, blocks = (gradient, width, walk.segments), (_SKIPPED_EDGES, _SKIPPED_COLS)
             call.key.append(gradient.dtype)
             call.launch(
-                attention.clear_skipped_kernel, cdiv(n_edges, _SKIPPED_EDGES), 4, args, *blocks
+                attention_backward.clear_skipped_kernel,
+                cdiv(n_edges, _SKIPPED_EDGES),
+                4,
+                args,
+                *blocks,
             )
-    results = attention.EdgeResults(*map(walk.view, (weight, d_logit, d_edge, d_keep)))
+    results = attention_backward.EdgeResults(*map(walk.view, (weight, d_logit, d_edge, d_keep)))
     saved = walk.view(grad), walk.view(out), walk.view(statistics)
-    args = walk.view(gradients.query), walk.view(d_att), results, *saved
+    sums = walk.view(gradients.query), walk.view(d_att)
     walk.launch(
-        attention.attention_backward_kernel, args, [walk.key_size] * (1 + (d_att is not None))
+        attention_backward.attention_backward_kernel,
+        (*sums, results, *saved),
+        [walk.key_size] * (1 + (d_att is not None)),
     )
-    if d_att is not None:
+    if d_att is not None and gradients.att is not None:
         call.torch_step(_sum_over_targets, [gradients.att], [d_att])
 
     back = edges.reversed()
@@ -147,5 +153,5 @@ def backward(
     if "key" in names and scoring.score == "dot":
         reduce_edges(call, gradients.key, back, terms.message, Edge(d_logit), [given.query])
     elif "key" in names:
-        own, term = Edge(d_logit, given.edge, walk.factor), attention.additive_key_share
+        own, term = Edge(d_logit, given.edge, walk.factor), attention_backward.additive_key_share
         reduce_edges(call, gradients.key, back, term, own, [given.query], (given.key, given.att))

@@ -1,6 +1,6 @@
 """Attention in plain torch, a chunk of edges at a time: the CPU path.
 
-`kernels/attention.py` derives the gradients.
+`kernels/attention_backward.py` derives the gradients.
 """
 
 import math

@@ -35,9 +35,13 @@ from tkernels.runtime.layout import Strided
 
 @triton.jit
 def clear_kernel(
-    targets: tl.tuple, reductions: tl.tuple, touched: Slots | None, tiling: Tiling,
-    ROWS: tl.constexpr, COLS: tl.constexpr,
-) -> None:  # fmt: skip
+    targets: tl.tuple,
+    reductions: tl.tuple,
+    touched: Slots | None,
+    tiling: Tiling,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
     """Start each target from the identity of its reduction. Some have one value for each slot."""
     slot, col, mask = slot_tile(touched, tiling, ROWS, COLS)
     for i in tl.static_range(len(targets)):
@@ -48,9 +52,14 @@ def clear_kernel(
 
 @triton.jit
 def widen_kernel(
-    totals: Strided, data: Strided, touched: Slots, tiling: Tiling,
-    REDUCE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-) -> None:  # fmt: skip
+    totals: Strided,
+    data: Strided,
+    touched: Slots,
+    tiling: Tiling,
+    REDUCE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
     """Start the accumulators from `data`."""
     slot, col, mask = slot_tile(touched, tiling, ROWS, COLS)
     total = encode(tl.load(address(data, 0, slot, col), mask), REDUCE, totals.ptr.dtype.element_ty)
@@ -77,34 +86,22 @@ def accumulate_kernel(
     first_row = tl.multiple_of(tile_numbers(tiling)[0] * ROWS, 1 if DEPTH > 1 else ROWS)
     _, col = tile(tiling, ROWS, COLS)
     top, in_cols = first_row + tl.arange(0, ROWS // DEPTH)[:, None] * DEPTH, col < tiling.n_cols
-    batch = ()
+    batch: tl.tuple = ()
     for i in tl.static_range(0, DEPTH, LANES):
         batch += (top + i + tl.arange(0, LANES)[None, :] % DEPTH,)
     slot_batch = look_up(slots, batch)
-    slot, value = pass_round(slot_batch, 0, DEPTH), ()
+    slot = pass_round(slot_batch, 0, DEPTH)
     if operands.are_edges:
         source_batch = look_up(operands.edges.sources, batch)
-        source, weight = pass_round(source_batch, 0, DEPTH), None
-        if operands.edges.own.weight is not None and len(operands.edges.own.weight.cols) == 0:
-            weight = ()  # one for a whole row, so it is loaded as the indices are
-            for i in tl.static_range(len(batch)):
-                weight += (
-                    edges.weight_of(operands.edges, batch[i], source_batch[i], tiling, COLS),
-                )
-            weight = pass_round(weight, 0, DEPTH)
+        source = pass_round(source_batch, 0, DEPTH)
+        weight = edges.weights_of(operands.edges, batch, source_batch, DEPTH)
 
+    value: tl.tuple = ()
     for i in tl.static_range(DEPTH):
         if operands.are_edges:
             of_slot = of_slots(operands, slot[i], col, in_cols)
             term = edges.evaluate(
-                TERM,
-                operands.edges,
-                top + i,
-                source[i],
-                of_slot,
-                tiling,
-                COLS,
-                None if weight is None else weight[i],
+                TERM, operands.edges, top + i, source[i], of_slot, tiling, COLS, weight[i : i + 1]
             )
         else:
             mask = (top + i < slots.n_rows) & in_cols
@@ -123,9 +120,15 @@ def accumulate_kernel(
 
 @triton.jit
 def finalize_kernel(
-    out: Strided, totals: Strided, counts: Strided | None, touched: Slots | None, tiling: Tiling,
-    REDUCE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-) -> None:  # fmt: skip
+    out: Strided,
+    totals: Strided,
+    counts: Strided | None,
+    touched: Slots | None,
+    tiling: Tiling,
+    REDUCE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
     """From accumulators to results. Given `touched`, an empty slot keeps what `out` holds."""
     slot, col, mask = slot_tile(touched, tiling, ROWS, COLS)
     total = tl.load(address(totals, 0, slot, col), mask)
@@ -143,9 +146,16 @@ def finalize_kernel(
 
 @triton.jit
 def unpack_kernel(
-    values: Strided, arg: Strided, keys: Strided | None, winners: Strided, length: tl.tensor,
-    tiling: Tiling, REDUCE: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-) -> None:  # fmt: skip
+    values: Strided,
+    arg: Strided,
+    keys: Strided | None,
+    winners: Strided,
+    length: tl.tensor,
+    tiling: Tiling,
+    REDUCE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
     """`winners` holds packed pairs, or only their tags if there are `keys`."""
     slot, col, mask = slot_tile(None, tiling, ROWS, COLS)
     packed = tl.load(address(winners, 0, slot, col), mask)
@@ -160,9 +170,13 @@ def unpack_kernel(
 
 @triton.jit
 def logsumexp_kernel(
-    out: Strided, maxima: Strided, totals: Strided, tiling: Tiling,
-    ROWS: tl.constexpr, COLS: tl.constexpr,
-) -> None:  # fmt: skip
+    out: Strided,
+    maxima: Strided,
+    totals: Strided,
+    tiling: Tiling,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
     slot, col, mask = slot_tile(None, tiling, ROWS, COLS)
     key = tl.load(address(maxima, 0, slot, col), mask)
     total = tl.load(address(totals, 0, slot, col), mask)
@@ -175,9 +189,15 @@ def logsumexp_kernel(
 
 @triton.jit
 def gather_kernel(
-    out: Strided, operands: Operands, slots: Slots, tiling: Tiling,
-    TERM: tl.constexpr, IF_DROPPED: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-) -> None:  # fmt: skip
+    out: Strided,
+    operands: Operands,
+    slots: Slots,
+    tiling: Tiling,
+    TERM: tl.constexpr,
+    IF_DROPPED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
     """The reverse of accumulating: each row gets its term."""
     first_row, col = tile(tiling, ROWS, COLS)
     row = first_row + tl.arange(0, ROWS)[:, None]
@@ -189,9 +209,14 @@ def gather_kernel(
 
 @triton.jit
 def copy_kernel(
-    data: Strided, updates: Strided, winners: Strided, slots: Slots, tiling: Tiling,
-    ROWS: tl.constexpr, COLS: tl.constexpr,
-) -> None:  # fmt: skip
+    data: Strided,
+    updates: Strided,
+    winners: Strided,
+    slots: Slots,
+    tiling: Tiling,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
     """The winners write their whole slices. The others are not even read."""
     first_row, col = tile(tiling, ROWS, COLS)
     row = first_row + tl.arange(0, ROWS)[:, None]

@@ -118,7 +118,7 @@ def _without_losers(
     REDUCE: tl.constexpr,
 ) -> tl.tuple:
     """The identity for values that are beaten already. What a slot holds can only get better."""
-    left = ()
+    left: tl.tuple = ()
     for i in tl.static_range(len(slot)):
         held = tl.load(
             address(target, 0, slot[i], col), (slot[i] != DROPPED) & in_cols, volatile=True
@@ -139,7 +139,8 @@ def _send_hot(
     REDUCE: tl.constexpr,
 ) -> tl.tuple:
     """One atomic for all the rows that go to `hot`. It returns the slots without those."""
-    total, others = tl.broadcast_to(identity(REDUCE, value[0].dtype), value[0].shape), ()
+    total = tl.broadcast_to(identity(REDUCE, value[0].dtype), value[0].shape)
+    others: tl.tuple = ()
     for i in tl.static_range(len(slot)):
         total = tl.where(slot[i] == hot, combine(total, value[i], REDUCE), total)
         others += (tl.where(slot[i] == hot, DROPPED, slot[i]),)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tkernels.ops.scatter.kernels.slots import DROPPED, Tiling, tile
+from tkernels.ops.scatter.kernels.slots import DROPPED, Tiling, pass_round, tile
 from tkernels.runtime.kernels import address
 from tkernels.runtime.layout import Strided
 
@@ -51,11 +51,16 @@ def _load(
 
 
 @triton.jit
-def weight_of(
-    edges: Edges, edge: tl.tensor, source: tl.tensor, tiling: Tiling, COLS: tl.constexpr
-) -> tl.tensor:
-    SHARED: tl.constexpr = min(edges.head_width, COLS)
-    return _load(edges.own.weight, edge, source != DROPPED, tiling, COLS, SHARED)
+def weights_of(edges: Edges, batch: tl.tuple, sources: tl.tuple, COUNT: tl.constexpr) -> tl.tuple:
+    """Loaded side by side like indices, and passed round. Empty unless each serves a whole row."""
+    weights: tl.tuple = ()
+    if edges.own.weight is not None and len(edges.own.weight.cols) == 0:
+        for i in tl.static_range(len(batch)):
+            weights += (
+                tl.load(address(edges.own.weight, 0, batch[i], 0), sources[i] != DROPPED, 0),
+            )
+        weights = pass_round(weights, 0, COUNT)
+    return weights
 
 
 @triton.jit
@@ -67,14 +72,18 @@ def evaluate(
     of_slot: tl.tuple,
     tiling: Tiling,
     COLS: tl.constexpr,
-    weight: tl.tensor | None = None,
+    loaded: tl.tuple,
 ) -> tl.tensor:
-    """Pass the edge's `weight` if it has been loaded already."""
-    has_source, arguments, features = source != DROPPED, (), None
+    """`loaded` holds the edge's weight if that is from `weights_of`, and is empty otherwise."""
+    has_source, weight, features = source != DROPPED, None, None
+    arguments: tl.tuple = ()
     for i in tl.static_range(len(edges.per_source)):
         arguments += (_load(edges.per_source[i], source, has_source, tiling, COLS),)
-    if edges.own.weight is not None and weight is None:
-        weight = weight_of(edges, edge, source, tiling, COLS)
+    if len(loaded) > 0:
+        weight = loaded[0]
+    elif edges.own.weight is not None:
+        SHARED: tl.constexpr = min(edges.head_width, COLS)
+        weight = _load(edges.own.weight, edge, has_source, tiling, COLS, SHARED)
     if edges.own.features is not None:
         features = _load(edges.own.features, edge, has_source, tiling, COLS)
     value = TERM(Edge(weight, features, edges.own.activation), *(arguments + of_slot))

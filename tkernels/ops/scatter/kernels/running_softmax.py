@@ -22,7 +22,7 @@ def weigh(peak: tl.tensor, values: tl.tuple) -> tl.tuple:
     for i in tl.static_range(len(values)):
         raised = maximum(raised, values[i])
     shift = tl.where(raised == float("-inf"), 0, raised)  # -inf less -inf would be NaN
-    weights = ()
+    weights: tl.tuple = ()
     for i in tl.static_range(len(values)):
         weights += (tl.exp(values[i] - shift),)
     return raised, tl.exp(peak - shift), weights
@@ -33,7 +33,7 @@ def sum_in_pairs(values: tl.tuple) -> tl.tensor:
     """Of 1, 2, 4 or 8 tensors."""
     for _ in tl.static_range(3):
         if len(values) > 1:
-            pairs = ()
+            pairs: tl.tuple = ()
             for i in tl.static_range(0, len(values), 2):
                 pairs += (values[i] + values[i + 1],)
             values = pairs

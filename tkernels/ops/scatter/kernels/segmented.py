@@ -85,6 +85,7 @@ def _take_terms(state: tl.tuple, context: _Terms, rows: tl.tuple, sources: tl.tu
                 context.of_slot,
                 context.tiling,
                 COLS,
+                (),
             )
         else:
             mask = is_there & (col < context.tiling.n_cols)
@@ -167,7 +168,7 @@ def _take_exponentials(
     state: tl.tuple, context: _Logits, rows: tl.tuple, sources: tl.tuple
 ) -> tl.tuple:
     peak, total = state
-    values = ()
+    values: tl.tuple = ()
     for i in tl.static_range(len(rows)):
         ptr, mask = address(context.src, 0, rows[i], context.col), rows[i] != DROPPED
         values += (terms.widen(tl.load(ptr, mask & context.in_cols, float("-inf"))),)

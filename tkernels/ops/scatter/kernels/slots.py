@@ -99,7 +99,7 @@ def slot_of(slots: Slots, row: tl.tensor, wanted: tl.tensor) -> tl.tensor:
 @triton.jit
 def look_up(slots: Slots, rows: tl.tuple) -> tl.tuple:
     """`slot_of` for several tensors of rows, of which any may be DROPPED."""
-    found = ()
+    found: tl.tuple = ()
     for i in tl.static_range(len(rows)):
         found += (slot_of(slots, rows[i], rows[i] != DROPPED),)
     return found
@@ -113,14 +113,11 @@ def pass_round(batch: tl.tuple, first: tl.tensor, COUNT: tl.constexpr) -> tl.tup
     gives all of them every index, for one shuffle each.
     """
     LANES: tl.constexpr = batch[0].shape[1]
-    if LANES == 1:
-        columns = batch
-    else:
-        columns = ()
-        for n in tl.static_range(len(batch)):
-            for i in tl.static_range(min(COUNT, LANES)):
-                lane = tl.zeros([batch[n].shape[0], 1], tl.int32) + first + i
-                columns += (tl.gather(batch[n], lane, 1),)
+    columns: tl.tuple = ()
+    for n in tl.static_range(len(batch)):
+        for i in tl.static_range(min(COUNT, LANES)):
+            lane = tl.zeros([batch[n].shape[0], 1], tl.int32) + first + i
+            columns += (tl.gather(batch[n], lane, 1) if LANES > 1 else batch[n],)
     return columns
 
 

@@ -46,7 +46,7 @@ def of_rows(
 @triton.jit
 def of_slots(operands: Operands, slot: tl.tensor, col: tl.tensor, mask: tl.tensor) -> tl.tuple:
     """The terms of edges take these as they are stored, for they compare with rounded values."""
-    values = ()
+    values: tl.tuple = ()
     for i in tl.static_range(len(operands.per_slot)):
         x = tl.load(address(operands.per_slot[i], 0, slot, col), mask & (slot != DROPPED), 0)
         values += (x if operands.are_edges else widen(x),)

@@ -47,7 +47,7 @@ def _take_rows(
     longest = tl.max(walked.length).to(tl.int32)
     counts = tl.zeros([walked.start.shape[0], LANES], tl.int32)
     for first in range(0, longest, BATCH):
-        rows = ()
+        rows: tl.tuple = ()
         for i in tl.static_range(0, BATCH, LANES):
             rows += (_row_at(stage.segments, walked, first + i + tl.arange(0, LANES)[None, :]),)
         sources = rows
@@ -105,11 +105,12 @@ def _merge_partials(
         for i in tl.static_range(PARTIALS_IN_FLIGHT):
             is_there = first + i < walked.length
             record = (walked.start + first + i) * stage.n_groups + group
-            partial = ()
+            partial: tl.tuple = ()
             for k in tl.static_range(len(state)):
                 ptr, mask = _place(stage.partials[k], record, is_there, state[k])
                 partial += (tl.load(ptr, mask, 0).reshape(state[k].shape),)
-            merged, kept = MERGE(state, context, partial), ()
+            merged = MERGE(state, context, partial)
+            kept: tl.tuple = ()
             for k in tl.static_range(len(state)):
                 kept += (tl.where(is_there, merged[k], state[k]),)
             state = kept
