@@ -1,4 +1,4 @@
-"""A graph transformer's attention. Each takes `(query, key, value, [edge,] source, target)`."""
+"""A graph transformer's attention. Each takes `(query, key, value, edge, source, target)`."""
 
 import contextlib
 import functools
@@ -14,12 +14,19 @@ from tkernels import SortedIndex
 from ..workload import Contender, Inputs
 
 
-def _with_messages(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+def _with_messages(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    edge: Tensor,
+    by_source: SortedIndex,
+    by_target: SortedIndex,
+) -> Tensor:
     """As in `TransformerConv`."""
     from torch_geometric.utils import scatter, softmax
 
-    *edge, source, target = (x.index if isinstance(x, SortedIndex) else x for x in rest)
-    keys, values = (sum(edge, x[source]) for x in (key, value))
+    source, target = by_source.index, by_target.index
+    keys, values = key[source] + edge, value[source] + edge
     logits = (query[target] * keys).sum(-1) * query.shape[-1] ** -0.5
     weights = softmax(logits, target, num_nodes=len(query))
     return scatter(weights[..., None] * values, target, 0, len(query))
@@ -28,18 +35,20 @@ def _with_messages(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Ten
 PYG = Contender("PyG", _with_messages, needs="torch_geometric")
 
 
-def _in_order_of_targets(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Inputs:
-    """anemoi takes its edges sorted by target, and features for them even where those are zeros.
-
-    Its kernels issue fewer instructions with 64-bit indices than with 32-bit ones.
-    """
-    has_edge = isinstance(rest[0], Tensor)
-    source, target, *grad = rest[has_edge:]
+def _in_order_of_targets(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    edge: Tensor,
+    source: SortedIndex,
+    target: SortedIndex,
+    *grad: Tensor,
+) -> Inputs:
+    """As anemoi takes its edges. It issues fewer instructions with 64-bit indices than with 32."""
     order = target.order.long()
-    edge = rest[0][order] if has_edge else key.new_zeros(len(order), *key.shape[1:])
     sources, targets = source.index[order].long(), target.index[order].long()
     by_source = source.offsets.long(), sources.argsort(stable=True), targets
-    return query, key, value, edge, (sources, target.offsets.long()), by_source, *grad
+    return query, key, value, edge[order], (sources, target.offsets.long()), by_source, *grad
 
 
 def _fused(*inputs: Any) -> Tensor:

@@ -33,6 +33,13 @@ PYG = Contender(
 )
 
 
+def _by_index_add(x: Tensor, source: Tensor, target: SortedIndex, weight: Tensor) -> Tensor:
+    return torch.zeros_like(x).index_add_(0, target.index, weight[..., None] * x[source])
+
+
+INDEX_ADD = Contender("index_add_", _by_index_add)
+
+
 class _Product(torch.autograd.Function):
     """With the transpose made beforehand. Left to itself, torch makes it in every backward pass."""
 

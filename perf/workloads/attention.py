@@ -1,8 +1,8 @@
 """A graph transformer's attention over sorted edges."""
 
 import functools
-import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from tkernels import SortedIndex
 from tkernels.runtime import mode
 
 from ..rivals import attention as rivals
+from ..targets import Goal, Speedup
 from ..workload import Inputs, Workload
 from . import scenes
 
@@ -20,9 +21,22 @@ _TIMED, _COUNTED = 20_000, 1000  # nodes
 _DEGREE, _HEADS, _FEATURES = 14, 4, 64
 
 
+_PEER_ISSUED, _PEER_SECTORS = 106, 102  # an edge: anemoi's forward, with one warp
+_PEER_PATH = 56_574  # on the power law, with its four warps
+
+AHEAD = Goal(
+    "`graph_attention` with backward, sorted", (Speedup(1, tuple(x.name for x in rivals.ANEMOI)),)
+)
+
+
 def workloads() -> Iterator[Workload]:
-    for graph, trains in itertools.product(("uniform", "power-law"), (False, True)):
-        yield transformer(graph, trains)
+    edges = _DEGREE * _COUNTED
+    for graph in ("uniform", "power-law"):
+        forward = transformer(graph, False).within(
+            issued=_PEER_ISSUED * edges, sectors_read=_PEER_SECTORS * edges
+        )
+        yield forward.within(path=_PEER_PATH / 3) if graph == "power-law" else forward
+        yield replace(transformer(graph, True), goal=AHEAD)
 
 
 def _with_edge(
@@ -45,19 +59,18 @@ def _inputs(graph: str, trains: bool, nodes: int) -> Inputs:
     with mode.use(mode.ORDINARY):  # or it would be counted with the call
         source, target = (tkernels.sort_index(end, nodes) for end in ends)
     query, key, value, grad = (torch.randn(nodes, _HEADS, _FEATURES) for _ in range(4))
-    if not trains:
-        return query, key, value, source, target
-    return query, key, value, torch.randn(edges, _HEADS, _FEATURES), source, target, grad
+    edge = torch.randn(edges, _HEADS, _FEATURES)
+    return query, key, value, edge, source, target, *([grad] if trains else [])
 
 
 def transformer(graph: str, trains: bool, nodes: int = _TIMED) -> Workload:
-    """If it `trains`, edges have features too. Sorting is not timed."""
+    """Edges have features, since anemoi always reads some. Sorting is not timed."""
     return Workload(
         family="graphs",
-        name=f"graph_attention/{graph}{'-edge-backward' if trains else ''}",
+        name=f"graph_attention/{graph}{'-backward' if trains else ''}",
         inputs=functools.partial(_inputs, graph, trains, nodes),
         sample=functools.partial(_inputs, graph, trains, min(nodes, _COUNTED)),
-        run=_with_edge if trains else tkernels.graph_attention,
+        run=_with_edge,
         rivals=(rivals.PYG, *rivals.ANEMOI),
         backward=4 if trains else 0,
         observe=_sums_of_edge_gradient if trains else lambda result, *inputs: result,

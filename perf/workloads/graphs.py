@@ -42,7 +42,11 @@ def workloads() -> Iterator[Workload]:
         each = summed(graph, is_sorted, width, dtype)
         if width == 256:
             each = replace(each, goal=SORTED if is_sorted else EDGE_LIST)
+        if width == 256 and not is_sorted:
+            each = each.within(atomic_bytes=32e6)
         yield replace(each, quick=GPU if (graph, width, dtype) == ("uniform", *sizes[0]) else ())
+    for graph in _GRAPHS:
+        yield _with_heads(graph)
     for is_sorted, edges in itertools.product((False, True), (2000, 20_000, 200_000)):
         each = summed("uniform", is_sorted, 64, torch.float32, edges // 10, edges)
         yield replace(each, size=edges, quick=() if is_sorted else BOTH)
@@ -53,6 +57,29 @@ def workloads() -> Iterator[Workload]:
 def _eighths(*shape: int) -> Tensor:
     """From -1 to 1. Times small integers, float32 adds all of a hub's exactly in any order."""
     return torch.randint(-8, 9, shape) / 8
+
+
+def _with_heads(graph: str) -> Workload:
+    """Forward alone, on the graph for which the attention kernels are counted."""
+    nodes, edges = 1000, 14_000
+
+    def inputs() -> Inputs:
+        source, target = (_GRAPHS[graph](edges, nodes) for _ in range(2))
+        with mode.use(mode.ORDINARY):  # or it would be counted with the call
+            by_target = tkernels.sort_index(target, nodes)
+        return _eighths(nodes, 4, 64), source, by_target, _eighths(edges, 4)
+
+    return _workload(
+        name=f"gather_scatter/{graph}-sorted-heads",
+        inputs=inputs,
+        sample=inputs,
+        run=lambda x, source, target, weight: tkernels.gather_scatter(
+            x, source, target, weight=weight
+        ),
+        rivals=(rivals.INDEX_ADD,),
+        backward=0,
+        limits={"issued": 60 * edges},
+    )
 
 
 def summed(

@@ -268,13 +268,16 @@ def _hub() -> Workload:
         with mode.use(mode.ORDINARY):  # or it would be counted with the call
             return torch.randn(20_000, 8), tkernels.sort_index(index, 2000)
 
+    def unsorted(src: Tensor, index: Any) -> Inputs:
+        return src, index.index, index.dim_size
+
     return _workload(
         name="scatter_softmax/hub-sorted",
         inputs=inputs,
         sample=inputs,
         run=tkernels.scatter_softmax,
-        rivals=(),
-        excerpt=None,
+        rivals=(replace(rivals.TORCH["softmax"], prepare=unsorted),),
+        excerpt=lambda *inputs: None,
         limits={"path": 70_600 / 4, "launches": 3},
     )
 

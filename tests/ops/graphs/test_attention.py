@@ -201,15 +201,15 @@ def test_one_gradient_alone(backend, name):
 
 def test_hubs_are_split(backend):
     """One target has exactly two chunks, one a little more, and the logits rise along the edges."""
-    source, _, floats = problem("additive", edges=1100)
-    target = torch.tensor([0] * 30 + [1] * 512 + [2] * 35 + [4] * 523)[torch.randperm(1100)]
-    floats["edge"] += torch.linspace(0, 6, 1100)[:, None, None] * floats["att"].sign()
+    source, _, floats = problem("additive", edges=330)
+    target = torch.tensor([0] * 30 + [1] * 128 + [2] * 35 + [4] * 137)[torch.randperm(330)]
+    floats["edge"] += torch.linspace(0, 6, 330)[:, None, None] * floats["att"].sign()
     compare(backend, "additive", source, target, floats)
 
 
 @pytest.mark.thorough
 def test_a_hub_is_split_into_spans(backend):
-    edges = 256 * 258 + 9
+    edges = 64 * 258 + 49
     source, target, floats = problem("dot", heads=1, extras=False, edges=edges)
     target[20:-20] = 2
 

@@ -71,8 +71,8 @@ def allocated(fn, *leaves):
     with record(compile=False) as launches, Allocations() as allocations:
         out = fn(*[x.requires_grad_() for x in leaves])
         torch.autograd.grad(out, leaves, torch.empty_like(out))
-    buffers = [x.numel * x.dtype.itemsize for plan in launches.plans for x in plan.buffers]
-    return launches, allocations.sizes + buffers
+    scratch = [x for plan in launches.plans for x in plan.buffers if x not in plan.results]
+    return launches, allocations.sizes + [x.numel * x.dtype.itemsize for x in scratch]
 
 
 NODES, EDGES = meta(10_000, 4, 64), meta(2_000_000, 4, 64)

@@ -13,6 +13,9 @@ from tkernels.tuning.space import Variants
 INDICES_ONLY = {"ROWS": 512, "COLS": 1, "num_warps": 4}
 """For the passes that read only indices."""
 
+CHUNK_SIZE = 256
+"""The rows of a long segment that are reduced together. It sets the order of sums: not tuned."""
+
 SLAB_BYTES = 32_000_000
 """Of accumulators that atomics go to at one time. An H100's L2 has 50 MB, and rows pass through."""
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from tkernels.ops.scatter import configs
 from tkernels.ops.scatter.kernels import segmented
 from tkernels.ops.scatter.kernels.slots import Slots
-from tkernels.ops.scatter.kernels.stages import CHUNK, Segments, Stage
+from tkernels.ops.scatter.kernels.stages import SPAN, Segments, Stage
 from tkernels.ops.scatter.problem import Matrix, ScatterProblem, Term, column
 from tkernels.runtime import checks
 from tkernels.runtime.arguments import const
@@ -62,23 +62,28 @@ def sort(call: Call, slots: Slots, in_place: bool = False) -> Segments:
 
 
 def stages(
-    call: Call, segments: Segments, sources: Slots | None, state: State, n_groups: int, lanes: int
+    call: Call,
+    segments: Segments,
+    sources: Slots | None,
+    state: State,
+    n_groups: int,
+    lanes: int,
+    chunk_size: int = configs.CHUNK_SIZE,
 ) -> Iterator[Stage]:
     """The launches of one reduction, which `kernels/stages.py` describes, with their scratch.
 
     Spans cost a launch, so only a SortedIndex has them: that is how a graph's hubs come.
     """
     has_spans = segments.is_given and segments.order is not None
-    chunks = segments.n_rows // CHUNK.value
-    spans = chunks // CHUNK.value if has_spans else 0
+    chunks = segments.n_rows // chunk_size
+    spans = chunks // SPAN.value if has_spans else 0
     records = (chunks + spans) * n_groups or 1
     partials = tuple([call.empty((records, width), dtype) for dtype, width in state])
     counts = None if sources is None else call.empty((records,), torch.int32)
+    constants = const(lanes), const(chunk_size), has_spans
     for name, n_jobs in (("chunks", chunks), ("spans", spans), ("segments", segments.n_segments)):
-        call.key += name, has_spans, lanes
-        yield Stage(
-            n_jobs, n_groups, partials, counts, segments, sources, const(lanes), has_spans, name
-        )
+        call.key += name, constants
+        yield Stage(n_jobs, n_groups, partials, counts, segments, sources, *constants, name)
 
 
 def _tile_stages(

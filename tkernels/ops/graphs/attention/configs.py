@@ -6,6 +6,9 @@ import torch
 
 from tkernels.runtime.layout import cdiv
 
+CHUNK_SIZE = 64
+"""A quarter of a plain sum's. An edge is more work here, and only half as many are in flight."""
+
 _ALIGNED_SIZES = (16, 32, 64, 128, 256, 1024, 4096)
 _OTHER_SIZES = (8, 32, 256, 4096)
 """Features of a head, with vector accesses and without. Few, since each is a kernel to compile."""

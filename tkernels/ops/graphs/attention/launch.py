@@ -73,7 +73,8 @@ class _Walk:
     def launch(self, kernel: Any, args: tuple[Any, ...], state_sizes: list[int]) -> None:
         call, tile, heads = self._call, self._tile, self._heads
         state, lanes = [(self.dtype, size) for size in state_sizes], min(tile.lanes, 32)
-        for stage in segments.stages(call, self.segments, self._sources, state, heads, lanes):
+        edges = self.segments, self._sources
+        for stage in segments.stages(call, *edges, state, heads, lanes, configs.CHUNK_SIZE):
             shared = self._inputs, stage, divisor(heads), self._blocks
             call.launch(kernel, cdiv(stage.n_jobs * heads, tile.rows), tile.warps, (*args, *shared))
 

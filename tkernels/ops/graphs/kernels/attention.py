@@ -14,7 +14,7 @@ import triton.language as tl
 
 from tkernels.ops.scatter.kernels import running_softmax, walk
 from tkernels.ops.scatter.kernels.slots import DROPPED
-from tkernels.ops.scatter.kernels.stages import Stage, job_of
+from tkernels.ops.scatter.kernels.stages import Job, Stage, is_idle, job_of
 from tkernels.runtime.kernels import address, convert, divide, exact_divide, program_index, step
 from tkernels.runtime.layout import Divisor, Strided
 
@@ -125,22 +125,30 @@ def _features(PIECES: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> 
 
 
 @triton.jit
-def start_jobs(inputs: Inputs, stage: Stage, heads: Divisor, tile: Tile) -> tl.tuple:
-    """This program's jobs and their Target."""
+def jobs_of(stage: Stage, heads: Divisor, tile: Tile) -> tl.tuple:
+    """This program's jobs, and the head of each."""
     pair = program_index(stage.n_jobs) * tile.rows + tl.arange(0, tile.rows)[:, None]
     number, head = divide(pair, heads)
-    job = job_of(stage, number)
+    return job_of(stage, number), head
+
+
+@triton.jit
+def target_of(inputs: Inputs, job: Job, head: tl.tensor, tile: Tile) -> Target:
     keys = Columns(head, _features(tile.key_pieces, tile.rows, tile.key_width), inputs.n_keys)
-    values = Columns(
-        head, _features(tile.value_pieces, tile.rows, tile.value_width), inputs.n_values
-    )
+    values = keys
+    if (
+        inputs.score == "additive" or inputs.edge is None
+    ):  # or else they are as wide, and share masks
+        values = Columns(
+            head, _features(tile.value_pieces, tile.rows, tile.value_width), inputs.n_values
+        )
     has_edges = job.real & (job.n_rows > 0)
     query = load_rows(inputs.query, job.segment, has_edges, keys, inputs.factor.dtype)
     # Ones that the compiler cannot see, or it would reorder the sum that they leave.
     att = has_edges.to(query.dtype) + tl.zeros_like(query)
     if inputs.att is not None:
         att = load_rows(inputs.att, tl.zeros_like(head), has_edges, keys, query.dtype)
-    return job, Target(keys, values, query, att)
+    return Target(keys, values, query, att)
 
 
 @triton.jit
@@ -217,10 +225,12 @@ def attention_kernel(
     out: Strided, statistics: Strided, inputs: Inputs, stage: Stage, heads: Divisor, tile: Tile
 ) -> None:
     DTYPE: tl.constexpr = inputs.factor.dtype
-    job, target = start_jobs(inputs, stage, heads, tile)
+    job, head = jobs_of(stage, heads, tile)
+    if is_idle(stage, job):
+        return
+    target = target_of(inputs, job, head, tile)
     peak, total = running_softmax.start(tile.rows, 1, DTYPE)
     state = peak, total, tl.zeros([tile.value_pieces, tile.rows, tile.value_width], DTYPE)
-    head = target.of_keys.head
     state, count = walk.reduce(
         stage,
         job,

@@ -18,17 +18,18 @@ from tkernels.ops.graphs.kernels.attention import (
     Inputs,
     Tile,
     dot,
+    jobs_of,
     leak,
     load_rows,
     logit_of,
     read_edge,
-    start_jobs,
     store_rows,
+    target_of,
 )
 from tkernels.ops.scatter.kernels import walk
 from tkernels.ops.scatter.kernels.edges import Edge
 from tkernels.ops.scatter.kernels.slots import DROPPED, is_within
-from tkernels.ops.scatter.kernels.stages import Segments, Stage
+from tkernels.ops.scatter.kernels.stages import Segments, Stage, is_idle
 from tkernels.runtime.kernels import address, convert, exact_divide, program_index
 from tkernels.runtime.layout import Divisor, Strided
 
@@ -127,8 +128,11 @@ def attention_backward_kernel(
 ) -> None:
     """`d_att` has a row for each target, and those are summed afterwards."""
     DTYPE: tl.constexpr = inputs.factor.dtype
-    job, target = start_jobs(inputs, stage, heads, tile)
-    node, head = job.segment, target.of_keys.head
+    job, head = jobs_of(stage, heads, tile)
+    if is_idle(stage, job):
+        return
+    target = target_of(inputs, job, head, tile)
+    node = job.segment
     incoming = load_rows(grad, node, job.real, target.of_values, DTYPE)
     delta = dot(incoming, load_rows(out, node, job.real, target.of_values, DTYPE), tile)
     peak = tl.load(address(statistics, job.segment, head, 0), job.real, 0)

@@ -26,6 +26,7 @@ from tkernels.ops.scatter.kernels.stages import (
     Segments,
     Stage,
     count_below,
+    is_idle,
     job_of,
     slot_of_segment,
 )
@@ -128,6 +129,8 @@ def segment_kernel(
     first, col = tile(tiling, ROWS, COLS)
     _, col_tile = tile_numbers(tiling)
     job = job_of(stage, first + tl.arange(0, ROWS)[:, None])
+    if is_idle(stage, job):
+        return
     slot = slot_of_segment(stage.segments, job.segment, job.real)
     mask = (job.real & (job.n_rows > 0) if OUT == "target" else job.real) & (col < tiling.n_cols)
     if OUT == "target" and REDUCE != "mean" and stage.name == "segments":

@@ -1,17 +1,17 @@
 """Which rows each row of a tile reduces, so that no long segment is left to one of them.
 
-A segment is cut into *chunks* of CHUNK rows, counted from its own start. It takes its first chunk
+A segment is cut into *chunks* of a fixed size, counted from its own start. It takes its first chunk
 itself. The others are reduced by an earlier launch, which leaves a *partial* result for each:
 
     stage "chunks"                   [ chunk 1 ][ chunk 2 ][ 3 ]     side by side
     stage "segments"      [ chunk 0 ]     +1         +2      +3      one after another
 
 A graph's hub can have thousands of partial results. The stage "spans", between those two, cuts them
-in the same way: into *spans* of CHUNK, of which the segment takes only the first itself.
+in the same way: into *spans* of SPAN, of which the segment takes only the first itself.
 
-A chunk other than a first one starts at least CHUNK rows after any earlier one. So its start,
-divided by CHUNK, is a number that no other has: its job's, and its partial result's. The order in
-which a segment is reduced depends on nothing but its length.
+Any two chunks of that earlier launch start at least a chunk's size apart. So a start, divided by
+that size, is a number that no other has: its job's, and its partial result's. The order in which a
+segment is reduced depends on nothing but its length.
 """
 
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ import triton.language as tl
 from tkernels.runtime.kernels import address
 from tkernels.runtime.layout import Strided
 
-CHUNK = tl.constexpr(256)
+SPAN = tl.constexpr(256)
 """It sets the order of sums, so it is not tuned."""
 
 
@@ -45,6 +45,7 @@ class Stage(NamedTuple):
     segments: Any
     sources: Any  # a Slots if the rows are a graph's edges, or None
     lanes: Any  # how many lanes of a warp share one row of the tile
+    chunk_size: Any
     has_spans: Any
     name: Any  # "chunks", "spans" or "segments"
 
@@ -109,21 +110,21 @@ def _positions(segments: Segments, segment: tl.tensor, real: tl.tensor) -> Range
 
 
 @triton.jit
-def _first_piece(whole: Range) -> Range:
-    return Range(whole.start, tl.minimum(whole.length, CHUNK))
+def _first_piece(whole: Range, SIZE: tl.constexpr) -> Range:
+    return Range(whole.start, tl.minimum(whole.length, SIZE))
 
 
 @triton.jit
-def _later_pieces(whole: Range) -> Range:
-    """The numbers of all but the first, when a range is cut into pieces of CHUNK."""
-    return Range(whole.start // CHUNK, tl.maximum(whole.length - 1, 0) // CHUNK)
+def _later_pieces(whole: Range, SIZE: tl.constexpr) -> Range:
+    """The numbers of all but the first, when a range is cut into pieces of SIZE."""
+    return Range(whole.start // SIZE, tl.maximum(whole.length - 1, 0) // SIZE)
 
 
 @triton.jit
-def _later_piece(whole: Range, number: tl.tensor) -> Range:
+def _later_piece(whole: Range, number: tl.tensor, SIZE: tl.constexpr) -> Range:
     """One of those, which is empty if the range does not reach it."""
-    skipped = (number - whole.start // CHUNK + 1) * CHUNK
-    length = tl.where(skipped > 0, tl.minimum(whole.length - skipped, CHUNK), 0)
+    skipped = (number - whole.start // SIZE + 1) * SIZE
+    length = tl.where(skipped > 0, tl.minimum(whole.length - skipped, SIZE), 0)
     return Range(whole.start + skipped, tl.maximum(length, 0))
 
 
@@ -133,7 +134,7 @@ def job_of(stage: Stage, number: tl.tensor) -> Job:
     real, segment = number < stage.n_jobs, number
     if stage.name != "segments":
         # Piece i can belong only to the segment that holds position (i + 1) * SIZE.
-        SIZE: tl.constexpr = CHUNK if stage.name == "chunks" else CHUNK * CHUNK
+        SIZE: tl.constexpr = stage.chunk_size * (1 if stage.name == "chunks" else SPAN)
         position = tl.where(real, number + 1, 0) * SIZE
         segment = (
             count_below(
@@ -143,14 +144,23 @@ def job_of(stage: Stage, number: tl.tensor) -> Job:
         )
         real &= segment >= 0
     positions = _positions(stage.segments, segment, real)
-    rows, chunks = _first_piece(positions), _later_pieces(positions)
-    spans = _later_pieces(chunks)
+    rows, chunks = (
+        _first_piece(positions, stage.chunk_size),
+        _later_pieces(positions, stage.chunk_size),
+    )
+    spans = _later_pieces(chunks, SPAN)
     if stage.name == "chunks":
-        rows = _later_piece(positions, number)
+        rows = _later_piece(positions, number, stage.chunk_size)
         real = rows.length > 0
     elif stage.name == "spans":
-        chunks = _later_piece(chunks, number)
+        chunks = _later_piece(chunks, number, SPAN)
         real = chunks.length > 0
     elif stage.has_spans:
-        chunks = _first_piece(chunks)
+        chunks = _first_piece(chunks, SPAN)
     return Job(number, real, segment, positions.length, rows, chunks, spans)
+
+
+@triton.jit
+def is_idle(stage: Stage, job: Job) -> tl.tensor:
+    """Whether the program can end at once, as most do before the last stage."""
+    return False if stage.name == "segments" else tl.max(job.real.to(tl.int32)) == 0

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 
 from tkernels.ops.scatter.kernels.slots import DROPPED, is_within, look_up, pass_round
-from tkernels.ops.scatter.kernels.stages import CHUNK, Job, Range, Segments, Stage
+from tkernels.ops.scatter.kernels.stages import Job, Range, Segments, Stage
 from tkernels.runtime.kernels import address
 
 PARTIALS_IN_FLIGHT = tl.constexpr(4)
@@ -131,7 +131,7 @@ def reduce(
     UNROLL: tl.constexpr,
 ) -> tl.tuple:
     """The state after `job`, and how many rows are in it. An early stage's are stored."""
-    first_span = stage.segments.n_rows // CHUNK
+    first_span = stage.segments.n_rows // stage.chunk_size
     if stage.name == "spans":
         count = tl.zeros(job.number.shape, tl.int32)
     else:
