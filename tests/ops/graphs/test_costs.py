@@ -106,7 +106,7 @@ def test_attention_sorts_once_and_stores_no_message(score):
 
 @forms
 def test_an_odd_number_of_edges_compiles_nothing_new(form):
-    """`edge_index[1]` is then not aligned to 16 bytes. Meta tensors have no addresses to show it."""
+    """`edge_index[1]` is then not aligned to 16 bytes, which meta tensors could not show."""
 
     def signatures(edges):
         source, target = torch.zeros(2, edges, dtype=torch.long)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from tkernels.ops.graphs import checks
-from tkernels.ops.graphs.autograd import GATHER_SCATTER
+from tkernels.ops.graphs.autograd import reduce_messages
 from tkernels.ops.graphs.checks import FN
 from tkernels.ops.graphs.edge_features import GATHER_ADD_SCATTER
 from tkernels.ops.scatter.arguments import reduction, size
@@ -51,10 +51,10 @@ def gather_scatter(
     """
     reduce = reduction(FN, reduce, checks.REDUCTIONS)
     checks.operands(x, weight, edge, activation)
-    sizes = {"len(x)": x.shape[0], "dim_size": dim_size}
-    edges, dim_size = checks.edges_of(FN, source, target, sizes, out_of_range, deterministic)
+    sizes = x.shape[0], dim_size, ("len(x)", "dim_size")
+    edges, dim_size = checks.edges_of(FN, source, target, *sizes, out_of_range, deterministic)
     dim_size = size(FN, edges.target, dim_size)
     if edge is not None:
         return GATHER_ADD_SCATTER(x, weight, edge, *edges, dim_size, reduce, activation)[0]
     x = x if activation is None else x.relu()  # once for each node, and not for each edge
-    return GATHER_SCATTER(x, weight, None, None, *edges, dim_size, reduce, "message")[0]
+    return reduce_messages(x, weight, edges, dim_size, reduce)

@@ -37,6 +37,14 @@ def _size_functions() -> ModuleType:
     return dense
 
 
+def reduce_messages(
+    x: Tensor, weight: Tensor | None, edges: Edges, dim_size: int, reduce: str
+) -> Tensor:
+    """The forward call. Only gradients use the operator's further operands and its other terms."""
+    out, _counts = GATHER_SCATTER(x, weight, None, None, *edges, dim_size, reduce, "message")
+    return out
+
+
 def _sum(
     edges: Edges,
     dim_size: int,

@@ -1,7 +1,6 @@
 """What the message passing operators accept, and what they return."""
 
 import functools
-from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -33,19 +32,17 @@ def edges_of(
     fn: str,
     source: Tensor | SortedIndex,
     target: Tensor | SortedIndex,
-    sizes: Mapping[str, int | None],
+    n_sources: int,
+    n_targets: int | None,
+    size_names: tuple[str, str],
     out_of_range: str,
     deterministic: bool | None,
 ) -> tuple[Edges, int | None]:
-    """The edges, and the number of targets if it is known.
-
-    `sizes` has the numbers of sources and of targets, by the names that an error should give them.
-    """
-    (source_name, n_sources), (target_name, n_targets) = sizes.items()
+    """The edges, and the number of targets if known. An error calls the sizes `size_names`."""
     unpack = scatter_arguments.unpack
-    source, _, source_range, by_source = unpack(fn, source, n_sources, out_of_range, source_name)
+    source, _, source_range, by_source = unpack(fn, source, n_sources, out_of_range, size_names[0])
     target, n_targets, target_range, by_target = unpack(
-        fn, target, n_targets, out_of_range, target_name
+        fn, target, n_targets, out_of_range, size_names[1]
     )
     for name, index in (("source", source), ("target", target)):
         checks.tensor(fn, name, index, dtypes.INDICES)
@@ -60,7 +57,8 @@ def edges_of(
     return edges, n_targets
 
 
-def between(fn: str, edges: Edges, n_sources: int, n_targets: int) -> None:
+def edges_fit(fn: str, edges: Edges, n_sources: int, n_targets: int) -> None:
+    """Refuse options and sorted indices that do not suit that many nodes."""
     n_edges = edges.source.shape[0]
     for end, size in ((edges, n_sources), (edges.reversed(), n_targets)):
         checks.option(fn, "out_of_range", end.source_range, scatter_checks.OUT_OF_RANGE)
@@ -101,7 +99,7 @@ def _reduction(
             f"{FN}: edge must have shape {whole} for x of shape {list(x.shape)}, "
             f"got {list(edge.shape)}"
         )
-    between(FN, edges, x.shape[0], dim_size)
+    edges_fit(FN, edges, x.shape[0], dim_size)
     scatter_checks.averages_numbers(FN, "x", x, reduce)
     names = "x", "source", "target", "weight", "edge"
     device = checks.same_device(FN, names, x, edges.source, edges.target, weight, edge)

@@ -18,6 +18,8 @@ from tkernels.runtime.call import Call
 from tkernels.runtime.groups import grouped
 from tkernels.runtime.layout import VECTOR_BYTES, Strided, cdiv, divisor
 
+_TERMS = {name: getattr(terms, name) for name in FORMULAS}
+
 
 def reduce_edges(
     call: Call,
@@ -32,7 +34,8 @@ def reduce_edges(
 ) -> None:
     """Reduce a term of `kernels/terms.py` into the edges' targets, the rows of `out`.
 
-    The term's operands are those that are not None. The first has a whole row for each source.
+    `own` is what the edges have of their own. The term's other operands are those that are not
+    None, and the first of them has a whole row for each source.
     """
     x, *others = [rows for rows in per_source if rows is not None]
     shape, sorting = (*edges.source.shape, *x.shape[1:]), (edges.target_order, edges.target_offsets)
@@ -41,13 +44,19 @@ def reduce_edges(
     )
     out, x, reduce = strategies.simplify(out, x, reduce)
     sources = slots_of(call, edges.source, x.shape[0], edges.source_range)
-    operands = Term(
+    bound = Term(
         term,
         per_slot=[problem.per_slot(rows) for rows in per_target if rows is not None],
-        edges=EdgeOperands(sources, [(rows, x.shape) for rows in (x, *others)], *own),
+        edges=EdgeOperands(
+            sources,
+            [(rows, x.shape) for rows in (x, *others)],
+            own.weight,
+            own.features,
+            own.activation,
+        ),
     )
     counts = counts if reduce == "mean" else None
-    strategies.reduce_term(problem, out, operands, reduce, edges.deterministic, counts=counts)
+    strategies.reduce_term(problem, out, bound, reduce, edges.deterministic, counts=counts)
 
 
 def _edge_gradients(
@@ -90,9 +99,6 @@ def _edge_gradients(
     constants = own.activation, dtypes.working_float(*[y.dtype for y in given]), pairs, features
     programs = cdiv(edges.source.shape[0] * n_heads, pairs)
     call.launch(per_edge.edge_gradients_kernel, programs, warps, args, *constants)
-
-
-_TERMS = {name: getattr(terms, name) for name in FORMULAS}
 
 
 @grouped

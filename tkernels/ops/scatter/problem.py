@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tkernels.ops.scatter import axis, configs
-from tkernels.ops.scatter.kernels.edges import Edge, Edges
+from tkernels.ops.scatter.kernels.edges import Edge, EdgeViews
 from tkernels.ops.scatter.kernels.slots import Along, Slots, Tiling
 from tkernels.ops.scatter.kernels.stages import Segments
 from tkernels.ops.scatter.kernels.terms import Operands
@@ -216,7 +216,8 @@ class ScatterProblem:
     def view(self, matrix: Matrix, vector: int = VECTOR, leads: bool = False) -> Strided:
         """As a kernel argument, for accesses of `vector` columns.
 
-        A tensor with too few axes has the last ones, unless it `leads`.
+        A tensor with too few axes broadcasts as in torch. With `leads`, it has the first axes
+        instead of the last, as an edge's weight does.
         """
         (x, shape), col_axes = matrix, self._col_axes
         if shape is None:
@@ -237,14 +238,14 @@ class ScatterProblem:
         fn, per_row, per_slot, edges = term
         self.call.key += len(per_row), len(per_slot)
         return Operands(
-            fn.arg_names[0] == "position",
-            edges is not None,
-            tuple([self.view(each, vector) for each in per_row]),
-            tuple([self.view(each, vector, edges is not None) for each in per_slot]),
-            None if edges is None else self._edges(edges, vector),
+            positioned=fn.arg_names[0] == "position",  # as `kernels/terms.py` says
+            are_edges=edges is not None,
+            per_row=tuple([self.view(each, vector) for each in per_row]),
+            per_slot=tuple([self.view(each, vector, edges is not None) for each in per_slot]),
+            edges=None if edges is None else self._edges(edges, vector),
         )
 
-    def _edges(self, edges: EdgeOperands, vector: int) -> Edges:
+    def _edges(self, edges: EdgeOperands, vector: int) -> EdgeViews:
         sources, per_source, weight, features, activation = edges
         has_heads = weight is not None and weight.ndim < len(self.row_shape)
         head_width = vector if has_heads and self.row_shape[-1] % vector == 0 else 1
@@ -254,7 +255,7 @@ class ScatterProblem:
             x if x is None else self.view(self.per_row(x), vector, True) for x in (weight, features)
         ]
         gathered = tuple([self.view(each, vector, True) for each in per_source])
-        return Edges(Edge(own[0], own[1], activation), sources, gathered, const(head_width))
+        return EdgeViews(Edge(own[0], own[1], activation), sources, gathered, const(head_width))
 
     def launch(
         self,

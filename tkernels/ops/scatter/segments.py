@@ -13,7 +13,7 @@ from tkernels.ops.scatter.problem import Matrix, ScatterProblem, Term, column
 from tkernels.runtime import checks
 from tkernels.runtime.arguments import const
 from tkernels.runtime.call import Call, stable_sort
-from tkernels.runtime.layout import NARROW_LIMIT, cdiv
+from tkernels.runtime.layout import NARROW_LIMIT, Strided, cdiv
 from tkernels.tuning import Config, configure
 
 _BLOCK, _WARPS = configs.INDICES_ONLY["ROWS"], configs.INDICES_ONLY["num_warps"]
@@ -49,7 +49,11 @@ def sort_into(call: Call, slots: Slots, order: Tensor, offsets: Tensor) -> Tenso
 
 
 def sort(call: Call, slots: Slots, in_place: bool = False) -> Segments:
-    """A segment for each slot; in place, for each row instead unless that makes more."""
+    """The segments of rows that come unsorted: usually one for each slot.
+
+    An in-place call with fewer rows than slots has one for each row, most of them empty, so that
+    its work follows its rows.
+    """
     n_rows, n_slots = slots.n_rows, slots.n_slots
     _, ascending, order = sort_slots(call, slots)
     n_segments = min(n_rows, n_slots) if in_place else n_slots
@@ -72,7 +76,8 @@ def stages(
 ) -> Iterator[Stage]:
     """The launches of one reduction, which `kernels/stages.py` describes, with their scratch.
 
-    Spans cost a launch, so only a SortedIndex has them: that is how a graph's hubs come.
+    The middle stage, "spans", pays only for huge segments and costs a launch. So only a SortedIndex
+    has it: that is how a graph's hubs come.
     """
     has_spans = segments.is_given and segments.order is not None
     chunks = segments.n_rows // chunk_size
@@ -84,6 +89,11 @@ def stages(
     for name, n_jobs in (("chunks", chunks), ("spans", spans), ("segments", segments.n_segments)):
         call.key += name, constants
         yield Stage(n_jobs, n_groups, partials, counts, segments, sources, *constants, name)
+
+
+def if_last(stage: Stage, results: Sequence[Strided | None]) -> Sequence[Strided | None]:
+    """An earlier stage writes only partial results, so it is given None for each of these."""
+    return results if stage.name == "segments" else [None] * len(results)
 
 
 def _tile_stages(
@@ -109,14 +119,14 @@ def reduce(
     config = configure(call, space, problem.dtype, segments.n_rows, problem.cols)
     vector = configs.segment_vector(problem.dtype)
     state = [(configs.accumulator_dtype(out[0].dtype, reduction), config["COLS"])]
-    counted = None if counts is None else column(call, counts)
-    args = problem.view(out, vector), counted, problem.operands(term, vector)
+    results = problem.view(out, vector), None if counts is None else column(call, counts)
+    operands = problem.operands(term, vector)
     constants = term.fn, reduction, role, configs.rows_in_flight(config, problem.dtype)
     for stage in _tile_stages(problem, config, segments, sources, state):
         problem.launch(
             segmented.segment_kernel,
             stage.n_jobs,
-            (*args, stage),
+            (*if_last(stage, results), operands, stage),
             *constants,
             vector=vector,
             config=config,
@@ -129,7 +139,9 @@ def sum_exponentials(
     config = configure(problem.call, configs.SEGMENT, problem.dtype, segments.n_rows, problem.cols)
     config, vector = configs.for_exponentials(config), configs.segment_vector(problem.dtype)
     state = [(totals[0].dtype, config["COLS"])] * 2
-    views = [problem.view(matrix, vector) for matrix in (maxima, totals, src)]
-    kernel = segmented.exponentials_kernel
+    *results, logits = [problem.view(matrix, vector) for matrix in (maxima, totals, src)]
     for stage in _tile_stages(problem, config, segments, None, state):
-        problem.launch(kernel, stage.n_jobs, (*views, stage), vector=vector, config=config)
+        args = *if_last(stage, results), logits, stage
+        problem.launch(
+            segmented.exponentials_kernel, stage.n_jobs, args, vector=vector, config=config
+        )

@@ -42,9 +42,9 @@ def reduce_term(
     """A mean leaves the number of rows in each slot in `counts`, if that is given."""
     if in_place and problem.slots.n_rows == 0:
         return
-    is_few = in_place and is_sparse(problem.slots, problem.cols)
-    is_few = is_few and not _is_own_accumulator(out, reduce, True)
-    if problem.segments or is_few or needs_order(out.dtype, reduce, deterministic):
+    would_waste_scratch = in_place and is_sparse(problem.slots, problem.cols)
+    would_waste_scratch = would_waste_scratch and not _is_own_accumulator(out, reduce, in_place)
+    if problem.segments or would_waste_scratch or needs_order(out.dtype, reduce, deterministic):
         in_order = problem.segments or segments.sort(problem.call, problem.slots, in_place)
         role = "target" if in_place else "result"
         segments.reduce(problem, in_order, problem.per_slot(out), term, reduce, role, counts)
@@ -94,12 +94,12 @@ def _by_atomics(
     term: Term,
     reduce: str,
     in_place: bool,
-    counted: Tensor | None,
+    counts_out: Tensor | None,
 ) -> None:
     if problem.cols == 0 and reduce == "mean":  # there are only indices to check
         reduce = "add"
-        if counted is not None:
-            problem.call.torch_step(Tensor.zero_, [counted])
+        if counts_out is not None:
+            problem.call.torch_step(Tensor.zero_, [counts_out])
     result = problem.per_slot(out)
     if _is_own_accumulator(out, reduce, in_place):
         if not in_place:
@@ -117,9 +117,9 @@ def _by_atomics(
     identity_is_a_value = not out.dtype.is_floating_point and out.itemsize >= 4
     if in_place and reduce != "mean":
         views = problem.view(totals), problem.view(result)
-        problem.launch_on_slots(atomic.widen_kernel, True, views, reduce)
+        problem.launch_on_slots(atomic.widen_kernel, in_place, views, reduce)
     elif problem.cols and (reduce == "mean" or identity_is_a_value):
-        counts = problem.scratch_column() if counted is None else (counted, None)
+        counts = problem.scratch_column() if counts_out is None else (counts_out, None)
         clear(problem, (totals, atomic_op), (counts, "add"), in_place=in_place)
         one = Term(terms.one)
         if term.edges:

@@ -60,7 +60,7 @@ def graph_attention(
     """
     checks.tensors(Operands(query, key, value, edge, att, keep))
     scoring = checks.scoring(score, att, scale, negative_slope)
-    sizes = {"len(key)": key.shape[0], "len(query)": query.shape[0]}
-    edges, _ = edges_of(checks.FN, source, target, sizes, out_of_range, deterministic)
+    sizes = key.shape[0], query.shape[0], ("len(key)", "len(query)")
+    edges, _ = edges_of(checks.FN, source, target, *sizes, out_of_range, deterministic)
     att = None if att is None else att[None]
     return GRAPH_ATTENTION(query, key, value, edge, att, keep, *edges, *scoring)[0]

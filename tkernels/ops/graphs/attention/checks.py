@@ -81,7 +81,7 @@ def graph_attention(given: Operands, edges: Edges, scoring: Scoring) -> list[Res
         name = "scale" if scoring.score == "dot" else "negative_slope"
         raise ValueError(f"{FN}: {name} must be finite, got {scoring.factor}")
     _shapes(given, n_edges, scoring.score)
-    graph_checks.between(FN, edges, given.key.shape[0], n_targets)
+    graph_checks.edges_fit(FN, edges, given.key.shape[0], n_targets)
     names = *Operands._fields, "source", "target"
     device = checks.same_device(FN, names, *given, edges.source, edges.target)
     dtype, sorts = graph_checks.promoted(*given), edges.target_order is None

@@ -26,7 +26,7 @@ _SKIPPED_EDGES, _SKIPPED_COLS = 128, 32
 def _sorted_by_target(
     call: Call, edges: Edges, n_targets: int, order: Tensor, offsets: Tensor
 ) -> Edges:
-    slots = slots_of(call, edges.target, n_targets, edges.target_range)
+    slots = slots_of(call, edges.pair, n_targets, edges.target_range)
     segments.sort_into(call, slots, order, offsets)
     return edges._replace(target_order=order, target_offsets=offsets)
 
@@ -37,23 +37,25 @@ class _Walk:
     def __init__(
         self, call: Call, given: Operands, edges: Edges, scoring: Scoring, out: Tensor
     ) -> None:
-        (_, self._heads, n_keys), n_values = given.query.shape, given.value.shape[2]
+        (_, self._heads, key_features), value_features = given.query.shape, given.value.shape[2]
         self._call, self.dtype = call, dtypes.working_float(out.dtype)
         self._vector = VECTOR_BYTES // out.itemsize
-        if n_values % self._vector or (n_keys % self._vector and n_keys != 1):
+        if value_features % self._vector or (key_features % self._vector and key_features != 1):
             self._vector = 1
-        self._tile = tile = configs.tile(max(n_keys, n_values), self._vector, self.dtype)
+        self._tile = tile = configs.tile(
+            max(key_features, value_features), self._vector, self.dtype
+        )
         values = tile.pieces, tile.lanes * self._vector
         is_edge_a_message = scoring.score == "dot" and given.edge is not None
-        keys = (1, 1) if n_keys == 1 and not is_edge_a_message else values
+        keys = (1, 1) if key_features == 1 and not is_edge_a_message else values
         self.key_size, self.value_size = keys[0] * keys[1], values[0] * values[1]
-        self._blocks = attention.Tile(
+        self._blocks = attention.Blocks(
             *map(const, (tile.rows, tile.lanes, *keys, *values, tile.unroll))
         )
         call.key += scoring.score, self.dtype, self._blocks
 
-        self.factor = number_of(self.dtype)(scoring.number(n_keys))
-        sizes = call.index(n_keys, self._vector), call.index(n_values, self._vector)
+        self.factor = number_of(self.dtype)(scoring.number(key_features))
+        sizes = call.index(key_features, self._vector), call.index(value_features, self._vector)
         self._inputs = attention.Inputs(scoring.score, self.factor, *sizes, *map(self.view, given))
         self._sources = slots_of(call, edges.source, given.key.shape[0], edges.source_range)
         assert edges.target_order is not None
@@ -93,9 +95,8 @@ def graph_attention(
     if edges.target_order is None:
         edges = _sorted_by_target(call, edges, out.shape[0], order, offsets)
     walk = _Walk(call, given, edges, scoring, out)
-    walk.launch(
-        attention.attention_kernel, (walk.view(out), walk.view(statistics)), [1, 1, walk.value_size]
-    )
+    state_sizes = [1, 1, walk.value_size]  # a maximum, a sum of exponentials and a sum of messages
+    walk.launch(attention.attention_kernel, (walk.view(out), walk.view(statistics)), state_sizes)
 
 
 def _sum_over_targets(total: Tensor, per_target: Tensor) -> None:
@@ -117,13 +118,13 @@ def backward(
     names = wanted.split()
     call.key.append(wanted)
     walk = _Walk(call, given, edges, scoring, out)
-    (n_edges,), (n_sources, heads, n_keys) = edges.source.shape, given.key.shape
+    (n_edges,), (n_sources, heads, key_features) = edges.source.shape, given.key.shape
     per_edge = functools.partial(call.empty, (n_edges, heads), walk.dtype)
     weight, d_logit = (per_edge() if name in names else None for name in ("value", "key"))
     d_att = call.empty(tuple(given.query.shape), walk.dtype) if "att" in names else None
     d_edge, d_keep = (getattr(gradients, x) if x in names else None for x in ("edge", "keep"))
 
-    for gradient, width in ((d_edge, heads * n_keys), (d_keep, heads)):
+    for gradient, width in ((d_edge, heads * key_features), (d_keep, heads)):
         if gradient is not None and edges.target_range == "skip":
             args, blocks = (gradient, width, walk.segments), (_SKIPPED_EDGES, _SKIPPED_COLS)
             call.key.append(gradient.dtype)

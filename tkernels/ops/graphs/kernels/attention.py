@@ -20,13 +20,13 @@ from tkernels.runtime.layout import Divisor, Strided
 
 
 class Inputs(NamedTuple):
+    """The tensors are Strided, as nodes or edges x heads x features. The last three may be None."""
+
     score: Any  # "dot" or "additive"
     factor: Any  # the scale of the one, or the negative slope of the other, in the working dtype
-    n_keys: Any  # features of a head
-    n_values: Any
-    query: (
-        Any  # these are Strided, as nodes or edges x heads x features. The last three may be None
-    )
+    key_features: Any  # of one head
+    value_features: Any
+    query: Any
     key: Any
     value: Any
     edge: Any
@@ -34,7 +34,9 @@ class Inputs(NamedTuple):
     keep: Any
 
 
-class Tile(NamedTuple):
+class Blocks(NamedTuple):
+    """The tile's sizes, which are compiled in. `attention/configs.py` chooses them."""
+
     rows: Any
     lanes: Any
     key_pieces: Any  # these differ from the values' only where a key is a single number
@@ -52,7 +54,7 @@ class Columns(NamedTuple):
     n_features: Any
 
 
-class Target(NamedTuple):
+class Pair(NamedTuple):
     """What all the edges of a pair have in common."""
 
     of_keys: Any  # Columns
@@ -107,7 +109,7 @@ def _registers(x: tl.tensor, LANES: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, tile: Tile) -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, tile: Blocks) -> tl.tensor:
     """Over each pair's features: by multiply-adds in each lane, and then across the lanes.
 
     A `tl.sum` of the products would take twice the instructions.
@@ -125,52 +127,51 @@ def _features(PIECES: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> 
 
 
 @triton.jit
-def jobs_of(stage: Stage, heads: Divisor, tile: Tile) -> tl.tuple:
+def jobs_of(stage: Stage, heads: Divisor, tile: Blocks) -> tl.tuple:
     """This program's jobs, and the head of each."""
-    pair = program_index(stage.n_jobs) * tile.rows + tl.arange(0, tile.rows)[:, None]
-    number, head = divide(pair, heads)
+    place = program_index(stage.n_jobs) * tile.rows + tl.arange(0, tile.rows)[:, None]
+    number, head = divide(place, heads)
     return job_of(stage, number), head
 
 
 @triton.jit
-def target_of(inputs: Inputs, job: Job, head: tl.tensor, tile: Tile) -> Target:
-    keys = Columns(head, _features(tile.key_pieces, tile.rows, tile.key_width), inputs.n_keys)
+def pair_of(inputs: Inputs, job: Job, head: tl.tensor, tile: Blocks) -> Pair:
+    keys = Columns(head, _features(tile.key_pieces, tile.rows, tile.key_width), inputs.key_features)
     values = keys
-    if (
-        inputs.score == "additive" or inputs.edge is None
-    ):  # or else they are as wide, and share masks
+    if inputs.score == "additive" or inputs.edge is None:  # else they are as wide as the keys
         values = Columns(
-            head, _features(tile.value_pieces, tile.rows, tile.value_width), inputs.n_values
+            head, _features(tile.value_pieces, tile.rows, tile.value_width), inputs.value_features
         )
     has_edges = job.real & (job.n_rows > 0)
     query = load_rows(inputs.query, job.segment, has_edges, keys, inputs.factor.dtype)
-    # Ones that the compiler cannot see, or it would reorder the sum that they leave.
+    # Without `att`, ones. Were they a constant, LLVM would make adds of the multiply-adds in `dot`,
+    # and might then reorder those.
     att = has_edges.to(query.dtype) + tl.zeros_like(query)
     if inputs.att is not None:
         att = load_rows(inputs.att, tl.zeros_like(head), has_edges, keys, query.dtype)
-    return Target(keys, values, query, att)
+    return Pair(keys, values, query, att)
 
 
 @triton.jit
-def read_edge(inputs: Inputs, target: Target, edge: tl.tensor, source: tl.tensor) -> tl.tuple:
+def read_edge(inputs: Inputs, pair: Pair, edge: tl.tensor, source: tl.tensor) -> tl.tuple:
     """What the score is taken of, the message, and `keep`.
 
     The first is the key for "dot", and the leaky ReLU's input for "additive".
     """
-    DTYPE: tl.constexpr = target.query.dtype
+    DTYPE: tl.constexpr = pair.query.dtype
     is_kept = source != DROPPED
-    scored = load_rows(inputs.key, source, is_kept, target.of_keys, DTYPE)
-    message = load_rows(inputs.value, source, is_kept, target.of_values, DTYPE)
+    scored = load_rows(inputs.key, source, is_kept, pair.of_keys, DTYPE)
+    message = load_rows(inputs.value, source, is_kept, pair.of_values, DTYPE)
     if inputs.score == "additive":
-        scored += target.query
+        scored += pair.query
     if inputs.edge is not None:
-        features = load_rows(inputs.edge, edge, is_kept, target.of_keys, DTYPE)
+        features = load_rows(inputs.edge, edge, is_kept, pair.of_keys, DTYPE)
         scored += features
         if inputs.score == "dot":
             message += features
     keep = tl.full([], 1, DTYPE)
     if inputs.keep is not None:
-        keep = tl.load(address(inputs.keep, edge, target.of_keys.head, 0), is_kept, 0).to(DTYPE)
+        keep = tl.load(address(inputs.keep, edge, pair.of_keys.head, 0), is_kept, 0).to(DTYPE)
     return scored, message, keep
 
 
@@ -181,16 +182,16 @@ def leak(x: tl.tensor, passed: tl.tensor, slope: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def logit_of(inputs: Inputs, target: Target, scored: tl.tensor, tile: Tile) -> tl.tensor:
+def logit_of(inputs: Inputs, pair: Pair, scored: tl.tensor, tile: Blocks) -> tl.tensor:
     if inputs.score == "dot":
-        logit = inputs.factor * dot(target.query, scored, tile)
+        logit = inputs.factor * dot(pair.query, scored, tile)
     else:
-        logit = dot(target.att, leak(scored, scored, inputs.factor), tile)
+        logit = dot(pair.att, leak(scored, scored, inputs.factor), tile)
     return logit
 
 
 class _Forward(NamedTuple):
-    target: Any
+    pair: Any
     inputs: Any
     tile: Any
 
@@ -201,9 +202,9 @@ def _attend(state: tl.tuple, context: _Forward, edges: tl.tuple, sources: tl.tup
     read: tl.tuple = ()
     logits: tl.tuple = ()
     for i in tl.static_range(len(edges)):
-        read += (read_edge(context.inputs, context.target, edges[i], sources[i]),)
+        read += (read_edge(context.inputs, context.pair, edges[i], sources[i]),)
     for i in tl.static_range(len(edges)):
-        logit = logit_of(context.inputs, context.target, read[i][0], context.tile)
+        logit = logit_of(context.inputs, context.pair, read[i][0], context.tile)
         logits += (tl.where(sources[i] != DROPPED, logit, float("-inf")),)
     peak, rescale, weights = running_softmax.weigh(peak, logits)
     out *= rescale
@@ -215,20 +216,21 @@ def _attend(state: tl.tuple, context: _Forward, edges: tl.tuple, sources: tl.tup
 
 @triton.jit
 def _merge_attended(state: tl.tuple, context: _Forward, partial: tl.tuple) -> tl.tuple:
-    peak, rescale, weights = running_softmax.weigh(state[0], (partial[0],))
-    total = state[1] * rescale + partial[1] * weights[0]
-    return peak, total, state[2] * rescale + partial[2] * weights[0]
+    peak, total, out = state
+    other_peak, other_total, other_out = partial
+    peak, rescale, weights = running_softmax.weigh(peak, (other_peak,))
+    return peak, total * rescale + other_total * weights[0], out * rescale + other_out * weights[0]
 
 
 @triton.jit
 def attention_kernel(
-    out: Strided, statistics: Strided, inputs: Inputs, stage: Stage, heads: Divisor, tile: Tile
+    out: Strided, statistics: Strided, inputs: Inputs, stage: Stage, heads: Divisor, tile: Blocks
 ) -> None:
     DTYPE: tl.constexpr = inputs.factor.dtype
     job, head = jobs_of(stage, heads, tile)
     if is_idle(stage, job):
         return
-    target = target_of(inputs, job, head, tile)
+    pair = pair_of(inputs, job, head, tile)
     peak, total = running_softmax.start(tile.rows, 1, DTYPE)
     state = peak, total, tl.zeros([tile.value_pieces, tile.rows, tile.value_width], DTYPE)
     state, count = walk.reduce(
@@ -236,7 +238,7 @@ def attention_kernel(
         job,
         head,
         state,
-        _Forward(target, inputs, tile),
+        _Forward(pair, inputs, tile),
         _attend,
         _merge_attended,
         tile.unroll,
@@ -244,6 +246,6 @@ def attention_kernel(
     if stage.name == "segments":
         peak, total, summed = state
         result = exact_divide(summed, tl.where(count > 0, total, 1))
-        store_rows(out, job.segment, job.real, target.of_values, result)
+        store_rows(out, job.segment, job.real, pair.of_values, result)
         tl.store(address(statistics, job.segment, head, 0), peak, job.real)
         tl.store(address(statistics, job.segment, head, 1), total, job.real)

@@ -15,16 +15,16 @@ import triton
 import triton.language as tl
 
 from tkernels.ops.graphs.kernels.attention import (
+    Blocks,
     Inputs,
-    Tile,
     dot,
     jobs_of,
     leak,
     load_rows,
     logit_of,
+    pair_of,
     read_edge,
     store_rows,
-    target_of,
 )
 from tkernels.ops.scatter.kernels import walk
 from tkernels.ops.scatter.kernels.edges import Edge
@@ -48,7 +48,7 @@ class _Backward(NamedTuple):
     delta: Any
     peak: Any
     inverse_total: Any
-    target: Any
+    pair: Any
     results: Any
     inputs: Any
     tile: Any
@@ -69,14 +69,14 @@ def _differentiate(
     state: tl.tuple, context: _Backward, edges: tl.tuple, sources: tl.tuple
 ) -> tl.tuple:
     """The state is the query's gradient and, if that is wanted, this target's part of `att`'s."""
-    target = context.target
+    pair = context.target
     read: tl.tuple = ()
     for i in tl.static_range(len(edges)):  # no load could be moved above the stores below
-        read += (read_edge(context.inputs, target, edges[i], sources[i]),)
+        read += (read_edge(context.inputs, pair, edges[i], sources[i]),)
     for i in tl.static_range(len(edges)):
         scored, message, keep = read[i]
         is_kept = sources[i] != DROPPED
-        logit = logit_of(context.inputs, target, scored, context.tile)
+        logit = logit_of(context.inputs, pair, scored, context.tile)
         p = tl.exp(logit - context.peak) * context.inverse_total
         d_weight = dot(context.grad, message, context.tile)
         weight = tl.where(is_kept, p * keep, 0)
@@ -85,23 +85,21 @@ def _differentiate(
             d_logit *= context.inputs.factor
             state = (tl.fma(d_logit, scored, state[0]),)
             if context.results.d_edge is not None:
-                d_edge = tl.fma(d_logit, target.query, weight * context.grad)
+                d_edge = tl.fma(d_logit, pair.query, weight * context.grad)
         else:
             d_activated = leak(scored, d_logit, context.inputs.factor)
-            d_edge = d_activated * target.att
+            d_edge = d_activated * pair.att
             if len(state) == 1:
                 state = (state[0] + d_edge,)
             else:
                 state = state[0] + d_edge, tl.fma(d_activated, scored, state[1])
 
-        head = target.of_keys.head
+        head = pair.of_keys.head
         _store_for_head(context.results.weight, edges[i], head, weight)
         _store_for_head(context.results.d_logit, edges[i], head, d_logit)
         _store_for_head(context.results.d_keep, edges[i], head, tl.where(is_kept, p * d_weight, 0))
         if context.results.d_edge is not None:
-            store_rows(
-                context.results.d_edge, edges[i], edges[i] != DROPPED, target.of_keys, d_edge
-            )
+            store_rows(context.results.d_edge, edges[i], edges[i] != DROPPED, pair.of_keys, d_edge)
     return state
 
 
@@ -124,17 +122,17 @@ def attention_backward_kernel(
     inputs: Inputs,
     stage: Stage,
     heads: Divisor,
-    tile: Tile,
+    tile: Blocks,
 ) -> None:
     """`d_att` has a row for each target, and those are summed afterwards."""
     DTYPE: tl.constexpr = inputs.factor.dtype
     job, head = jobs_of(stage, heads, tile)
     if is_idle(stage, job):
         return
-    target = target_of(inputs, job, head, tile)
+    pair = pair_of(inputs, job, head, tile)
     node = job.segment
-    incoming = load_rows(grad, node, job.real, target.of_values, DTYPE)
-    delta = dot(incoming, load_rows(out, node, job.real, target.of_values, DTYPE), tile)
+    incoming = load_rows(grad, node, job.real, pair.of_values, DTYPE)
+    delta = dot(incoming, load_rows(out, node, job.real, pair.of_values, DTYPE), tile)
     peak = tl.load(address(statistics, job.segment, head, 0), job.real, 0)
     total = tl.load(address(statistics, job.segment, head, 1), job.real, 1)
     inverse_total = exact_divide(tl.full(total.shape, 1, DTYPE), total)
@@ -145,22 +143,25 @@ def attention_backward_kernel(
         job,
         head,
         (zeros,) if d_att is None else (zeros, zeros),
-        _Backward(incoming, delta, peak, inverse_total, target, results, inputs, tile),
+        _Backward(incoming, delta, peak, inverse_total, pair, results, inputs, tile),
         _differentiate,
         _add_partial,
         tile.unroll,
     )
     if stage.name == "segments":
-        store_rows(d_query, node, job.real, target.of_keys, state[0])
+        store_rows(d_query, node, job.real, pair.of_keys, state[0])
         if d_att is not None:
-            store_rows(d_att, node, job.real, target.of_keys, state[1])
+            store_rows(d_att, node, job.real, pair.of_keys, state[1])
 
 
 @triton.jit
 def additive_key_share(
     edge: Edge, query: tl.tensor, key: tl.tensor, att: tl.tensor | None = None
 ) -> tl.tensor:
-    """A term for the reversed edges: each one's part of its key's gradient, weighted by d_logit."""
+    """A term for the reversed edges: each one's part of its key's gradient, weighted by d_logit.
+
+    The edge's activation is the leaky ReLU's negative slope.
+    """
     DTYPE: tl.constexpr = edge.weight.dtype
     scored = key.to(DTYPE) + query.to(DTYPE)
     if edge.features is not None:

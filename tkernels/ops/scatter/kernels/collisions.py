@@ -26,7 +26,7 @@ SAMPLE = tl.constexpr(32)
 """Rows compared with their neighbours: one for each lane, so that counting needs no barrier."""
 
 VOTERS = tl.constexpr(16)
-"""The first rows of a tile, whose commonest slot is taken for the hot one."""
+"""The rows from a tile's start whose commonest slot is taken for the hot one."""
 
 LONG_RUN, LONG_SCALAR_RUN = tl.constexpr(4), tl.constexpr(2)
 """The mean length from which runs are scanned, with vector atomics and without. Set by counts."""
@@ -150,6 +150,18 @@ def _send_hot(
 
 
 @triton.jit
+def _add_up_runs(slot: tl.tuple, value: tl.tuple, REDUCE: tl.constexpr) -> tl.tuple:
+    """Within a thread's rows. The last of a run gets its total, and the others lose their slot."""
+    ends: tl.tuple = ()
+    totals: tl.tuple = (value[0],)
+    for i in tl.static_range(1, len(slot)):
+        continues = slot[i] == slot[i - 1]
+        ends += (tl.where(continues, DROPPED, slot[i - 1]),)
+        totals += (tl.where(continues, combine(totals[i - 1], value[i], REDUCE), value[i]),)
+    return ends + slot[len(slot) - 1 :], totals
+
+
+@triton.jit
 def accumulate(
     target: Strided,
     slots: Slots,
@@ -166,11 +178,10 @@ def accumulate(
     """
     DEPTH: tl.constexpr = len(value)
     ROWS: tl.constexpr = value[0].shape[0] * DEPTH
-    tl.static_assert(ROWS >= VOTERS)
     LONG: tl.constexpr = LONG_RUN if value[0].dtype == tl.float32 else LONG_SCALAR_RUN
     continuing, returning = _repeats(slots, first_row, ROWS)
     has_runs, has_hot = (SAMPLE - continuing) * LONG <= SAMPLE, returning > 0
-    if continuing == SAMPLE:  # perhaps a single run, which one reduction can take
+    if ROWS > DEPTH and continuing == SAMPLE:  # perhaps one run through several threads' rows
         has_hot = slot_of(slots, first_row, True) == slot_of(slots, first_row + ROWS - 1, True)
         has_runs = ~has_hot
 
@@ -184,14 +195,8 @@ def accumulate(
     if has_hot & ~has_runs:
         hot = _most_frequent(slots, first_row)
         slot = _send_hot(target, hot, slot, col, in_cols, value, REDUCE)
-    if REDUCE != "add" and (slots.n_rows // CROWDED >= slots.n_slots) & ~has_runs:
+    slot, value = _add_up_runs(slot, value, REDUCE)
+    if REDUCE != "add" and slots.n_rows // CROWDED >= slots.n_slots:
         value = _without_losers(target, slot, col, in_cols, value, REDUCE)
-
-    run = value[0]
     for i in tl.static_range(DEPTH):
-        is_sent = slot[i] != DROPPED
-        if i > 0:
-            run = tl.where(slot[i] == slot[i - 1], combine(run, value[i], REDUCE), value[i])
-        if i + 1 < DEPTH:
-            is_sent &= slot[i] != slot[i + 1]
-        _atomic(address(target, 0, slot[i], col), run, is_sent & in_cols, REDUCE)
+        _atomic(address(target, 0, slot[i], col), value[i], (slot[i] != DROPPED) & in_cols, REDUCE)

@@ -22,7 +22,7 @@ class Edge(NamedTuple):
     activation: Any  # "relu", or the negative slope of a leaky one
 
 
-class Edges(NamedTuple):
+class EdgeViews(NamedTuple):
     own: Any  # an Edge, whose tensors are Strided
     sources: Any  # a Slots
     per_source: Any
@@ -51,7 +51,9 @@ def _load(
 
 
 @triton.jit
-def weights_of(edges: Edges, batch: tl.tuple, sources: tl.tuple, COUNT: tl.constexpr) -> tl.tuple:
+def weights_of(
+    edges: EdgeViews, batch: tl.tuple, sources: tl.tuple, COUNT: tl.constexpr
+) -> tl.tuple:
     """Loaded side by side like indices, and passed round. Empty unless each serves a whole row."""
     weights: tl.tuple = ()
     if edges.own.weight is not None and len(edges.own.weight.cols) == 0:
@@ -66,7 +68,7 @@ def weights_of(edges: Edges, batch: tl.tuple, sources: tl.tuple, COUNT: tl.const
 @triton.jit
 def evaluate(
     TERM: tl.constexpr,
-    edges: Edges,
+    edges: EdgeViews,
     edge: tl.tensor,
     source: tl.tensor,
     of_slot: tl.tuple,

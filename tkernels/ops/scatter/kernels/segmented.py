@@ -109,7 +109,7 @@ def _merge_totals(state: tl.tuple, context: _Terms, partial: tl.tuple) -> tl.tup
 
 @triton.jit
 def segment_kernel(
-    out: Strided,
+    out: Strided | None,
     counts: Strided | None,
     operands: Operands,
     stage: Stage,
@@ -121,7 +121,7 @@ def segment_kernel(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    """Each row of the tile does one job. In the last stage, it writes its slot once.
+    """Each row of the tile does one job. The last stage has `out`, and writes each slot once.
 
     `OUT` is "result"; "target", whose values take part; or "totals", which are left as accumulated.
     """
@@ -133,7 +133,7 @@ def segment_kernel(
         return
     slot = slot_of_segment(stage.segments, job.segment, job.real)
     mask = (job.real & (job.n_rows > 0) if OUT == "target" else job.real) & (col < tiling.n_cols)
-    if OUT == "target" and REDUCE != "mean" and stage.name == "segments":
+    if out is not None and OUT == "target" and REDUCE != "mean":
         total = encode(tl.load(address(out, 0, slot, col), mask, 0), REDUCE, DTYPE)
     else:
         total = tl.broadcast_to(identity(REDUCE, DTYPE), [ROWS, COLS])
@@ -149,7 +149,7 @@ def segment_kernel(
         _merge_totals,
         UNROLL,
     )
-    if stage.name == "segments":
+    if out is not None:
         (total,) = state
         if counts is not None:
             tl.store(address(counts, 0, slot, 0), count, job.real & (col_tile == 0))
@@ -181,14 +181,16 @@ def _take_exponentials(
 
 @triton.jit
 def _merge_exponentials(state: tl.tuple, context: _Logits, partial: tl.tuple) -> tl.tuple:
-    peak, rescale, weights = running_softmax.weigh(state[0], (partial[0],))
-    return peak, state[1] * rescale + partial[1] * weights[0]
+    peak, total = state
+    other_peak, other_total = partial
+    peak, rescale, weights = running_softmax.weigh(peak, (other_peak,))
+    return peak, total * rescale + other_total * weights[0]
 
 
 @triton.jit
 def exponentials_kernel(
-    maxima: Strided,
-    totals: Strided,
+    maxima: Strided | None,
+    totals: Strided | None,
     src: Strided,
     stage: Stage,
     tiling: Tiling,
@@ -203,13 +205,13 @@ def exponentials_kernel(
         stage,
         job,
         col_tile,
-        running_softmax.start(ROWS, COLS, totals.ptr.dtype.element_ty),
+        running_softmax.start(ROWS, COLS, stage.partials[0].dtype.element_ty),
         _Logits(col, in_cols, src),
         _take_exponentials,
         _merge_exponentials,
         SOFTMAX_UNROLL,
     )
-    if stage.name == "segments":
+    if maxima is not None and totals is not None:
         KEY: tl.constexpr = maxima.ptr.dtype.element_ty
         key = tl.where(count > 0, encode(state[0], "max", KEY), identity("max", KEY))
         tl.store(address(maxima, 0, job.segment, col), key, job.real & in_cols)
