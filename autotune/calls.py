@@ -20,7 +20,7 @@ from .inputs import Inputs
 
 
 @dataclass(frozen=True)
-class Call:
+class CaughtCall:
     case: Case
     operator: str
     planner: mode.Planner
@@ -35,7 +35,7 @@ class Call:
         return [self.planner(gpu, **UNTUNED, **{self.case.space: config}) for config in configs]
 
 
-def make(case: Case, device: torch.device) -> Call:
+def make(case: Case, device: torch.device) -> CaughtCall:
     """Run the case's recipe in the current mode."""
     with mode.use(_Catching(case)) as catching, warnings.catch_warnings():
         warnings.simplefilter("ignore", TuningWarning)  # about a cache that has no say here
@@ -45,7 +45,7 @@ def make(case: Case, device: torch.device) -> Call:
     return catching.calls[0]
 
 
-def sketch(case: Case) -> Call:
+def sketch(case: Case) -> CaughtCall:
     """On meta tensors: enough to plan and to compile."""
     with tkernels.testing.record(compile=False):
         return make(case, torch.device("meta"))
@@ -55,10 +55,10 @@ class _Catching:
     """An observer that keeps the calls which reach a case."""
 
     def __init__(self, case: Case) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[CaughtCall] = []
         self._case = case
 
     def notice(self, planner: mode.Planner, device: torch.device, args: tuple[Any, ...]) -> None:
         plan = planner(gpus.target_for(device).gpu, **UNTUNED)
         if self._case in map(Case.of, plan.choices):
-            self.calls.append(Call(self._case, plan.name, planner, args))
+            self.calls.append(CaughtCall(self._case, plan.name, planner, args))

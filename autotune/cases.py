@@ -9,7 +9,7 @@ import torch
 from tkernels.runtime import dtypes
 from tkernels.runtime.call import Gpu
 from tkernels.tuning import Choice, catalog
-from tkernels.tuning.problem import Problem
+from tkernels.tuning.problem import TuningProblem
 from tkernels.tuning.space import Sizes, spell
 
 from .grid import GRIDS, Grid
@@ -25,8 +25,10 @@ class Case:
     def of(cls, choice: Choice) -> "Case":
         return cls(choice.space.name, dtypes.name(choice.dtype), choice.sizes)
 
-    def on(self, gpu: Gpu) -> Problem:
-        return Problem(catalog.spaces()[self.space], gpu, getattr(torch, self.dtype), self.sizes)
+    def on(self, gpu: Gpu) -> TuningProblem:
+        return TuningProblem(
+            catalog.spaces()[self.space], gpu, getattr(torch, self.dtype), self.sizes
+        )
 
     def bucket(self) -> "Case":
         """Equal for cases that one entry serves."""

@@ -193,7 +193,7 @@ def _measure(args: Namespace, bench: Bench, order: Order, append: Callable[[Reco
         return follow(cluster.distribute(order, bench, nodes), total, append)
 
 
-def _finished(path: Path) -> dict[tuple[str, str], list[results.Result]]:
+def _finished(path: Path) -> dict[tuple[str, str], list[results.CaseResult]]:
     if not path.exists():
         raise UsageError(f"{path} does not exist: run `sweep` first")
     if finished := results.finished(log.read(path)):
@@ -210,7 +210,9 @@ def _shipped() -> list[Entry]:
     return [entry for path in sorted(store.TABLES.glob("*.json")) for entry in caches.read(path)]
 
 
-def _is_verified(result: results.Result, chosen: Sequence[Case], entries: Sequence[Entry]) -> bool:
+def _is_verified(
+    result: results.CaseResult, chosen: Sequence[Case], entries: Sequence[Entry]
+) -> bool:
     """Whether the race was against this table, and not an earlier one."""
     subject = result.subject
     return subject.case in chosen and result.served == served_by(entries, subject.problem).config

@@ -53,7 +53,7 @@ class Compilers:
         self._pool = Pool(processes, timeout)
         self._futures: dict[object, Future[dict[str, Traits]]] = {}
 
-    def submit(self, call: calls.Call, gpu: Gpu, configs: list[Config]) -> list[Verdict]:
+    def submit(self, call: calls.CaughtCall, gpu: Gpu, configs: list[Config]) -> list[Verdict]:
         configs = [call.case.on(gpu).heuristic, *configs]
         futures = []
         for config, plan in zip(configs, call.plans(gpu, configs), strict=True):

@@ -12,7 +12,7 @@ from tkernels.runtime.call import Gpu
 from tkernels.runtime.plan import Plan
 from tkernels.tuning import Config, files, provenance
 from tkernels.tuning.calls import fingerprint
-from tkernels.tuning.problem import Problem
+from tkernels.tuning.problem import TuningProblem
 from tkernels.tuning.search import Outcome
 
 from . import UsageError
@@ -44,7 +44,7 @@ class Subject:
         return dataclasses.replace(self, launch_hash="")
 
     @property
-    def problem(self) -> Problem:
+    def problem(self) -> TuningProblem:
         return self.case.on(Gpu(self.gpu, self.arch, self.multiprocessors))
 
 

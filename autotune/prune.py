@@ -53,7 +53,7 @@ def prune(order: Order, arch: int | str) -> Iterator[Event]:
             yield Finished(subject.case, gpu.name, f"kept {kept} of {len(outcomes)}")
 
 
-def subjects(order: Order, gpu: Gpu) -> Iterator[tuple[calls.Call, Subject] | Finished]:
+def subjects(order: Order, gpu: Gpu) -> Iterator[tuple[calls.CaughtCall, Subject] | Finished]:
     """Each case planned on meta tensors, or finished at once if no call has such sizes."""
     for case in order.cases:
         if order.is_overdue:

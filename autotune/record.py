@@ -30,7 +30,7 @@ from .shapes import Noted, Shapes
 def recording(path: Path) -> Iterator[None]:
     """Add to the shapes file at `path` as the calls come. Several processes may share it."""
     path = path.resolve()
-    recorder = _Recording(path)
+    recorder = _CallNotes(path)
     try:  # a long run is not the way to learn that this fails
         if known := len(recorder.save().calls):
             print(f"Adding to the {known} kinds of call in {path}", file=sys.stderr)
@@ -56,7 +56,7 @@ def run_script(script: Path, arguments: Sequence[str], path: Path) -> None:
         runpy.run_path(str(script), run_name="__main__")
 
 
-class _Recording:
+class _CallNotes:
     """An observer. Calls on CPU tensors are planned too, as for a GPU."""
 
     def __init__(self, path: Path) -> None:

@@ -12,9 +12,9 @@ from tkernels.tuning.space import spell
 
 from .cases import Case
 from .compiling import IMPLAUSIBLE
-from .results import Result
+from .results import CaseResult
 
-TARGETS: dict[str, tuple[float, Callable[[Result], Config]]] = {
+TARGETS: dict[str, tuple[float, Callable[[CaseResult], Config]]] = {
     "heuristic": (1.10, lambda result: result.heuristic),
     "table": (1.02, lambda result: result.served),
 }
@@ -25,7 +25,7 @@ def title(gpu: str, triton: str) -> str:
     return f"{gpu}, Triton {triton}{label}"
 
 
-def summary(measured: Sequence[Result]) -> Iterator[str]:
+def summary(measured: Sequence[CaseResult]) -> Iterator[str]:
     """A line for each space. Ratios are times over the best candidate's."""
     row = "{:<26}{:>6}{:>7}{:>9}{:>18}{:>11}{:>8}".format
     yield row("space", "cases", "timed", "dropped", "median candidate", "heuristic", "worst")
@@ -45,7 +45,7 @@ def faults(case: Case, outcomes: Sequence[Outcome]) -> Iterator[str]:
             yield f"{case}: {spell(outcome.config)} failed: {outcome.failure}"
 
 
-def verdict(measured: Sequence[Result], swept: Collection[Case]) -> tuple[list[str], bool]:
+def verdict(measured: Sequence[CaseResult], swept: Collection[Case]) -> tuple[list[str], bool]:
     """The lines that judge a verification, and whether every case met both targets."""
     row = "{:<11}{:<9}{:>8}{:>11}{:>8}{:>8}  {}".format
     lines, met = [row("choice", "sizes", "target", "within", "mean", "worst", "worst case")], True
@@ -68,7 +68,7 @@ def verdict(measured: Sequence[Result], swept: Collection[Case]) -> tuple[list[s
     return lines, met
 
 
-def plot(measured: Sequence[Result], heading: str, path: Path) -> None:
+def plot(measured: Sequence[CaseResult], heading: str, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import FormatStrFormatter
 
@@ -91,16 +91,16 @@ def plot(measured: Sequence[Result], heading: str, path: Path) -> None:
     figure.savefig(path, dpi=130)
 
 
-def _by_space(measured: Sequence[Result]) -> dict[str, list[Result]]:
+def _by_space(measured: Sequence[CaseResult]) -> dict[str, list[CaseResult]]:
     groups = collections.defaultdict(list)
     for result in measured:
         groups[result.subject.case.space].append(result)
     return dict(sorted(groups.items()))
 
 
-def _candidates(group: Sequence[Result]) -> list[float]:
+def _candidates(group: Sequence[CaseResult]) -> list[float]:
     return [result.slowdown(config) for result in group for config in result.timed]
 
 
-def _heuristic(group: Sequence[Result]) -> list[float]:
+def _heuristic(group: Sequence[CaseResult]) -> list[float]:
     return [result.slowdown(result.heuristic) for result in group]

@@ -12,7 +12,7 @@ from .log import RACE, SCREEN, Record, Subject
 
 
 @dataclass
-class Result:
+class CaseResult:
     subject: Subject
     screened: list[Outcome] = field(default_factory=list)
     raced: list[Outcome] = field(default_factory=list)
@@ -63,16 +63,16 @@ def _launch_hash_now(subject: Subject) -> str | None:
     return fingerprint(plan)
 
 
-def gather(records: Iterable[Record]) -> dict[Subject, Result]:
-    results: dict[Subject, Result] = {}
+def gather(records: Iterable[Record]) -> dict[Subject, CaseResult]:
+    results: dict[Subject, CaseResult] = {}
     for record in records:
-        results.setdefault(record.subject, Result(record.subject)).add(record)
+        results.setdefault(record.subject, CaseResult(record.subject)).add(record)
     return results
 
 
-def finished(records: Iterable[Record]) -> dict[tuple[str, str], list[Result]]:
+def finished(records: Iterable[Record]) -> dict[tuple[str, str], list[CaseResult]]:
     """The current results that have had their race, by GPU model and Triton version."""
-    grouped: dict[tuple[str, str], list[Result]] = {}
+    grouped: dict[tuple[str, str], list[CaseResult]] = {}
     for subject, result in gather(records).items():
         if result.is_current:
             grouped.setdefault((subject.gpu, subject.triton), []).append(result)

@@ -18,7 +18,7 @@ from .compiling import Compilers, Verdict
 from .log import RACE, SCREEN, Record
 from .order import Event, Finished, Order
 from .prune import Pruned, subjects
-from .results import Result
+from .results import CaseResult
 
 _LEADERS = 8
 """More than `tune()` races: a table needs configurations that are good on many cases at once."""
@@ -28,7 +28,7 @@ _LEADERS = 8
 class _Job:
     """What is left to do for a case."""
 
-    result: Result
+    result: CaseResult
     served: Config  # empty unless a table is being verified
     dropped: list[Outcome]
     untried: list[Config]  # the heuristic first
@@ -69,7 +69,9 @@ def sweep(order: Order, bench: Bench) -> Generator[Event, None, None]:
                 yield item
                 continue
             call, subject = item
-            result = known.get(subject) or known.get(subject.without_launch()) or Result(subject)
+            result = (
+                known.get(subject) or known.get(subject.without_launch()) or CaseResult(subject)
+            )
             job = _job(result, pruned.dropped(subject), order)
             if job.is_done:
                 yield Finished(subject.case, gpu.name, "done earlier")
@@ -90,7 +92,7 @@ def sweep(order: Order, bench: Bench) -> Generator[Event, None, None]:
                 yield Finished(job.result.subject.case, gpu.name, str(failure), failed=True)
 
 
-def _job(result: Result, dropped: list[Outcome], order: Order) -> _Job:
+def _job(result: CaseResult, dropped: list[Outcome], order: Order) -> _Job:
     problem = result.subject.problem
     served = {} if order.table is None else served_by(order.table, problem).config
     others = [config for config in problem.space.candidates() if config != problem.heuristic]

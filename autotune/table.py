@@ -10,10 +10,10 @@ from tkernels.tuning.entry import Entry, launch_hash
 from tkernels.tuning.problem import Move
 
 from . import UsageError, calls
-from .results import Result
+from .results import CaseResult
 
 
-def distil(measured: Iterable[Result]) -> list[Entry]:
+def distil(measured: Iterable[CaseResult]) -> list[Entry]:
     """A table: one entry for each result."""
     groups = collections.defaultdict(list)
     for result in measured:
@@ -21,14 +21,14 @@ def distil(measured: Iterable[Result]) -> list[Entry]:
     return [entry for _, group in sorted(groups.items()) for entry in _distil_group(group)]
 
 
-def ship(gpu: str, measured: Sequence[Result], folder: Path) -> Path:
+def ship(gpu: str, measured: Sequence[CaseResult], folder: Path) -> Path:
     """The entries of a space and dtype are chosen together, and so are replaced together."""
     path = folder / store.file_name(gpu)
     _merge(path, distil(measured), Entry.group)
     return path
 
 
-def cache(gpu: str, measured: Sequence[Result]) -> Path:
+def cache(gpu: str, measured: Sequence[CaseResult]) -> Path:
     """Each case's own winner, as `tune()` would have saved it."""
     path = store.cache_folder() / store.file_name(gpu)
     with files.locked(path):
@@ -43,7 +43,7 @@ def _merge(path: Path, entries: Sequence[Entry], key: Callable[[Entry], object])
         raise UsageError(f"{path} is left as it is: {error}") from None
 
 
-def _distil_group(group: Sequence[Result]) -> list[Entry]:
+def _distil_group(group: Sequence[CaseResult]) -> list[Entry]:
     """Only a few departures from the heuristic are affordable: take those that gain most."""
     group = sorted(group, key=lambda result: tuple(result.subject.case.sizes.values()))
     options = [
@@ -64,7 +64,7 @@ def _distil_group(group: Sequence[Result]) -> list[Entry]:
     return select(allowed)
 
 
-def _options(result: Result) -> list[Entry]:
+def _options(result: CaseResult) -> list[Entry]:
     """Whatever beat the heuristic in the race by more than the noise, fastest first, then it."""
     subject = result.subject
     usual = result.raced[result.finalists.index(result.heuristic)]

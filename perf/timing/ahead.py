@@ -1,10 +1,9 @@
 """Compiles a run's kernels on every core first, so that the GPU does not wait for each in turn."""
 
-import concurrent.futures
 import time
 from collections.abc import Callable, Sequence
 
-from tkernels.tuning.pool import Pool, spare_cores
+from tkernels.tuning.pool import compile_in_parallel, spare_cores
 
 from .isolation import call_session
 from .session import Session
@@ -21,12 +20,13 @@ def compile_ahead(
 
     A workload that fails here, perhaps because the others hold the memory, compiles in its turn.
     """
-    jobs, start = min(jobs or spare_cores(), len(keys)), time.monotonic()
-    if jobs < 2:
-        return
-    with Pool(jobs, timeout) as pool:
-        futures = [pool.submit(call_session, open_session, "compile", key) for key in keys]
-        done, _ = concurrent.futures.wait(futures, min((deadline - start) / 2, timeout * len(keys)))
-        compiled = sum(future.exception() is None for future in done)
-    seconds = time.monotonic() - start
-    print(f"Compiled {compiled} of {len(keys)} workloads in {jobs} processes, in {seconds:.0f} s")
+    summary = compile_in_parallel(
+        call_session,
+        [(open_session, "compile", key) for key in keys],
+        "workloads",
+        jobs=jobs or spare_cores(),
+        timeout=timeout,
+        total_seconds=min((deadline - time.monotonic()) / 2, timeout * len(keys)),
+    )
+    if summary:
+        print(summary)

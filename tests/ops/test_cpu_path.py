@@ -95,8 +95,8 @@ def test_large_boxes_are_task_aligned_without_all_their_pairs():
 
 
 def test_equal_scores_are_read_twice_at_most(monkeypatch):
-    read, real = [], matching.Problem.real
-    monkeypatch.setattr(matching.Problem, "real", lambda *x: read.append(y := real(*x)) or y)
+    read, real = [], matching.HostProblem.real
+    monkeypatch.setattr(matching.HostProblem, "real", lambda *x: read.append(y := real(*x)) or y)
     assert_equal(tkernels.bipartite_match(torch.ones(600, 600)).row_to_col, torch.arange(600))
     assert 600 <= sum(map(len, read)) <= 2 * 600
 

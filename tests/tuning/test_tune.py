@@ -234,7 +234,7 @@ def test_a_change_to_the_launch_code_makes_an_entry_stale(monkeypatch):
             tkernels.add(X, 1)
         assert source_of(X, 1) == "cache"
         grid = tiling.grid
-        monkeypatch.setattr(tiling, "grid", lambda *args: (2 * grid(*args)[0], grid(*args)[1]))
+        monkeypatch.setattr(tiling, "grid", lambda *args: (2 * grid(*args)[0], *grid(*args)[1:]))
         for remembered in (entry_module._launch_hash, lookup._entries):  # as a new process would
             remembered.cache_clear()
         with pytest.warns(TuningWarning, match="the launch has changed"):

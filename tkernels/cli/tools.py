@@ -19,7 +19,7 @@ _PACKAGE = Path(tkernels.__file__).parent
 
 
 def run(argv: Sequence[str]) -> int:
-    command, *rest = argv
+    command, *arguments = argv
     module = "perf.commands" if command == "perf" else "autotune.cli"
     if (_PACKAGE / "perf").is_dir():
         module = f"tkernels.{module}"
@@ -32,4 +32,4 @@ def run(argv: Sequence[str]) -> int:
         return 2
     if command == "warm":
         return main(argv, prog="tkernels")
-    return main(rest, prog=f"tkernels {command}")
+    return main(arguments, prog=f"tkernels {command}")

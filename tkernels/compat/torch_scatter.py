@@ -103,9 +103,12 @@ def _by_parts(
 
 
 def scatter_sum(
-    src: Tensor, index: Tensor, dim: int = -1,
-    out: Tensor | None = None, dim_size: int | None = None,
-) -> Tensor:  # fmt: skip
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+) -> Tensor:
     """Each slot's sum, added to `out` if given."""
     if _is_complex(src):
         return _by_parts(scatter_sum, src, index, dim, out, dim_size)
@@ -113,17 +116,23 @@ def scatter_sum(
 
 
 def scatter_mul(
-    src: Tensor, index: Tensor, dim: int = -1,
-    out: Tensor | None = None, dim_size: int | None = None,
-) -> Tensor:  # fmt: skip
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+) -> Tensor:
     """Each slot's product, multiplied into `out` if given."""
     return _accumulate("mul", src, index, dim, out, dim_size)
 
 
 def scatter_mean(
-    src: Tensor, index: Tensor, dim: int = -1,
-    out: Tensor | None = None, dim_size: int | None = None,
-) -> Tensor:  # fmt: skip
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+) -> Tensor:
     """Each slot's mean. A value in `out` joins the sum, but not the count."""
     if _is_complex(src):
         return _by_parts(scatter_mean, src, index, dim, out, dim_size)
@@ -152,25 +161,35 @@ def _extreme(
 
 
 def scatter_min(
-    src: Tensor, index: Tensor, dim: int = -1,
-    out: Tensor | None = None, dim_size: int | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+) -> tuple[Tensor, Tensor]:
     """Each slot's minimum and its position: `src.size(dim)` if there is none, or `out` holds it."""
     return _extreme("min", src, index, dim, out, dim_size)
 
 
 def scatter_max(
-    src: Tensor, index: Tensor, dim: int = -1,
-    out: Tensor | None = None, dim_size: int | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+) -> tuple[Tensor, Tensor]:
     """Each slot's maximum and its position: `src.size(dim)` if there is none, or `out` holds it."""
     return _extreme("max", src, index, dim, out, dim_size)
 
 
 def scatter(
-    src: Tensor, index: Tensor, dim: int = -1,
-    out: Tensor | None = None, dim_size: int | None = None, reduce: str = "sum",
-) -> Tensor:  # fmt: skip
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+    reduce: str = "sum",
+) -> Tensor:
     """The function that `reduce` names. For max and min the whole gradient goes to one entry."""
     checks.option("torch_scatter.scatter", "reduce", reduce, (*_SEGMENT_REDUCTIONS, "mul"))
     if reduce in ("min", "max"):
@@ -203,9 +222,13 @@ def scatter_log_softmax(
 
 
 def scatter_logsumexp(
-    src: Tensor, index: Tensor, dim: int = -1,
-    out: Tensor | None = None, dim_size: int | None = None, eps: float = 1e-12,
-) -> Tensor:  # fmt: skip
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+    eps: float = 1e-12,
+) -> Tensor:
     """Each slot's logsumexp, with `out` taking part; 0 for -inf. `eps` has no effect."""
     index = _aligned(index, src, dim)
     _floats_only("scatter_logsumexp", src)
@@ -218,9 +241,13 @@ def scatter_logsumexp(
 
 
 def scatter_std(
-    src: Tensor, index: Tensor, dim: int = -1,
-    out: Tensor | None = None, dim_size: int | None = None, unbiased: bool = True,
-) -> Tensor:  # fmt: skip
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+    unbiased: bool = True,
+) -> Tensor:
     """Each slot's standard deviation. `out` receives the sum of squares and is not returned."""
     index = _aligned(index, src, dim)
     size = _size(src, index, dim, out, dim_size)
@@ -278,9 +305,12 @@ def segment_max_coo(
 
 
 def segment_coo(
-    src: Tensor, index: Tensor,
-    out: Tensor | None = None, dim_size: int | None = None, reduce: str = "sum",
-) -> Tensor:  # fmt: skip
+    src: Tensor,
+    index: Tensor,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+    reduce: str = "sum",
+) -> Tensor:
     """`scatter` along the last axis of `index`."""
     checks.option("torch_scatter.segment_coo", "reduce", reduce, _SEGMENT_REDUCTIONS)
     return scatter(src, index, _last_axis("index", index, src), out, dim_size, reduce)

@@ -25,7 +25,12 @@ _NO_HOOKS = SimpleNamespace(calls=())
 _NO_KNOBS = SimpleNamespace(launch_enter_hook=_NO_HOOKS, launch_exit_hook=_NO_HOOKS)
 
 Loaded = tuple[Callable[..., object], object, object]
-"""A kernel on its device: `CompiledKernel.run`, and the function and metadata to give it."""
+"""A kernel on its device: `start`, and the function and metadata to give it.
+
+`start` is `CompiledKernel.run`, or takes the same: the grid's three sizes, the stream, the
+function, the metadata, three Nones in place of a profiler's metadata and hooks, and then the
+kernel's arguments.
+"""
 
 
 class Launcher:
@@ -60,7 +65,8 @@ class Launcher:
             hooks = on_enter.calls or on_exit.calls
         except AttributeError:  # a chain of hooks has been replaced by one function, or by None
             hooks = getattr(on_enter, "calls", on_enter) or getattr(on_exit, "calls", on_exit)
-        if not hooks if self.is_profiled else hooks:  # a profiler has gone or come: see `load`
+        # When a profiler comes or goes, every kernel needs the other `start` that `load` can give.
+        if not hooks if self.is_profiled else hooks:
             self.is_profiled, self.kernels, self.templates = not self.is_profiled, {}, {}
         return self._current_stream(self._index) if self._current_device() == self._index else None
 
@@ -86,9 +92,14 @@ class Launcher:
         return tuple(outputs) or None
 
     def compile(
-        self, key: Hashable, kernel: Any, warps: int,
-        args: tuple[Any, ...], constants: tuple[Any, ...], wide: bool,
-    ) -> Loaded:  # fmt: skip
+        self,
+        key: Hashable,
+        kernel: Any,
+        warps: int,
+        args: tuple[Any, ...],
+        constants: tuple[Any, ...],
+        wide: bool,
+    ) -> Loaded:
         """For a key that is new. Keys are finer than kernels, so it may be compiled already."""
         loaded = self.kernels[key] = self.prepare(
             Launch.of(kernel, 1, warps, args, constants, wide)
@@ -112,9 +123,23 @@ class Launcher:
             kernel._init_handles()
             return kernel.run, kernel.function, kernel.packed_metadata
 
-        def start(x: int, y: int, z: int, stream: int, *rest: Any) -> None:
-            """Triton's public launch, which also calls a profiler's hooks."""
-            kernel[x, y, z](*rest[5:], stream=stream)
+        def start(
+            x: int,
+            y: int,
+            z: int,
+            stream: int,
+            function: None,
+            metadata: None,
+            profiler_metadata: None,
+            on_enter: None,
+            on_exit: None,
+            *args: Any,
+        ) -> None:
+            """Takes what `CompiledKernel.run` takes, but makes Triton's public launch.
+
+            That finds the function and metadata itself, and calls a profiler's hooks.
+            """
+            kernel[x, y, z](*args, stream=stream)
 
         return start, None, None
 

@@ -138,9 +138,12 @@ UNIT_STRIDE, _ = single_axis(1, 1)
 
 
 def composite(
-    shape: Sequence[int], strides: Sequence[int], axes: Sequence[int],
-    vector: int = 1, may_be_constant: bool = True,
-) -> tuple[Axes, str]:  # fmt: skip
+    shape: Sequence[int],
+    strides: Sequence[int],
+    axes: Sequence[int],
+    vector: int = 1,
+    may_be_constant: bool = True,
+) -> tuple[Axes, str]:
     """One composite axis, and its class. Pass `vector` where the kernel streams through it."""
     if len(axes) < 2:
         return single_axis(strides[axes[0]] if axes else 0, vector, may_be_constant)
@@ -165,9 +168,13 @@ def composite(
 
 
 def strided(
-    shape: Sequence[int], strides: Sequence[int],
-    batch: Sequence[int], rows: Sequence[int], cols: Sequence[int], vector: int = 1,
-) -> Layout:  # fmt: skip
+    shape: Sequence[int],
+    strides: Sequence[int],
+    batch: Sequence[int],
+    rows: Sequence[int],
+    cols: Sequence[int],
+    vector: int = 1,
+) -> Layout:
     """Group a tensor's axes into the three."""
     batch_axes, batch_class = composite(shape, strides, batch, vector)
     row_axes, row_class = composite(shape, strides, rows, vector)
@@ -183,9 +190,12 @@ def row_major(stride: int, vector: int) -> Layout:
 
 
 def matrix(
-    shape: Sequence[int], strides: Sequence[int], batch: Sequence[int],
-    vector: int = 1, may_be_constant: bool = True,
-) -> Layout:  # fmt: skip
+    shape: Sequence[int],
+    strides: Sequence[int],
+    batch: Sequence[int],
+    vector: int = 1,
+    may_be_constant: bool = True,
+) -> Layout:
     """`[..., rows, cols]` broadcast to `batch`. A single row or column compiles as any other."""
     step = 1 if shape[-1] == 1 else strides[-1]
     rows, row_class = single_axis(strides[-2], vector, False)
@@ -204,7 +214,7 @@ def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
 
 
-def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+def has_no_gaps(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether the elements fill their extent, in any order of axes."""
     step = 1
     for stride, size in sorted((s, n) for s, n in zip(strides, shape, strict=True) if n != 1):

@@ -74,8 +74,8 @@ class Template:
             if isinstance(first := steps[0], Launch):
                 function, *handles = launcher.prepare(first)
                 grid = self._items([(x.programs, 1, 1) for x in steps])
-                rest = self._items([(*handles, *_NO_PROFILER, *x.args) for x in steps])
-                passed = f"{grid} stream, {rest}"
+                kernel_args = self._items([(*handles, *_NO_PROFILER, *x.args) for x in steps])
+                passed = f"{grid} stream, {kernel_args}"
             else:
                 function = launcher.torch_step(first.fn, len(first.writes))
                 passed = self._items([(*x.writes, *x.reads) for x in steps])

@@ -20,7 +20,7 @@ _FENCED_ATOMIC = re.compile(r"tt\.atomic_\w+ .*\b(acq_rel|acquire|release)\b")
 _VOLATILE_LOAD = re.compile(r"tt\.load .*isVolatile = true.*: (?:tensor<((?:\d+x)+))?")
 
 
-class Instruction(NamedTuple):
+class SassInstruction(NamedTuple):
     opcode: str  # with its modifiers: "STG.E.128"
     target: int | None  # for a branch, the position that it goes to
 
@@ -53,7 +53,7 @@ class MachineCode:
         return cubin.dump(self._cubin, "nvdisasm", "-c")
 
     @functools.cached_property
-    def instructions(self) -> list[Instruction]:
+    def instructions(self) -> list[SassInstruction]:
         found: list[tuple[str, list[str]]] = []
         labels = {}
         for line in self.sass.splitlines():
@@ -62,7 +62,9 @@ class MachineCode:
             elif (match := _INSTRUCTION.search(line)) and match[1] != "NOP":
                 found.append((match[1], _LABEL.findall(match[2])))
         return [
-            Instruction(opcode, labels[names[0]] if opcode.startswith("BRA") and names else None)
+            SassInstruction(
+                opcode, labels[names[0]] if opcode.startswith("BRA") and names else None
+            )
             for opcode, names in found
         ]
 

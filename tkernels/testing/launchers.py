@@ -70,10 +70,10 @@ class Watched(Launcher):
     def prepare(self, launch: Launch) -> Loaded:
         start, function, metadata = super().prepare(launch)
 
-        def noted(programs: int, *rest: Any) -> None:
-            given = self._as_given(launch, programs, rest)
+        def noted(programs: int, *passed: Any) -> None:
+            given = self._as_given(launch, programs, passed)
             self.launches.append(RecordedLaunch(given, self.gpu.arch))
-            start(programs, *rest)
+            start(programs, *passed)
 
         return noted, function, metadata
 
@@ -104,7 +104,7 @@ class Watched(Launcher):
         self._thread.tensors.values.append(buffer := self._allocate(shape, strides, dtype))
         return buffer
 
-    def _as_given(self, launch: Launch, programs: int, rest: tuple[Any, ...]) -> Launch:
+    def _as_given(self, launch: Launch, programs: int, passed: tuple[Any, ...]) -> Launch:
         """The kernel of `launch`, with the grid and the arguments that it is being started on."""
 
         def described(wanted: Any, value: Any) -> Any:
@@ -121,7 +121,7 @@ class Watched(Launcher):
                 return dataclasses.replace(value, dtype=wanted.dtype, aligned=wanted.aligned)
             return type(wanted)(value)
 
-        args = described(launch.args, rest[_BEFORE_ARGUMENTS:])
+        args = described(launch.args, passed[_BEFORE_ARGUMENTS:])
         return dataclasses.replace(launch, programs=programs, args=args)
 
 
@@ -157,8 +157,8 @@ class OnCpu(Watched):
         raise NotImplementedError
 
     def prepare(self, launch: Launch) -> Loaded:
-        def start(programs: int, *rest: Any) -> None:
-            given, tensors = self._as_given(launch, programs, rest), self._thread.tensors
+        def start(programs: int, *passed: Any) -> None:
+            given, tensors = self._as_given(launch, programs, passed), self._thread.tensors
             numbers = [x.number for x in leaves(given.args) if isinstance(x, Operand)]
             self.start(given, {number: tensors.region(number) for number in numbers})
 

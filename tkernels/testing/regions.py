@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tkernels.runtime.layout import is_dense
+from tkernels.runtime.layout import has_no_gaps
 from tkernels.runtime.plan import Operand, Plan, number_among
 from tkernels.testing.faults import DeviceAssertion, KernelFault
 
@@ -54,7 +54,7 @@ class Region:
 def region_of(x: Tensor, number: int, name: str) -> Region:
     """Read-only, until it is given `unwritten` flags."""
     region = Region(number, f"{name} (shape {list(x.shape)})", x.data_ptr(), x.itemsize, x.numel())
-    if region.size and not is_dense(x.shape, x.stride()):
+    if region.size and not has_no_gaps(x.shape, x.stride()):
         offsets = np.zeros(1, np.int64)
         for size, stride in zip(x.shape, x.stride(), strict=True):
             if stride:

@@ -14,7 +14,7 @@ from tkernels.runtime.call import Call, Gpu
 from tkernels.runtime.plan import Plan, Tracer
 from tkernels.tuning import store
 from tkernels.tuning.entry import Entry
-from tkernels.tuning.problem import Problem, distance, doublings
+from tkernels.tuning.problem import TuningProblem, distance, doublings
 from tkernels.tuning.space import UNTUNED, Config, Space, spell
 
 RECHECK_SECONDS = 1.0
@@ -81,20 +81,20 @@ def _choice(
         choice = Choice(space, dtype, sizes, space.heuristic(gpu, dtype, **sizes), "heuristic")
     else:
         entries = _entries(space, gpu, dtype, store.revision(gpu.name))
-        choice = entries.look_up(Problem(space, gpu, dtype, sizes))
+        choice = entries.look_up(TuningProblem(space, gpu, dtype, sizes))
     if choice.config not in space:
         raise ValueError(f"{dict(choice.config)} is not in the search space of {space.name}")
     return choice
 
 
-def served_by(table: Sequence[Entry], problem: Problem) -> Choice:
+def served_by(table: Sequence[Entry], problem: TuningProblem) -> Choice:
     """What a user with this table and an empty cache would get."""
     return _Entries(problem.space, problem.gpu, problem.dtype, [], table).look_up(problem)
 
 
 class _Placed(NamedTuple):
     entry: Entry
-    problem: Problem  # that it was timed on
+    problem: TuningProblem  # that it was timed on
 
 
 class _Shortlist(NamedTuple):
@@ -135,7 +135,7 @@ class _Entries:
             for entry in entries:
                 if (entry.gpu, entry.space, entry.dtype) != wanted:
                     continue
-                placed = _Placed(entry, Problem(space, gpu, dtype, entry.sizes))
+                placed = _Placed(entry, TuningProblem(space, gpu, dtype, entry.sizes))
                 if objection := entry.objection(space):
                     self._refused.append((placed, objection))
                     if not objection.startswith("stale"):
@@ -158,19 +158,19 @@ class _Entries:
         space, heuristic = self._subject[0], self._heuristic(*sizes)
         key = (*map(space.bucket, sizes), *heuristic.values())
         if key not in self._shortlists:
-            problem = Problem(*self._subject, dict(zip(space.sizes, sizes, strict=True)))
+            problem = TuningProblem(*self._subject, dict(zip(space.sizes, sizes, strict=True)))
             self._shortlists[key] = self._shortlist(problem)
         entry = self._shortlists[key].nearest(sizes)
         return heuristic if entry is None else entry.config
 
-    def look_up(self, problem: Problem) -> Choice:
+    def look_up(self, problem: TuningProblem) -> Choice:
         asked = problem.space, problem.dtype, dict(problem.sizes)
         passed_over, shortlist = tuple(self._passed_over(problem)), self._shortlist(problem)
         if (entry := shortlist.nearest(problem.ordered_sizes)) is None:
             return Choice(*asked, problem.heuristic, "heuristic", None, passed_over)
         return Choice(*asked, entry.config, shortlist.source, entry, passed_over)
 
-    def _shortlist(self, problem: Problem) -> _Shortlist:
+    def _shortlist(self, problem: TuningProblem) -> _Shortlist:
         shared = self._shared.get(problem.form, [])
         for source, entries in (("cache", self._own), ("table", shared)):
             if same_bucket := [each for each in entries if each.problem.bucket == problem.bucket]:
@@ -179,7 +179,7 @@ class _Entries:
         reach = REACH + len(problem.sizes)
         return _Shortlist("nearest", [x for x in shared if x.problem.distance(problem) <= reach])
 
-    def _passed_over(self, problem: Problem) -> Iterable[str]:
+    def _passed_over(self, problem: TuningProblem) -> Iterable[str]:
         for (entry, timed), objection in self._refused:
             if timed.bucket == problem.bucket:
                 yield f"{spell(entry.config)} ({objection})"

@@ -1,8 +1,10 @@
 """Several workers side by side. Compiling is what takes a first run's time, and it scales."""
 
+import concurrent.futures
 import os
 import queue
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
@@ -41,6 +43,31 @@ class Pool:
             return worker.call(fn, *args)
         finally:
             self._idle.put(worker)
+
+
+def compile_in_parallel(
+    compile_one: Callable[..., object],
+    tasks: Sequence[tuple[Any, ...]],
+    noun: str,
+    *,
+    jobs: int,
+    timeout: float,
+    total_seconds: float | None = None,
+) -> str | None:
+    """Call `compile_one(*task)` for each task, and return a line that counts those that worked.
+
+    A task has `timeout` seconds, and all together `total_seconds`. If only one process could be
+    used, nothing would be gained: then nothing is compiled, and the result is None.
+    """
+    jobs, start = min(jobs, len(tasks)), time.monotonic()
+    if jobs < 2:
+        return None
+    with Pool(jobs, timeout) as pool:
+        futures = [pool.submit(compile_one, *task) for task in tasks]
+        done, _ = concurrent.futures.wait(futures, total_seconds)
+        compiled = sum(future.exception() is None for future in done)
+    seconds = time.monotonic() - start
+    return f"Compiled {compiled} of {len(tasks)} {noun} in {jobs} processes, in {seconds:.0f} s"
 
 
 def spare_cores() -> int:

@@ -16,7 +16,7 @@ Move = tuple[Hashable, Hashable]
 
 
 @dataclass(frozen=True)
-class Problem:
+class TuningProblem:
     space: Space
     gpu: Gpu
     dtype: torch.dtype
@@ -46,7 +46,7 @@ class Problem:
     def doublings(self) -> list[float]:
         return doublings(self.ordered_sizes)
 
-    def distance(self, other: "Problem") -> float:
+    def distance(self, other: "TuningProblem") -> float:
         return distance(self.doublings, other.doublings)
 
 

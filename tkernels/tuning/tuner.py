@@ -103,9 +103,13 @@ class _Tuning:
 
 
 def _search(
-    planner: mode.Planner, target: mode.Target, args: tuple[Any, ...], plan: Plan, choice: Choice,
+    planner: mode.Planner,
+    target: mode.Target,
+    args: tuple[Any, ...],
+    plan: Plan,
+    choice: Choice,
     deadline: float,
-) -> Entry:  # fmt: skip
+) -> Entry:
     space = choice.space
     if catalog.spaces().get(space.name) is not space or not provenance.is_all_ours(plan):
         raise NotImplementedError("only the kernels and spaces of tkernels itself can be tuned")

@@ -34,14 +34,19 @@ def _positive(text: str) -> int:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "annotations", nargs="?", type=Path, metavar="ANNOTATIONS.json",
+        "annotations",
+        nargs="?",
+        type=Path,
+        metavar="ANNOTATIONS.json",
         help="a COCO annotation file of up to 1 GiB; without one, scenes are generated",
-    )  # fmt: skip
+    )
     parser.add_argument(
-        "--images", type=_positive, metavar="N",
+        "--images",
+        type=_positive,
+        metavar="N",
         help=f"how many images; the default is {_FEW_IMAGES}, but on a GPU or with --compiled "
         f"it is all of a file's, up to {_MANY_IMAGES:,}",
-    )  # fmt: skip
+    )
     parser.add_argument(
         "--plot", type=Path, metavar="FILE.png", help="draw one image's boxes and matched anchors"
     )

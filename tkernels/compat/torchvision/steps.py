@@ -52,8 +52,8 @@ class _DenseStep(_Step):
     def _train(self, batch: Any, features: dict[str, Tensor], targets: Targets) -> Any:
         maps = list(features.values())
         outputs, anchors = self.head(maps), self.anchor_generator(batch, maps)
-        rest = self._last_loss_arguments(targets, anchors, maps)
-        return self.eager_outputs(self.compute_loss(targets, outputs, anchors, *rest), [])
+        last_arguments = self._last_loss_arguments(targets, anchors, maps)
+        return self.eager_outputs(self.compute_loss(targets, outputs, anchors, *last_arguments), [])
 
 
 class RetinaNetStep(_DenseStep):

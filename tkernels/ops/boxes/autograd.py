@@ -5,18 +5,27 @@ from typing import Any
 
 from torch import Tensor
 
-from tkernels.runtime.autograd import Gradient
+from tkernels.ops.boxes.checks import OverlapOptions
+from tkernels.runtime.autograd import Gradient, first_gradients, setup_context
+from tkernels.runtime.groups import grouped
 
 
 def gradient(box_iou_backward: Callable[..., tuple[Tensor, Tensor]]) -> Gradient:
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        boxes1, boxes2, *ctx.options, _ = inputs
-        ctx.fn = "box_iou_loss" if ctx.options[-1] == "loss" else "box_iou"
+    @grouped
+    def save(
+        ctx: Any,
+        output: Tensor,
+        boxes1: Tensor,
+        boxes2: Tensor,
+        options: OverlapOptions,
+        out_dtype: Any,
+    ) -> None:
+        ctx.options, ctx.fn = options, "box_iou_loss" if options.is_loss else "box_iou"
         ctx.save_for_backward(boxes1, boxes2)
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         first, second = ctx.needs_input_grad[:2]
         grad1, grad2 = box_iou_backward(grad, *ctx.saved_tensors, *ctx.options, first, second)
-        return grad1 if first else None, grad2 if second else None, *[None] * 6
+        return first_gradients(ctx, grad1 if first else None, grad2 if second else None)
 
-    return Gradient(setup_context, backward)
+    return Gradient(setup_context(save), backward)

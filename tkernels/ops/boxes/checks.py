@@ -2,13 +2,14 @@
 
 import enum
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tkernels.runtime import checks, dtypes
 from tkernels.runtime.checks import Result
+from tkernels.runtime.groups import grouped
 
 NUMBERS = {"xyxy": 4, "xywh": 4, "cxcywh": 4, "cxcywhr": 5, "xywhr": 5, "cxcywha": 5, "xyxyxyxy": 8}
 """How many a box has in each format. With more than four it is rotated."""
@@ -35,6 +36,20 @@ MAX_NMS_BOXES = 2**20
 """In one image. The number of launches grows with N, and the work with its square."""
 
 
+class OverlapOptions(NamedTuple):
+    """The arguments that `box_iou` and its backward operator share, after the boxes."""
+
+    offset: float | None  # None for 0
+    eps: float
+    fmt: str
+    mode: str
+    pairing: str  # "pairwise", "aligned", or "loss", which is aligned too
+
+    @property
+    def is_loss(self) -> bool:
+        return self.pairing == "loss"
+
+
 def box_format(fmt: Format) -> Any:
     """Our name for a format, however it is spelt. What is none is left for the operator's check."""
     if type(fmt) is str and fmt in FORMATS:
@@ -49,9 +64,9 @@ def numbers_of(fn: str, fmt: str, mode: str = "iou", offset: float | None = None
     count = NUMBERS[fmt]
     if type(mode) is not str or mode not in _MODES[count]:
         name = "mode" if count == 4 else f"mode, for fmt={fmt!r},"
-        checks.option(
-            fn, name + " has no default and" * (count > 4 and "loss" in fn), mode, _MODES[count]
-        )
+        if count > 4 and "loss" in fn:  # the loss's default, GIoU, is for upright boxes only
+            name += " has no default and"
+        checks.option(fn, name, mode, _MODES[count])
     if count > 4 and offset is not None:
         raise ValueError(f"{fn}: offset must be 0 for fmt={fmt!r}, got {offset}")
     return count
@@ -72,14 +87,13 @@ def boxes(fn: str, name: str, value: Tensor, rank: int = 2, count: int = 4) -> t
     return shape[:-1]
 
 
+@grouped
 def box_iou(
-    boxes1: Tensor, boxes2: Tensor, offset: float | None, eps: float,
-    fmt: str, mode: str, pairing: str, out_dtype: torch.dtype | None,
-) -> list[Result]:  # fmt: skip
-    """`pairing` is "pairwise", "aligned", or "loss", which is aligned too."""
-    fn, first, second, what = _LOSS_NAMES if pairing == "loss" else _IOU_NAMES
-    rank = 2 if pairing == "pairwise" else 1
-    count = numbers_of(fn, fmt, mode, offset)
+    boxes1: Tensor, boxes2: Tensor, options: OverlapOptions, out_dtype: torch.dtype | None
+) -> list[Result]:
+    fn, first, second, what = _LOSS_NAMES if options.is_loss else _IOU_NAMES
+    rank = 2 if options.pairing == "pairwise" else 1
+    count = numbers_of(fn, options.fmt, options.mode, options.offset)
     a, b = boxes(fn, first, boxes1, rank, count), boxes(fn, second, boxes2, rank, count)
     if out_dtype is not None:
         checks.dtype(fn, "out_dtype", out_dtype, dtypes.FLOATS)
@@ -89,11 +103,16 @@ def box_iou(
     return [Result(shape, out_dtype or dtypes.working_float(boxes1.dtype, boxes2.dtype), device)]
 
 
+@grouped
 def box_iou_backward(
-    grad: Tensor, boxes1: Tensor, boxes2: Tensor, offset: float | None, eps: float,
-    fmt: str, mode: str, pairing: str, first: bool, second: bool,
-) -> list[Result]:  # fmt: skip
-    (forward,) = box_iou(boxes1, boxes2, offset, eps, fmt, mode, pairing, None)
+    grad: Tensor,
+    boxes1: Tensor,
+    boxes2: Tensor,
+    options: OverlapOptions,
+    wants_grad1: bool,
+    wants_grad2: bool,
+) -> list[Result]:
+    (forward,) = box_iou(boxes1, boxes2, *options, None)
     if tuple(grad.shape) != forward.shape:
         raise ValueError(
             f"box_iou: grad must have shape {list(forward.shape)}, got {list(grad.shape)}"
@@ -102,7 +121,7 @@ def box_iou_backward(
         Result(tuple(x.shape), x.dtype, forward.device)
         if wanted
         else Result((0,), forward.dtype, forward.device)
-        for x, wanted in ((boxes1, first), (boxes2, second))
+        for x, wanted in ((boxes1, wants_grad1), (boxes2, wants_grad2))
     ]
 
 
@@ -115,9 +134,15 @@ def max_out(value: Any) -> int | torch.SymInt | None:
 
 
 def nms(
-    corners: Tensor, scores: Tensor, labels: Tensor | None, mask: Tensor | None,
-    iou_threshold: float, max_out: int | None, fmt: str, mode: str,
-) -> list[Result]:  # fmt: skip
+    corners: Tensor,
+    scores: Tensor,
+    labels: Tensor | None,
+    mask: Tensor | None,
+    iou_threshold: float,
+    max_out: int | None,
+    fmt: str,
+    mode: str,
+) -> list[Result]:
     fn = "nms"
     shape = boxes(fn, "boxes", corners, 2, numbers_of(fn, fmt, mode))
     n = shape[-1]

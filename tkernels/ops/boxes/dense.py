@@ -13,9 +13,17 @@ from tkernels.tuning import configure
 
 
 def box_iou(
-    call: Call, dtype: torch.dtype, boxes1: Tensor, boxes2: Tensor, offset: float | None,
-    eps: float, fmt: str, mode: str, pairing: str, out_dtype: torch.dtype | None,
-) -> Sizes:  # fmt: skip
+    call: Call,
+    dtype: torch.dtype,
+    boxes1: Tensor,
+    boxes2: Tensor,
+    offset: float | None,
+    eps: float,
+    fmt: str,
+    mode: str,
+    pairing: str,
+    out_dtype: torch.dtype | None,
+) -> Sizes:
     first, second = boxes1.shape, boxes2.shape
     if len(first) != 2 or len(second) != 2 or first[1] != 4 or second[1] != 4:
         return None
@@ -38,9 +46,17 @@ def box_iou(
 
 
 def nms(
-    call: Call, _: torch.dtype, boxes: Tensor, scores: Tensor, labels: Tensor | None,
-    mask: Tensor | None, iou_threshold: float, max_out: int | None, fmt: str, mode: str,
-) -> Sizes:  # fmt: skip
+    call: Call,
+    _: torch.dtype,
+    boxes: Tensor,
+    scores: Tensor,
+    labels: Tensor | None,
+    mask: Tensor | None,
+    iou_threshold: float,
+    max_out: int | None,
+    fmt: str,
+    mode: str,
+) -> Sizes:
     """Conditionals stand for `min` and `max`, whose calls would be a tenth of its time."""
     *batch, n = shape = scores.shape
     images, wanted = batch[0] if batch else 1, n if max_out is None else max_out

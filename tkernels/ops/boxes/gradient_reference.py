@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tkernels.ops.boxes import rotated_gradient_reference
+from tkernels.ops.boxes.checks import OverlapOptions
 from tkernels.ops.boxes.ratios import inverse_of, ratio
 from tkernels.ops.boxes.reference import (
     ASPECT_WEIGHT,
@@ -20,14 +21,20 @@ from tkernels.ops.boxes.reference import (
     squared_norm,
     tiles,
 )
+from tkernels.runtime.groups import grouped
 
 
+@grouped
 def box_iou_backward(
-    grad: Tensor, boxes1: Tensor, boxes2: Tensor, offset: float | None, eps: float,
-    fmt: str, mode: str, pairing: str, first: bool, second: bool,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    grad: Tensor,
+    boxes1: Tensor,
+    boxes2: Tensor,
+    options: OverlapOptions,
+    wants_grad1: bool,
+    wants_grad2: bool,
+) -> tuple[Tensor, Tensor]:
     """An empty tensor stands where no gradient is wanted."""
-    measure = Measure(mode, offset, eps, pairing == "loss")
+    fmt, measure = options.fmt, Measure(options.mode, options.offset, options.eps, options.is_loss)
     a, b = measure.as_corners(fmt, boxes1, boxes2)
     grad = grad.to(a.area.dtype)
 
@@ -37,7 +44,7 @@ def box_iou_backward(
                 return [rotated_gradient_reference.of_pairs(fmt, a, b, grad, measure, is_first)]
             return _of_pairs(a, b, grad, measure, is_first)
 
-        if pairing == "pairwise":
+        if options.pairing == "pairwise":
             d = _over_partners(own, other, grad if is_first else grad.mT, shape[-1], of_pairs)
         else:
             d = torch.cat([*of_pairs(own, other, grad)])
@@ -47,8 +54,8 @@ def box_iou_backward(
         return d.movedim(0, -1).sum_to_size(shape)
 
     return (
-        gradient(a, b, boxes1.shape, True) if first else grad.new_empty(0),
-        gradient(b, a, boxes2.shape, False) if second else grad.new_empty(0),
+        gradient(a, b, boxes1.shape, True) if wants_grad1 else grad.new_empty(0),
+        gradient(b, a, boxes2.shape, False) if wants_grad2 else grad.new_empty(0),
     )
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tkernels.ops.boxes import configs
-from tkernels.ops.boxes.checks import NMS_EPS, NUMBERS
+from tkernels.ops.boxes.checks import NMS_EPS, NUMBERS, OverlapOptions
 from tkernels.ops.boxes.kernels import nms as nms_kernels
 from tkernels.ops.boxes.kernels import overlap, overlap_backward, sorted_boxes
 from tkernels.ops.boxes.kernels.measures import Measure
@@ -14,6 +14,7 @@ from tkernels.ops.boxes.kernels.sorted_boxes import WORD, Output, SortedBoxes
 from tkernels.runtime import dtypes, layout
 from tkernels.runtime.arguments import const, multiple_of, number_of
 from tkernels.runtime.call import Call, stable_sort
+from tkernels.runtime.groups import grouped
 from tkernels.runtime.layout import VECTOR_BYTES, Strided, cdiv, divisor
 from tkernels.tuning import Config, configure
 
@@ -24,9 +25,14 @@ _whole_words = multiple_of(WORD_BITS)
 
 
 def measure_of(
-    call: Call, dtype: torch.dtype, fmt: str,
-    mode: str = "iou", offset: float | None = None, eps: float = 0, is_loss: bool = False,
-) -> Measure:  # fmt: skip
+    call: Call,
+    dtype: torch.dtype,
+    fmt: str,
+    mode: str = "iou",
+    offset: float | None = None,
+    eps: float = 0,
+    is_loss: bool = False,
+) -> Measure:
     measure, compiled_in = _measure(dtype, fmt, mode, offset, eps, is_loss)
     call.key.append(compiled_in)
     return measure
@@ -76,15 +82,21 @@ def row_tiles(config: Config, dtype: torch.dtype, rows: int, cols: int) -> tuple
     return skew, row_groups, cdiv(cols + skew - 1, config["COLS"])
 
 
+@grouped
 def box_iou(
-    call: Call, out: Tensor, boxes1: Tensor, boxes2: Tensor, offset: float | None, eps: float,
-    fmt: str, mode: str, pairing: str, out_dtype: torch.dtype | None,
-) -> None:  # fmt: skip
+    call: Call,
+    out: Tensor,
+    boxes1: Tensor,
+    boxes2: Tensor,
+    options: OverlapOptions,
+    out_dtype: torch.dtype | None,
+) -> None:
+    offset, eps, fmt, mode, pairing = options
     n_pairs, shape, dtype = out.numel(), out.shape, out.dtype
     if n_pairs == 0:
         return
     working = dtypes.working_float(boxes1.dtype, boxes2.dtype)
-    measure = measure_of(call, working, fmt, mode, offset, eps, pairing == "loss")
+    measure = measure_of(call, working, fmt, mode, offset, eps, options.is_loss)
 
     if pairing != "pairwise" or shape[-1] < NARROW:
         config: Config = configs.ROTATED_PAIRS
@@ -93,9 +105,12 @@ def box_iou(
         first = _by_pair(call, boxes1, shape, pairing, True)
         second = _by_pair(call, boxes2, shape, pairing, False)
         call.launch(
-            overlap.iou_pairs_kernel, cdiv(n_pairs, config["BLOCK"]), config["num_warps"],
-            (out, first, second, measure, n_pairs), config["BLOCK"],
-        )  # fmt: skip
+            overlap.iou_pairs_kernel,
+            cdiv(n_pairs, config["BLOCK"]),
+            config["num_warps"],
+            (out, first, second, measure, n_pairs),
+            config["BLOCK"],
+        )
         return
 
     *batch, rows, cols = shape
@@ -108,9 +123,16 @@ def box_iou(
     skew, row_groups, col_tiles = row_tiles(config, dtype, rows, cols)
     first, second = call.matrix(boxes1, batch), call.matrix(boxes2, batch, vector_of(NUMBERS[fmt]))
     args = (
-        out, first, second, measure,
-        rows, call.index(cols, vector), rows_each, divisor(row_groups), divisor(col_tiles),
-    )  # fmt: skip
+        out,
+        first,
+        second,
+        measure,
+        rows,
+        call.index(cols, vector),
+        rows_each,
+        divisor(row_groups),
+        divisor(col_tiles),
+    )
     programs = n_pairs // (rows * cols) * row_groups * col_tiles
     is_nvidia = isinstance(call.gpu.arch, int)
     checks_range = is_nvidia and working == torch.float32 and not measure.is_rotated
@@ -118,14 +140,22 @@ def box_iou(
     call.launch(overlap.iou_rows_kernel, programs, config["num_warps"], args, *constants)
 
 
+@grouped
 def box_iou_backward(
-    call: Call, grad1: Tensor, grad2: Tensor, grad: Tensor, boxes1: Tensor, boxes2: Tensor,
-    offset: float | None, eps: float, fmt: str, mode: str, pairing: str, first: bool, second: bool,
-) -> None:  # fmt: skip
-    """`first` and `second` say which of the two gradients are wanted."""
+    call: Call,
+    grad1: Tensor,
+    grad2: Tensor,
+    grad: Tensor,
+    boxes1: Tensor,
+    boxes2: Tensor,
+    options: OverlapOptions,
+    wants_grad1: bool,
+    wants_grad2: bool,
+) -> None:
+    offset, eps, fmt, mode, pairing = options
     n_pairs, shape = grad.numel(), grad.shape
     working = dtypes.working_float(boxes1.dtype, boxes2.dtype)
-    measure = measure_of(call, working, fmt, mode, offset, eps, pairing == "loss")
+    measure = measure_of(call, working, fmt, mode, offset, eps, options.is_loss)
     if n_pairs == 0:
         call.torch_step(Tensor.zero_, [grad1])
         call.torch_step(Tensor.zero_, [grad2])
@@ -133,32 +163,36 @@ def box_iou_backward(
         config: Config = configs.ROTATED_PAIRS
         if not measure.is_rotated:
             config = configure(call, configs.IOU_PAIRS_BACKWARD, grad.dtype, n_pairs)
-        call.key += first, second
+        call.key += wants_grad1, wants_grad2
         args = (
-            grad1 if first else None,
-            grad2 if second else None,
+            grad1 if wants_grad1 else None,
+            grad2 if wants_grad2 else None,
             call.view(grad, layout.strided(shape, grad.stride(), (), range(grad.ndim), ())),
             _by_pair(call, boxes1, shape, pairing, True),
             _by_pair(call, boxes2, shape, pairing, False),
             measure,
             n_pairs,
         )
-        programs, kernel = (
-            cdiv(n_pairs, config["BLOCK"]),
-            overlap_backward.iou_pairs_backward_kernel,
-        )
+        kernel = overlap_backward.iou_pairs_backward_kernel
+        programs = cdiv(n_pairs, config["BLOCK"])
         call.launch(kernel, programs, config["num_warps"], args, config["BLOCK"])
     else:
-        if first:
+        if wants_grad1:
             _sum_backward(call, grad1, grad, boxes1, boxes2, measure, pairing, own_is_first=True)
-        if second:
+        if wants_grad2:
             _sum_backward(call, grad2, grad, boxes2, boxes1, measure, pairing, own_is_first=False)
 
 
 def _sum_backward(
-    call: Call, out: Tensor, grad: Tensor, own: Tensor, others: Tensor,
-    measure: Measure, pairing: str, own_is_first: bool,
-) -> None:  # fmt: skip
+    call: Call,
+    out: Tensor,
+    grad: Tensor,
+    own: Tensor,
+    others: Tensor,
+    measure: Measure,
+    pairing: str,
+    own_is_first: bool,
+) -> None:
     """The gradient of `own`: for each of its boxes, a sum over the boxes that it is paired with."""
     count = own.shape[-1]
     shape, rank, dtype = (*grad.shape, count), grad.ndim, measure.eps.dtype
@@ -181,12 +215,22 @@ def _sum_backward(
         call.view(grad, layout.strided(shape, grad.stride(), kept, summed, ())),
         call.view(own, layout.strided(shape, own_strides, (), kept, [rank])),
         call.view(others, layout.strided(shape, other_strides, kept, summed, [rank])),
-        measure, n_own, n_partners, steps_each * tile["PARTNERS"], divisor(own_tiles),
-    )  # fmt: skip
+        measure,
+        n_own,
+        n_partners,
+        steps_each * tile["PARTNERS"],
+        divisor(own_tiles),
+    )
     call.launch(
-        overlap_backward.iou_sum_backward_kernel, splits * own_tiles, tile["num_warps"],
-        args, own_is_first, count, tile["OWN"], tile["PARTNERS"],
-    )  # fmt: skip
+        overlap_backward.iou_sum_backward_kernel,
+        splits * own_tiles,
+        tile["num_warps"],
+        args,
+        own_is_first,
+        count,
+        tile["OWN"],
+        tile["PARTNERS"],
+    )
     if splits > 1:
         call.torch_step(_add_splits, [out], [sums])
 
@@ -199,10 +243,18 @@ def _add_splits(out: Tensor, sums: Tensor) -> None:
 
 
 def nms(
-    call: Call, indices: Tensor, counts: Tensor, boxes: Tensor, scores: Tensor,
-    labels: Tensor | None, mask: Tensor | None, iou_threshold: float, max_out: int | None,
-    fmt: str, mode: str,
-) -> None:  # fmt: skip
+    call: Call,
+    indices: Tensor,
+    counts: Tensor,
+    boxes: Tensor,
+    scores: Tensor,
+    labels: Tensor | None,
+    mask: Tensor | None,
+    iou_threshold: float,
+    max_out: int | None,
+    fmt: str,
+    mode: str,
+) -> None:
     """A sort between two kernels, then two more for each chunk of boxes.
 
     If few boxes are wanted of many, the first chunks nearly always have them, and the launches for
@@ -225,9 +277,12 @@ def nms(
     keys, block = call.empty((images, n), scores.dtype), configs.NMS_KEYS["BLOCK"]
     by_box = call.row_vectors(scores, batch), call.row_vectors(mask, batch)
     call.launch(
-        sorted_boxes.sort_key_kernel, cdiv(images * n, block), configs.NMS_KEYS["num_warps"],
-        (keys, *by_box, divisor(n), images * n), block,
-    )  # fmt: skip
+        sorted_boxes.sort_key_kernel,
+        cdiv(images * n, block),
+        configs.NMS_KEYS["num_warps"],
+        (keys, *by_box, divisor(n), images * n),
+        block,
+    )
     ordered = _sorted_boxes(call, keys, dtype, labels, NUMBERS[fmt] if is_rotated else 0)
     call.torch_step(stable_sort, [ordered.key_ptr, ordered.index_ptr], [keys])
     chunks = cdiv(max(n, out.max_out), longest)
@@ -235,15 +290,17 @@ def nms(
     corners = call.view(boxes, layout.matrix(boxes.shape, boxes.stride(), batch, 1, False))
     unsorted = corners, call.row_vectors(labels, batch, may_be_constant=False)
     call.launch(
-        sorted_boxes.reorder_kernel, images * chunks, warps,
+        sorted_boxes.reorder_kernel,
+        images * chunks,
+        warps,
         (ordered, out, *unsorted, measure_of(call, dtype, fmt), in_chunks, divisor(chunks)),
         longest,
-    )  # fmt: skip
+    )
 
     # Of boxes apart, GIoU can be a rounding above 0.
     call.key.append(must_touch := iou_threshold >= 0 and mode not in ("giou", "probiou"))
     measure = measure_of(call, dtype, fmt if is_rotated else "xyxy", mode, None, NMS_EPS)
-    rule = nms_kernels.Rule(measure, number_of(dtype)(iou_threshold), must_touch)
+    rule = nms_kernels.DropRule(measure, number_of(dtype)(iou_threshold), must_touch)
     side = min(longest, ordered.length)
     words = call.empty((images, side // WORD_BITS, side), torch.int32)
     bits = Strided(words, _words(side // WORD_BITS * side), _words(side), _words(1))
@@ -253,10 +310,12 @@ def nms(
         tiles = cdiv(size, compare["COLS"])
         rivals = own_words + cdiv(min(start, out.max_out), WORD_BITS)
         call.launch(
-            nms_kernels.compare_kernel, images * rivals * tiles, compare["num_warps"],
+            nms_kernels.compare_kernel,
+            images * rivals * tiles,
+            compare["num_warps"],
             (ordered, out, chunk, rule, own_words, divisor(tiles), divisor(rivals)),
             compare["COLS"],
-        )  # fmt: skip
+        )
         return chunk
 
     for start in range(0, in_chunks, longest):

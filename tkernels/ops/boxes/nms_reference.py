@@ -20,9 +20,15 @@ Overlapping = Callable[[Tensor, Tensor], Tensor]
 
 
 def nms(
-    boxes: Tensor, scores: Tensor, labels: Tensor | None, mask: Tensor | None,
-    iou_threshold: float, max_out: int | None, fmt: str, mode: str,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    boxes: Tensor,
+    scores: Tensor,
+    labels: Tensor | None,
+    mask: Tensor | None,
+    iou_threshold: float,
+    max_out: int | None,
+    fmt: str,
+    mode: str,
+) -> tuple[Tensor, Tensor]:
     def overlapping(a: Tensor, b: Tensor) -> Tensor:
         iou = box_iou(a, b, None, NMS_EPS, fmt, mode, "pairwise", None)
         return iou > torch.tensor(iou_threshold, dtype=torch.float64).to(iou.dtype)

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from tkernels.ops.boxes import rotated_reference as rotated
+from tkernels.ops.boxes.checks import OverlapOptions
 from tkernels.ops.boxes.ratios import ratio, share
 from tkernels.runtime import checks, dtypes
+from tkernels.runtime.groups import grouped
 
 ASPECT_WEIGHT = 4 / math.pi**2
 
@@ -72,13 +74,13 @@ class Measure(NamedTuple):
             yield Boxes(low, high, area_of(self.lengths(low, high).relu_()))
 
 
+@grouped
 def box_iou(
-    boxes1: Tensor, boxes2: Tensor, offset: float | None, eps: float,
-    fmt: str, mode: str, pairing: str, out_dtype: torch.dtype | None,
-) -> Tensor:  # fmt: skip
-    measure = Measure(mode, offset, eps, pairing == "loss")
-    a, b = measure.as_corners(fmt, boxes1, boxes2)
-    if pairing == "pairwise":
+    boxes1: Tensor, boxes2: Tensor, options: OverlapOptions, out_dtype: torch.dtype | None
+) -> Tensor:
+    measure = Measure(options.mode, options.offset, options.eps, options.is_loss)
+    a, b = measure.as_corners(options.fmt, boxes1, boxes2)
+    if options.pairing == "pairwise":
         return matrix(a, b, measure, out_dtype)
     return overlap(a, b, measure).to(out_dtype or a.area.dtype)
 

@@ -190,10 +190,8 @@ def common_area(a: Rotated, b: Rotated) -> Tensor:
     """Between boxes whose fields broadcast. Only pairs whose bounds meet are looked at."""
     near = torch.mul(*(a.high.minimum(b.high) - a.low.maximum(b.low)).relu_()) != 0
     common = torch.zeros_like(near, dtype=a.area.dtype)
-    at: Any = (
-        slice(None),
-        *near[None].nonzero(as_tuple=True),
-    )  # a single pair has no axis to index
+    # `[None]` adds an axis, since a single pair has none to index.
+    at: Any = slice(None), *near[None].nonzero(as_tuple=True)
     outlines = (x.outline[:, None].expand(8, 1, *near.shape)[at] for x in (a, b))
     of_pairs = _common_of_rectangles if isinstance(a, Rectangles) else _common_of_quadrilaterals
     common[None][at[1:]] = of_pairs(*outlines)

@@ -27,7 +27,7 @@ def add(a: Value, b: Value, *, alpha: Number = 1, out: Tensor | None = None) -> 
     tensor([[11, 21],
             [12, 22]])
     """
-    return apply("add", a, b, out, None, alpha)
+    return apply("add", a, b, out, alpha=alpha)
 
 
 def sub(a: Value, b: Value, *, alpha: Number = 1, out: Tensor | None = None) -> Tensor:
@@ -36,7 +36,7 @@ def sub(a: Value, b: Value, *, alpha: Number = 1, out: Tensor | None = None) -> 
     >>> tkernels.sub(10, torch.tensor([1, 2]), alpha=2)
     tensor([8, 6])
     """
-    return apply("sub", a, b, out, None, alpha)
+    return apply("sub", a, b, out, alpha=alpha)
 
 
 def div(
@@ -329,7 +329,7 @@ def quantized_compare(
 
 def _zero_point(name: str, codes: Tensor, value: int) -> int:
     fn = "quantized_compare"
-    shared_checks.tensor(fn, name, codes, checks.QUANTIZED)
+    shared_checks.tensor(fn, name, codes, checks.CODE_DTYPES)
     if not isinstance(value, numbers.Integral):
         raise TypeError(f"{fn}: {name}_zero_point must be an integer, got {type(value).__name__}")
     lowest = 0 if codes.dtype == torch.uint8 else -128

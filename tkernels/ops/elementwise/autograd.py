@@ -12,7 +12,7 @@ from torch import Tensor
 from tkernels.ops.elementwise import definitions
 from tkernels.ops.elementwise.checks import public_name
 from tkernels.runtime import dtypes
-from tkernels.runtime.autograd import Gradient
+from tkernels.runtime.autograd import Gradient, first_gradients
 from tkernels.runtime.host import beside
 
 Derivative = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -85,6 +85,6 @@ def gradient(mul: Callable[[Tensor, Any], Tensor]) -> Gradient:
         grads = [
             derivative(ctx, side, grad) if ctx.needs_input_grad[side] else None for side in (0, 1)
         ]
-        return *grads, None, None, None, None
+        return first_gradients(ctx, *grads)
 
     return Gradient(setup_context, backward)

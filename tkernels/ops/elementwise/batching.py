@@ -26,9 +26,19 @@ def quantized(op: Any, size: int, axes: Axes, a: Any, b: Any, *options: Any) -> 
     return op(*_aligned(axes, a, b), *options), 0
 
 
-def binary(op: Any, size: int, axes: Axes, a: Any, b: Any, *options: Any) -> Batched:
+def binary(
+    op: Any,
+    size: int,
+    axes: Axes,
+    a: Any,
+    b: Any,
+    number: Any,
+    alpha: Any,
+    name: str,
+    out_dtype: Any,
+) -> Batched:
     """A batch of 0-d tensors has an axis, and must still be promoted as if it had none."""
-    (number, _, name, out_dtype), operands = options, _aligned(axes, a, b)
+    options, operands = (number, alpha, name, out_dtype), _aligned(axes, a, b)
     is_mixed = a is not None and b is not None and a.device != b.device
     if is_mixed and any(x.is_cpu and x.ndim for x in operands):  # each 0-d one goes as a number
         return None

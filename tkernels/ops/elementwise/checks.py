@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tkernels.ops.elementwise import definitions
-from tkernels.ops.elementwise.definitions import ALL, OPERATORS, Number, Operands
+from tkernels.ops.elementwise.definitions import ALL, OPERATORS, Number, OperandKinds
 from tkernels.runtime import checks, dtypes
 from tkernels.runtime.checks import Arguments, Result
-from tkernels.runtime.layout import byte_range, is_dense, may_overlap
+from tkernels.runtime.layout import byte_range, has_no_gaps, may_overlap
 
-QUANTIZED = (torch.uint8, torch.int8)
+CODE_DTYPES = (torch.uint8, torch.int8)
 _CASTS = {dtype: [to for to in ALL if torch.can_cast(dtype, to)] for dtype in ALL}
 
 
@@ -22,11 +22,15 @@ def public_name(op: str) -> str:
 
 
 def binary(
-    a: Tensor | None, b: Tensor | None, number: Number | None, alpha: Number | None,
-    op: str, out_dtype: torch.dtype | None,
-) -> list[Result]:  # fmt: skip
+    a: Tensor | None,
+    b: Tensor | None,
+    number: Number | None,
+    alpha: Number | None,
+    op: str,
+    out_dtype: torch.dtype | None,
+) -> list[Result]:
     """An operand that is None stands for `number`."""
-    by_dtypes = promoted if is_dynamo_compiling() else _promoted_before
+    by_dtypes = promoted if is_dynamo_compiling() else _cached_promoted
     fn, dtype = by_dtypes(op, definitions.operands(a, b, number), type(alpha))
     if a is not None and (a.is_nested or a.layout is not torch.strided):
         checks.tensor(fn, "a", a, ALL)
@@ -37,7 +41,7 @@ def binary(
     return [_result(fn, b if a is None else a, a if b is None else b, dtype)]  # type: ignore[arg-type]
 
 
-def promoted(op: str, operands: Operands, alpha_type: type) -> tuple[str, torch.dtype]:
+def promoted(op: str, operands: OperandKinds, alpha_type: type) -> tuple[str, torch.dtype]:
     """All that depends on dtypes alone. Returns the name for messages, and the result's dtype."""
     fn, (a_kind, _, b_kind, _, default) = public_name(op), operands
     a, b = definitions.dtype_of(a_kind, default), definitions.dtype_of(b_kind, default)
@@ -58,13 +62,18 @@ def promoted(op: str, operands: Operands, alpha_type: type) -> tuple[str, torch.
     return fn, types.result
 
 
-_promoted_before = functools.cache(promoted)  # which torch.compile would warn of
+_cached_promoted = functools.cache(promoted)  # which torch.compile would warn of
 
 
 def binary_out(
-    out: Tensor, a: Tensor | None, b: Tensor | None,
-    number: Number | None, alpha: Number | None, op: str, any_shape: bool = False,
-) -> list[Result]:  # fmt: skip
+    out: Tensor,
+    a: Tensor | None,
+    b: Tensor | None,
+    number: Number | None,
+    alpha: Number | None,
+    op: str,
+    any_shape: bool = False,
+) -> list[Result]:
     fn, (result,) = public_name(op), binary(a, b, number, alpha, op, None)
     checks.tensor(fn, "out", out, _CASTS[result.dtype])
     on_host = (a is None or checks.is_host_scalar(a)) and (b is None or checks.is_host_scalar(b))
@@ -91,7 +100,7 @@ def separate_from_out(name: str, args: Arguments) -> Arguments | None:
             return x
         if byte_range(x) == byte_range(out) and _steps(x) == _steps(out):
             return x
-        if is_dense(x.shape, x.stride()) and is_dense(out.shape, out.stride()):
+        if has_no_gaps(x.shape, x.stride()) and has_no_gaps(out.shape, out.stride()):
             raise checks.OverlapError(
                 f"{public_name(op)}: out must be {name} itself or lie apart from it, "
                 f"got a partial overlap; clone {name} first"
@@ -103,12 +112,20 @@ def separate_from_out(name: str, args: Arguments) -> Arguments | None:
 
 
 def quantized(
-    a: Tensor, b: Tensor, a_zero_point: int, a_multiplier: int, a_shift: int,
-    b_zero_point: int, b_multiplier: int, b_shift: int, op: str, out_dtype: torch.dtype,
-) -> list[Result]:  # fmt: skip
+    a: Tensor,
+    b: Tensor,
+    a_zero_point: int,
+    a_multiplier: int,
+    a_shift: int,
+    b_zero_point: int,
+    b_multiplier: int,
+    b_shift: int,
+    op: str,
+    out_dtype: torch.dtype,
+) -> list[Result]:
     fn = "quantized_compare"
-    checks.tensor(fn, "a", a, QUANTIZED)
-    checks.tensor(fn, "b", b, QUANTIZED)
+    checks.tensor(fn, "a", a, CODE_DTYPES)
+    checks.tensor(fn, "b", b, CODE_DTYPES)
     checks.option(fn, "op", op, definitions.COMPARISONS)
     checks.dtype(fn, "out_dtype", out_dtype, ALL)
     return [_result(fn, a, b, out_dtype)]

@@ -59,14 +59,14 @@ OPERATORS = {
 }
 
 
-Operands = tuple[Any, int, Any, int, torch.dtype]
+OperandKinds = tuple[Any, int, Any, int, torch.dtype]
 """What promotion sees: each operand's dtype and priority, then torch's default dtype.
 
 A tensor with axes has priority 2, a 0-d tensor 1, and a number 0, with its type for a dtype.
 """
 
 
-def operands(a: Tensor | None, b: Tensor | None, number: Number | None) -> Operands:
+def operands(a: Tensor | None, b: Tensor | None, number: Number | None) -> OperandKinds:
     """An operand that is None stands for `number`."""
     a_dtype, a_priority = (type(number), 0) if a is None else (a.dtype, 2 if a.ndim else 1)
     b_dtype, b_priority = (type(number), 0) if b is None else (b.dtype, 2 if b.ndim else 1)
@@ -96,7 +96,7 @@ def _category(dtype: torch.dtype) -> int:
     return 2 if dtype.is_floating_point else 0 if dtype == torch.bool else 1
 
 
-def promote(op: str, operands: Operands) -> Types:
+def promote(op: str, operands: OperandKinds) -> Types:
     """As in torch, the lower priority has a say only if its kind of number is more general."""
     a_kind, a_priority, b_kind, b_priority, default = operands
     a, b = dtype_of(a_kind, default), dtype_of(b_kind, default)

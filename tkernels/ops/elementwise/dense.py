@@ -56,7 +56,7 @@ def _flat(
     if not 1 < (n := math.prod(shape)) < NARROW_LIMIT:
         return None
     config = configure(call, FLAT, tiling.widest(out, a, b), n)
-    programs, _ = tiling.grid(config, n, None, None, None)
+    programs, _, _ = tiling.grid(config, n, None, None)
     return (config["COLS"], config["num_warps"]), (n, programs, *shape, *dense_strides(shape))
 
 
@@ -76,9 +76,9 @@ def _broadcast(call: Call, widest: torch.dtype, a: Shape, b: Shape) -> Sizes:
         return None
     rows = cols and n // cols
     config = configure(call, space, widest, *((rows, cols) if cols else (n,)))
-    programs, last = tiling.grid(config, n, rows, cols, None)
+    programs, extent, _ = tiling.grid(config, n, rows, cols)
     size_class = layout_class, config.get("ROWS"), config["COLS"], config["num_warps"]
-    return size_class, (length, programs, *last[:4], *numbers)
+    return size_class, (length, programs, *extent, *numbers)
 
 
 @memoised

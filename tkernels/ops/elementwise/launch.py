@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tkernels.ops.elementwise import definitions, tiling
-from tkernels.ops.elementwise.definitions import Number, Operands, Types
+from tkernels.ops.elementwise.definitions import Number, OperandKinds, Types
 from tkernels.ops.elementwise.kernels import functions
 from tkernels.ops.elementwise.kernels.binary import binary_kernel
 from tkernels.ops.elementwise.quantization import Rescale
@@ -31,7 +31,7 @@ class _Variant:
 
 
 @functools.cache
-def _variant(op: str, operands: Operands, out_dtype: torch.dtype, has_alpha: bool) -> _Variant:
+def _variant(op: str, operands: OperandKinds, out_dtype: torch.dtype, has_alpha: bool) -> _Variant:
     types = definitions.promote(op, operands)
     constants: tuple[Any, ...] = ()
     if has_alpha:
@@ -48,9 +48,15 @@ def _variant(op: str, operands: Operands, out_dtype: torch.dtype, has_alpha: boo
 
 
 def binary(
-    call: Call, out: Tensor, a: Tensor | None, b: Tensor | None,
-    number: Number | None, alpha: Number | None, op: str, out_dtype: torch.dtype | None = None,
-) -> None:  # fmt: skip
+    call: Call,
+    out: Tensor,
+    a: Tensor | None,
+    b: Tensor | None,
+    number: Number | None,
+    alpha: Number | None,
+    op: str,
+    out_dtype: torch.dtype | None = None,
+) -> None:
     """An operand that is None stands for `number`."""
     variant = _variant(op, definitions.operands(a, b, number), out.dtype, alpha is not None)
     params = variant.constants
@@ -72,10 +78,19 @@ def _quantized_variant(
 
 
 def quantized(
-    call: Call, out: Tensor, a: Tensor, b: Tensor,
-    a_zero_point: int, a_multiplier: int, a_shift: int,
-    b_zero_point: int, b_multiplier: int, b_shift: int, op: str, out_dtype: torch.dtype,
-) -> None:  # fmt: skip
+    call: Call,
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    a_zero_point: int,
+    a_multiplier: int,
+    a_shift: int,
+    b_zero_point: int,
+    b_multiplier: int,
+    b_shift: int,
+    op: str,
+    out_dtype: torch.dtype,
+) -> None:
     variant, int32 = _quantized_variant(op, a.dtype, b.dtype, out_dtype), number_of(torch.int32)
     a_by = Rescale(int32(a_zero_point), int32(a_multiplier), int32(a_shift))
     b_by = Rescale(int32(b_zero_point), int32(b_multiplier), int32(b_shift))
@@ -110,9 +125,9 @@ def _launch(
     else:
         config = configure(call, space, variant.widest, rows or n // cols, cols)
         rows, cols = call.index(rows, vector) if rows else n // cols, call.index(cols, vector)
-    programs, last = tiling.grid(config, n, rows, cols, variant.function)
-    args = *views, params, variant.types, *last[:4]
-    call.launch(binary_kernel, programs, config["num_warps"], args, *last[4:])
+    programs, extent, blocks = tiling.grid(config, n, rows, cols)
+    args = *views, params, variant.types, *extent
+    call.launch(binary_kernel, programs, config["num_warps"], args, variant.function, *blocks)
 
 
 def _strides(x: Any, shape: Sequence[int]) -> Sequence[int]:

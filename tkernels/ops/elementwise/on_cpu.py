@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tkernels.ops.elementwise import checks, definitions, reference
-from tkernels.ops.elementwise.definitions import Operands, Types
+from tkernels.ops.elementwise.definitions import OperandKinds, Types
 from tkernels.runtime import checks as shared_checks
 from tkernels.runtime import mode
 
@@ -32,7 +32,7 @@ def _suits(x: Tensor | None) -> bool:
 
 
 @functools.cache
-def _types(op: str, operands: Operands, alpha_type: type, out_dtype: Any) -> Types:
+def _types(op: str, operands: OperandKinds, alpha_type: type, out_dtype: Any) -> Types:
     fn, _ = checks.promoted(op, operands, alpha_type)
     if out_dtype is not None:
         shared_checks.dtype(fn, "out_dtype", out_dtype, definitions.ALL)

@@ -89,7 +89,11 @@ def apply(
     out_dtype: torch.dtype | None = None,
     alpha: Any = 1,
 ) -> Tensor:
-    """Run one of `definitions.OPERATORS`. An `out_dtype` marks a predicate."""
+    """Run one of `definitions.OPERATORS`. Only predicates, such as "eq", come with an `out_dtype`.
+
+    A torch operator cannot take "a tensor or a number". So an operand that is a number becomes
+    None, and its value goes in `number`. An `alpha` of 1 becomes None too.
+    """
     alpha = None if type(alpha) is int and alpha == 1 else as_number(op, "alpha", alpha)
     number = None
     if not isinstance(b, Tensor):
@@ -102,7 +106,8 @@ def apply(
         return _into(out, (a, b, number, alpha, op), out_dtype)
     operator = ARITHMETIC if out_dtype is None else PREDICATE
     args = a, b, number, alpha, op, out_dtype
-    # The operator would come to the same, in a tenth more time.
+    # These are the steps of `Operator.__call__`, with two more: plain CPU tensors go straight to
+    # torch, and `torch.compile` traces the reference, which it can fuse with its neighbours.
     if not is_intercepted():
         result = operator.short_path(args)
         if result is None and route((a, b)) == DIRECT:
@@ -116,6 +121,7 @@ def apply(
 
 
 def _into(out: Tensor, args: tuple[Any, ...], out_dtype: torch.dtype | None) -> Tensor:
+    """A call with `out=`."""
     a, b, number, alpha, op = args
     fn = checks.public_name(op)
     if not isinstance(out, Tensor):
@@ -129,7 +135,7 @@ def _into(out: Tensor, args: tuple[Any, ...], out_dtype: torch.dtype | None) -> 
     if out.numel() == 0:  # torch's idiom for "allocate it"
         (result,) = checks.binary(a, b, number, alpha, op, None)
         if tuple(out.shape) != result.shape:
-            # A refusal must leave it as it is.
+            # Check before resizing, so that a refused call leaves `out` as it was.
             checks.binary_out(out, a, b, number, alpha, op, any_shape=True)
             out.resize_(result.shape)
             if result.order is not None:

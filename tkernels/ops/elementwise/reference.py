@@ -26,9 +26,14 @@ def binary(
 
 
 def in_types(
-    types: Types, a: Any, b: Any, number: Number | None, alpha: Number | None,
-    op: str, out_dtype: torch.dtype | None,
-) -> Tensor:  # fmt: skip
+    types: Types,
+    a: Any,
+    b: Any,
+    number: Number | None,
+    alpha: Number | None,
+    op: str,
+    out_dtype: torch.dtype | None,
+) -> Tensor:
     device = (b if a is None else a).device
     a, b = number if a is None else a, number if b is None else b
     x = _cast(_as_tensor(a, device), types.a, types.math)
@@ -66,9 +71,17 @@ def _need_no_copy(out: Tensor, a: Tensor | None, b: Tensor | None, op: str) -> b
 
 
 def quantized(
-    a: Tensor, b: Tensor, a_zero_point: int, a_multiplier: int, a_shift: int,
-    b_zero_point: int, b_multiplier: int, b_shift: int, op: str, out_dtype: torch.dtype,
-) -> Tensor:  # fmt: skip
+    a: Tensor,
+    b: Tensor,
+    a_zero_point: int,
+    a_multiplier: int,
+    a_shift: int,
+    b_zero_point: int,
+    b_multiplier: int,
+    b_shift: int,
+    op: str,
+    out_dtype: torch.dtype,
+) -> Tensor:
     x = _rescale(a, Rescale(a_zero_point, a_multiplier, a_shift))
     y = _rescale(b, Rescale(b_zero_point, b_multiplier, b_shift))
     return definitions.OPERATORS[op].in_torch(x, y).to(out_dtype)

@@ -88,14 +88,18 @@ def _tile_kind(
     return configs.ROWS, None
 
 
-def grid(config: Config, n: int, rows: Any, cols: Any, function: Any) -> tuple[int, Any]:
-    """The number of programs, and the kernel's last eight arguments. Flat tiles have no `rows`."""
+def grid(config: Config, n: int, rows: Any, cols: Any) -> tuple[int, Any, Any]:
+    """How `binary_kernel` covers `n` elements. `rows` is None for flat tiles.
+
+    Returns the number of programs, the kernel's `(n_rows, n_cols, row_tiles, col_tiles)`, and its
+    `(ROWS, COLS, EDGE_COLS)`.
+    """
     width = config["COLS"]
     if rows is None:
         edge_width = 4 * 32 * config["num_warps"]  # of the tiles that follow the whole ones
         programs = n // width + cdiv(n % width, edge_width)
-        return programs, (1, n, None, None, function, 1, width, edge_width)
+        return programs, (1, n, None, None), (1, width, edge_width)
     height = config["ROWS"]
     down, across = cdiv(rows, height), cdiv(cols, width)
     programs = n // (rows * cols) * down * across
-    return programs, (rows, cols, divisor(down), divisor(across), function, height, width, width)
+    return programs, (rows, cols, divisor(down), divisor(across)), (height, width, width)

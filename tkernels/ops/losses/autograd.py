@@ -7,17 +7,19 @@ import torch
 from torch import Tensor
 
 from tkernels.ops.losses import reference
-from tkernels.runtime.autograd import Gradient
+from tkernels.runtime.autograd import Gradient, first_gradients, setup_context
 
 
 def gradient(focal_loss_backward: Callable[..., Tensor]) -> Gradient:
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        logits, labels, *ctx.options = inputs
+    def save(
+        ctx: Any, output: Tensor, logits: Tensor, labels: Tensor, alpha: float, gamma: float
+    ) -> None:
+        ctx.alpha, ctx.gamma = alpha, gamma
         ctx.save_for_backward(logits, labels)
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # With `create_graph`, torch's own operators give the higher derivatives.
         run = reference.gradient if torch.is_grad_enabled() else focal_loss_backward
-        return run(grad, *ctx.saved_tensors, *ctx.options), None, None, None
+        return first_gradients(ctx, run(grad, *ctx.saved_tensors, ctx.alpha, ctx.gamma))
 
-    return Gradient(setup_context, backward)
+    return Gradient(setup_context(save), backward)

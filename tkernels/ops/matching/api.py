@@ -248,7 +248,7 @@ def assign_boxes(
     results = _ASSIGN_BOXES(
         gt, anchors, gt_mask, anchor_mask, offset or None, high, low, force_above, force, fmt
     )
-    return new(Assignment, results)
+    return new(Assignment, results)  # `Assignment(*results)`, in half the time
 
 
 def assign_task_aligned(
@@ -299,8 +299,8 @@ def assign_task_aligned(
     fn = "assign_task_aligned"
     if isinstance(gt_labels, Tensor) and isinstance(gt, Tensor) and gt_labels.dim() == gt.dim():
         gt_labels = gt_labels.squeeze(-1)
-    rule = real(fn, "alpha", alpha), real(fn, "beta", beta), real(fn, "min_side", min_side)
+    metric = real(fn, "alpha", alpha), real(fn, "beta", beta), real(fn, "min_side", min_side)
     tensors = gt, gt_labels, points, pred_boxes, pred_scores, gt_mask
     first = checks.topk("topk", topk)
     second = None if topk2 is None else checks.topk("topk2", topk2)
-    return Assignment(*_ASSIGN_TASK_ALIGNED(*tensors, first, *rule, second, box_format(fmt)))
+    return Assignment(*_ASSIGN_TASK_ALIGNED(*tensors, first, *metric, second, box_format(fmt)))

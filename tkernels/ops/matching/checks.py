@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from tkernels.ops.boxes import checks as box_checks
+from tkernels.ops.matching.groups import BoxSets, Matrices, Thresholds
 from tkernels.runtime import checks, dtypes
 from tkernels.runtime.checks import Arguments, Result, threshold
+from tkernels.runtime.groups import grouped
 from tkernels.runtime.host import send
 
 FORCES = ("none", "ties", "best", "bipartite")
@@ -31,8 +33,9 @@ Offsets = Tensor | Sequence[int] | None
 
 
 def thresholds(fn: str, high: float, low: float | None, force_above: float) -> tuple[float, ...]:
+    """`high`, `low` and `force_above` as Python floats, none of them NaN."""
     if low is None and type(high) is type(force_above) is float and high >= force_above:
-        return high, high, force_above  # the usual case, and neither is NaN
+        return high, high, force_above  # the usual call; a NaN would have failed the comparison
     high = threshold(fn, "high", high)
     low = high if low is None else threshold(fn, "low", low)
     if low > high:
@@ -72,11 +75,9 @@ def _vectors(fn: str, name: str, value: Tensor, batch: Sequence[int], length: in
         )
 
 
-def _problems(
-    fn: str, name: str, score: Tensor,
-    offsets: Tensor | None, row_mask: Tensor | None, col_mask: Tensor | None,
-) -> list[Result]:  # fmt: skip
-    """The indices by row, the indices by column and the scores by column."""
+def _problems(fn: str, name: str, matrices: Matrices) -> list[Result]:
+    """Check the matrices, and describe the three tensors of a `Matching`."""
+    score, offsets, row_mask, col_mask = matrices
     checks.tensor(fn, name, score, dtypes.FLOATS)
     checks.min_rank(fn, name, score, 2, "[..., R, C]")
     *batch, rows, cols = score.shape
@@ -107,31 +108,25 @@ def _problems(
     ]
 
 
-def bipartite_match(
-    score: Tensor, offsets: Tensor | None, row_mask: Tensor | None, col_mask: Tensor | None,
-    min_score: float, order: str,
-) -> list[Result]:  # fmt: skip
+@grouped
+def bipartite_match(matrices: Matrices, min_score: float, order: str) -> list[Result]:
     checks.option("bipartite_match", "order", order, ORDERS)
-    return _problems("bipartite_match", "score", score, offsets, row_mask, col_mask)
+    return _problems("bipartite_match", "score", matrices)
 
 
-def argmax_match(
-    score: Tensor, offsets: Tensor | None, row_mask: Tensor | None, col_mask: Tensor | None,
-    high: float, low: float, force_above: float, force: str,
-) -> list[Result]:  # fmt: skip
-    checks.option("argmax_match", "force", force, FORCES)
-    return _problems("argmax_match", "score", score, offsets, row_mask, col_mask)[1:]
+@grouped
+def argmax_match(matrices: Matrices, thresholds: Thresholds) -> list[Result]:
+    checks.option("argmax_match", "force", thresholds.force, FORCES)
+    return _problems("argmax_match", "score", matrices)[1:]
 
 
-def assign_boxes(
-    gt: Tensor, anchors: Tensor, gt_mask: Tensor | None, anchor_mask: Tensor | None,
-    offset: float | None, high: float, low: float, force_above: float, force: str, fmt: str,
-) -> list[Result]:  # fmt: skip
-    fn = "assign_boxes"
+@grouped
+def assign_boxes(boxes: BoxSets, thresholds: Thresholds, fmt: str) -> list[Result]:
+    fn, (gt, anchors, gt_mask, anchor_mask, offset) = "assign_boxes", boxes
     count = box_checks.numbers_of(fn, fmt, "iou", offset)
     rows = box_checks.boxes(fn, "gt", gt, 2, count)
     cols = box_checks.boxes(fn, "anchors", anchors, 2, count)
-    checks.option(fn, "force", force, FORCES)
+    checks.option(fn, "force", thresholds.force, FORCES)
     checks.axis_limit(fn, "the number of boxes in gt", rows[-1])
     checks.axis_limit(fn, "the number of anchors", cols[-1])
     batch = checks.broadcast(fn, "the batch axes of gt and anchors", rows[:-1], cols[:-1])
@@ -158,10 +153,19 @@ def task_aligned_batch(gt: Tensor, pred_boxes: Tensor, pred_scores: Tensor) -> t
 
 
 def assign_task_aligned(
-    gt: Tensor, labels: Tensor, points: Tensor, pred_boxes: Tensor, pred_scores: Tensor,
-    gt_mask: Tensor | None, topk: int, alpha: float, beta: float, min_side: float,
-    topk2: int | None, fmt: str,
-) -> list[Result]:  # fmt: skip
+    gt: Tensor,
+    labels: Tensor,
+    points: Tensor,
+    pred_boxes: Tensor,
+    pred_scores: Tensor,
+    gt_mask: Tensor | None,
+    topk: int,
+    alpha: float,
+    beta: float,
+    min_side: float,
+    topk2: int | None,
+    fmt: str,
+) -> list[Result]:
     fn = "assign_task_aligned"
     checks.option(fn, "fmt", fmt, TASK_ALIGNED_FORMATS)
     count = box_checks.NUMBERS[fmt]
@@ -207,14 +211,13 @@ def _side(what: str, size: int) -> None:
         )
 
 
-def linear_assignment(
-    cost: Tensor, offsets: Tensor | None, row_mask: Tensor | None, col_mask: Tensor | None,
-    maximize: bool, limit: float | None,
-) -> list[Result]:  # fmt: skip
-    results = _problems("linear_assignment", "cost", cost, offsets, row_mask, col_mask)
-    _side("columns", cost.shape[-1])
-    if offsets is None:
-        _side("rows", cost.shape[-2])
+@grouped
+def linear_assignment(matrices: Matrices, maximize: bool, limit: float | None) -> list[Result]:
+    results = _problems("linear_assignment", "cost", matrices)
+    *_, rows, cols = matrices.values.shape
+    _side("columns", cols)
+    if matrices.offsets is None:
+        _side("rows", rows)
     return results
 
 

@@ -29,10 +29,15 @@ def _count(
 
 
 def bipartite_match(
-    call: Call, dtype: torch.dtype, score: Tensor,
-    offsets: Tensor | None, row_mask: Tensor | None, col_mask: Tensor | None,
-    min_score: float, order: str,
-) -> Sizes:  # fmt: skip
+    call: Call,
+    dtype: torch.dtype,
+    score: Tensor,
+    offsets: Tensor | None,
+    row_mask: Tensor | None,
+    col_mask: Tensor | None,
+    min_score: float,
+    order: str,
+) -> Sizes:
     *batch, rows, cols = score.shape
     if offsets is not None or not (count := _count(batch, rows, cols, row_mask, col_mask)):
         return None
@@ -50,14 +55,24 @@ def bipartite_match(
 
 
 def assign_boxes(
-    call: Call, dtype: torch.dtype, gt: Tensor, anchors: Tensor,
-    gt_mask: Tensor | None, anchor_mask: Tensor | None, offset: float | None,
-    high: float, low: float, force_above: float, force: str, fmt: str,
-) -> Sizes:  # fmt: skip
+    call: Call,
+    dtype: torch.dtype,
+    gt: Tensor,
+    anchors: Tensor,
+    gt_mask: Tensor | None,
+    anchor_mask: Tensor | None,
+    offset: float | None,
+    high: float,
+    low: float,
+    force_above: float,
+    force: str,
+    fmt: str,
+) -> Sizes:
     first, second = gt.shape, anchors.shape
     if first[-1] != 4 or second[-1] != 4 or force == "bipartite":
         return None
     rows, cols, count = first[-2], second[-2], 1
+    # One image with no masks, whose plan has the fewest numbers.
     is_lone = len(first) == len(second) == 2 and gt_mask is anchor_mask is None
     if not is_lone:
         batch = first[:-2]
@@ -78,10 +93,15 @@ def assign_boxes(
 
 
 def linear_assignment(
-    call: Call, dtype: torch.dtype, cost: Tensor,
-    offsets: Tensor | None, row_mask: Tensor | None, col_mask: Tensor | None,
-    maximize: bool, limit: float | None,
-) -> Sizes:  # fmt: skip
+    call: Call,
+    dtype: torch.dtype,
+    cost: Tensor,
+    offsets: Tensor | None,
+    row_mask: Tensor | None,
+    col_mask: Tensor | None,
+    maximize: bool,
+    limit: float | None,
+) -> Sizes:
     *batch, rows, cols = cost.shape
     if offsets is not None or not (count := _count(batch, rows, cols, row_mask, col_mask)):
         return None

@@ -14,7 +14,7 @@ from torch import Tensor
 UNMATCHED, IGNORED = -1, -2
 
 
-class Problem(NamedTuple):
+class HostProblem(NamedTuple):
     by_row: Any  # its index into the scores, and into results that have an entry for each row
     by_col: Any  # its index into the others
     rows: np.ndarray  # the numbers of the real ones
@@ -27,13 +27,16 @@ class Problem(NamedTuple):
         return matrix if len(self.cols) == matrix.shape[1] else matrix[:, self.cols]
 
 
-class Batch:
+class HostBatch:
     """Scores of `shape`, cut at `offsets` if there are any."""
 
     def __init__(
-        self, shape: Sequence[int], offsets: Tensor | None,
-        row_mask: Tensor | None, col_mask: Tensor | None,
-    ) -> None:  # fmt: skip
+        self,
+        shape: Sequence[int],
+        offsets: Tensor | None,
+        row_mask: Tensor | None,
+        col_mask: Tensor | None,
+    ) -> None:
         *batch, _, n_cols = shape
         self._bounds = None if offsets is None else offsets.tolist()
         self._row_shape = tuple(shape[:-1])
@@ -47,7 +50,7 @@ class Batch:
     def by_col(self, fill: int, dtype: Any = np.int64) -> np.ndarray:
         return np.full(self._col_shape, fill, dtype)
 
-    def __iter__(self) -> Iterator[Problem]:
+    def __iter__(self) -> Iterator[HostProblem]:
         all_rows, all_cols = np.arange(self._row_shape[-1]), np.arange(self._col_shape[-1])
         for by_col in itertools.product(*map(range, self._col_shape[:-1])):
             by_row: Any = by_col
@@ -58,7 +61,7 @@ class Batch:
             if self._row_mask is not None:
                 (rows,) = self._row_mask[by_row].nonzero()
             cols = all_cols if self._col_mask is None else self._col_mask[by_col].nonzero()[0]
-            yield Problem(by_row, by_col, rows, cols)
+            yield HostProblem(by_row, by_col, rows, cols)
 
 
 def _broadcast(mask: Tensor | None, shape: tuple[int, ...]) -> np.ndarray | None:
@@ -70,10 +73,11 @@ def as_array(score: Tensor) -> np.ndarray:
     return (score if score.itemsize > 2 else score.float()).numpy(force=True)
 
 
-def as_results(*arrays: np.ndarray, dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """The last holds scores."""
-    *indices, scores = map(torch.from_numpy, arrays)
-    return *indices, scores.to(dtype)
+def as_results(
+    indices: Sequence[np.ndarray], scores: np.ndarray, dtype: torch.dtype
+) -> tuple[Tensor, ...]:
+    """An operator's tensors, with the scores last and in `dtype`."""
+    return *map(torch.from_numpy, indices), torch.from_numpy(scores).to(dtype)
 
 
 def rounded(dtype: np.dtype, *thresholds: float) -> np.ndarray:

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from tkernels.ops.matching.host_problems import UNMATCHED, Batch, as_array, as_results, rounded
+from tkernels.ops.matching.groups import Matrices
+from tkernels.ops.matching.host_problems import UNMATCHED, HostBatch, as_array, as_results, rounded
+from tkernels.runtime.groups import grouped
 
 SCALE = 2.0**-32
 """Leaves room above the largest float64 for sums and for OUTWEIGHS. It is exact down to 1e-298."""
@@ -18,14 +20,15 @@ Two totals of up to 8,192 finite costs differ by less. More would only take more
 """
 
 
+@grouped
 def linear_assignment(
-    cost: Tensor, offsets: Tensor | None, row_mask: Any, col_mask: Any,
-    maximize: bool, limit: float | None,
-) -> tuple[Tensor, ...]:  # fmt: skip
+    matrices: Matrices, maximize: bool, limit: float | None
+) -> tuple[Tensor, ...]:
     """A limit caps every cost. The pairs that end up paying the cap are then dropped."""
     from scipy.optimize import linear_sum_assignment  # slow to import
 
-    values, batch = as_array(cost), Batch(cost.shape, offsets, row_mask, col_mask)
+    cost, offsets, row_mask, col_mask = matrices
+    values, batch = as_array(cost), HostBatch(cost.shape, offsets, row_mask, col_mask)
     row_to_col, col_to_row = batch.by_row(UNMATCHED), batch.by_col(UNMATCHED)
     col_scores = batch.by_col(0, values.dtype)
     (bound,) = rounded(values.dtype, limit or 0)
@@ -46,7 +49,7 @@ def linear_assignment(
             rows, cols = rows[pays], cols[pays]
         row_to_col[problem.by_row][rows], col_to_row[problem.by_col][cols] = cols, rows
         col_scores[problem.by_col][cols] = whole[rows, cols]
-    return as_results(row_to_col, col_to_row, col_scores, dtype=cost.dtype)
+    return as_results((row_to_col, col_to_row), col_scores, cost.dtype)
 
 
 def _capped(cost: np.ndarray, limit: Any) -> np.ndarray:

@@ -15,6 +15,7 @@ from tkernels.ops.boxes.configs import rotated_cols
 from tkernels.ops.boxes.launch import measure_of, vector_of
 from tkernels.ops.matching import configs
 from tkernels.ops.matching.checks import MAX_SIDE, MAX_TOPK
+from tkernels.ops.matching.groups import BoxSets, Matrices, Thresholds
 from tkernels.ops.matching.hungarian_reference import SCALE
 from tkernels.ops.matching.kernels import (
     argmax,
@@ -33,13 +34,12 @@ from tkernels.ops.matching.task_aligned_reference import CIOU_EPS, mode_of
 from tkernels.runtime import dtypes, layout
 from tkernels.runtime.arguments import multiple_of, number_of
 from tkernels.runtime.call import Call
+from tkernels.runtime.groups import grouped
 from tkernels.runtime.layout import VECTOR_BYTES, cdiv, divisor
 from tkernels.tuning import Config, Space, configure
 
-_UNFORCED = Forcing(None, None, None, None, None)
 
-
-class _Batch(NamedTuple):
+class _ScoredBatch(NamedTuple):
     """A batch of problems, with the search spaces that suit its source of scores."""
 
     scores: Scores
@@ -50,45 +50,58 @@ class _Batch(NamedTuple):
 
 
 def _problems(
-    call: Call, batch: Sequence[int], rows: int, cols: int,
-    offsets: Tensor | None, row_mask: Tensor | None, col_mask: Tensor | None,
+    call: Call,
+    batch: Sequence[int],
+    rows: int,
+    cols: int,
+    offsets: Tensor | None,
+    row_mask: Tensor | None,
+    col_mask: Tensor | None,
     may_be_constant: bool = True,
-) -> Problems:  # fmt: skip
+) -> Problems:
     """`batch` is the shape of the batch, which for a ragged one is `[len(offsets) - 1]`."""
     return Problems(
-        math.prod(batch), rows, cols,
+        math.prod(batch),
+        rows,
+        cols,
         call.row_vectors(offsets, ()),
         call.row_vectors(row_mask, batch, may_be_constant),
         call.row_vectors(col_mask, batch, may_be_constant),
-    )  # fmt: skip
+    )
 
 
 def _total_rows(problems: Problems) -> int:
     return problems.n_rows * (problems.count if problems.offsets is None else 1)
 
 
-def _of_matrix(
-    call: Call, score: Tensor,
-    offsets: Tensor | None, row_mask: Tensor | None, col_mask: Tensor | None,
-) -> _Batch:  # fmt: skip
+def _of_matrix(call: Call, matrices: Matrices) -> _ScoredBatch:
+    score, offsets, row_mask, col_mask = matrices
     *batch, rows, cols = score.shape
     vector = VECTOR_BYTES // score.itemsize
     matrix = call.matrix(score, batch, vector)
     if offsets is not None:
         batch = [offsets.numel() - 1]
-    return _Batch(
+    return _ScoredBatch(
         Scores(matrix, problems.matrix_columns, problems.matrix_scores, is_computed=False),
         _problems(call, batch, rows, call.index(cols, vector), offsets, row_mask, col_mask),
-        score.dtype, configs.MATRIX_SCAN, configs.MATRIX_ASSIGN,
-    )  # fmt: skip
+        score.dtype,
+        configs.MATRIX_SCAN,
+        configs.MATRIX_ASSIGN,
+    )
 
 
+@grouped
 def bipartite_match(
-    call: Call, row_to_col: Tensor, col_to_row: Tensor, col_scores: Tensor, score: Tensor,
-    offsets: Tensor | None, row_mask: Tensor | None, col_mask: Tensor | None,
-    min_score: float, order: str,
-) -> None:  # fmt: skip
-    batch = scores, problems, dtype, *_ = _of_matrix(call, score, offsets, row_mask, col_mask)
+    call: Call,
+    row_to_col: Tensor,
+    col_to_row: Tensor,
+    col_scores: Tensor,
+    matrices: Matrices,
+    min_score: float,
+    order: str,
+) -> None:
+    batch = _of_matrix(call, matrices)
+    scores, problems, dtype = batch.scores, batch.problems, batch.dtype
     if problems.count == 0:
         return
     config = _scan_config(call, batch)
@@ -96,27 +109,32 @@ def bipartite_match(
     holders = _bid(call, batch, minimum, order, config, row_to_col)
     col_tiles = cdiv(problems.n_cols, config["BLOCK"])
     call.launch(
-        greedy.collect_kernel, problems.count * col_tiles, configs.bid_warps(config),
+        greedy.collect_kernel,
+        problems.count * col_tiles,
+        configs.bid_warps(config),
         (row_to_col, col_to_row, col_scores, scores, problems, holders, divisor(col_tiles)),
         config["BLOCK"],
-    )  # fmt: skip
+    )
 
 
+@grouped
 def argmax_match(
-    call: Call, indices: Tensor, best_scores: Tensor, score: Tensor,
-    offsets: Tensor | None, row_mask: Tensor | None, col_mask: Tensor | None,
-    high: float, low: float, force_above: float, force: str,
-) -> None:  # fmt: skip
-    batch = _of_matrix(call, score, offsets, row_mask, col_mask)
-    _assign(call, indices, best_scores, batch, high, low, force_above, force)
+    call: Call, indices: Tensor, best_scores: Tensor, matrices: Matrices, thresholds: Thresholds
+) -> None:
+    _assign(call, indices, best_scores, _of_matrix(call, matrices), thresholds)
 
 
+@grouped
 def assign_boxes(
-    call: Call, indices: Tensor, best_scores: Tensor, gt: Tensor, anchors: Tensor,
-    gt_mask: Tensor | None, anchor_mask: Tensor | None, offset: float | None,
-    high: float, low: float, force_above: float, force: str, fmt: str,
-) -> None:  # fmt: skip
+    call: Call,
+    indices: Tensor,
+    best_scores: Tensor,
+    boxes: BoxSets,
+    thresholds: Thresholds,
+    fmt: str,
+) -> None:
     """`argmax_match`'s kernels, with `gt` for rows, anchors for columns and IoU for scores."""
+    gt, anchors, gt_mask, anchor_mask, offset = boxes
     *images, n_anchors = indices.shape
     dtype = best_scores.dtype
     measure = measure_of(call, dtype, fmt, "iou", offset)
@@ -127,51 +145,54 @@ def assign_boxes(
     spaces: tuple[Any, Any] = configs.BOX_SCAN, configs.BOX_ASSIGN
     if measure.is_rotated:
         spaces = configs.ROTATED_SCAN, {"COLS": rotated_cols(fmt, dtype, 2), "num_warps": 1}
-    batch = _Batch(
+    batch = _ScoredBatch(
         Scores(pairs, box_scores.anchor_columns, box_scores.iou_scores, is_computed=True),
         _problems(call, images, gt.shape[-2], n_anchors, None, gt_mask, anchor_mask),
-        dtype, *spaces,
-    )  # fmt: skip
-    _assign(call, indices, best_scores, batch, high, low, force_above, force)
+        dtype,
+        *spaces,
+    )
+    _assign(call, indices, best_scores, batch, thresholds)
 
 
 def _assign(
-    call: Call, indices: Tensor, best_scores: Tensor, batch: _Batch,
-    high: float, low: float, force_above: float, force: str,
-) -> None:  # fmt: skip
-    scores, problems, dtype, _, space = batch
+    call: Call, indices: Tensor, best_scores: Tensor, batch: _ScoredBatch, thresholds: Thresholds
+) -> None:
+    """The launches for each value of `force`, as `kernels/argmax.py` lists them."""
+    scores, problems, dtype = batch.scores, batch.problems, batch.dtype
+    high, low, force_above, force = thresholds
     if problems.count * problems.n_cols == 0:
         return
     number = number_of(working := dtypes.working_float(dtype))
-    n_rows, forcing = _total_rows(problems), _UNFORCED
-    config = _configure(call, space, dtype, n_rows // problems.count, problems.n_cols)
+    n_rows = _total_rows(problems)
+    config = _configure(call, batch.assign_space, dtype, n_rows // problems.count, problems.n_cols)
     warps, tile = config["num_warps"], (config.get("ROWS"), config["COLS"])
     tiles = cdiv(problems.n_cols, config["COLS"])
 
-    def assign(this_pass: str) -> None:
+    def assign(this_pass: str, forcing: Forcing) -> None:
         limits = number(high), number(low)
         args = indices, best_scores, scores, problems, *limits, forcing, divisor(tiles)
         call.launch(argmax.assign_kernel, problems.count * tiles, warps, args, this_pass, *tile)
 
     call.key.append(force)
+    if force == "none":
+        return assign("none", Forcing())
     if force == "bipartite":
         minimum = MinScore(number(force_above), strict=True)
         holders = _bid(call, batch, minimum, "score", _scan_config(call, batch), None)
-        forcing = Forcing(None, None, None, None, holders)
-    if force in ("none", "bipartite"):
-        return assign(force)
+        return assign("bipartite", Forcing(holder_ptr=holders))
 
     tile_best, rows = call.empty((n_rows, tiles), working), divisor(problems.n_rows)
     if force == "ties":
         revisit = call.empty((problems.count, tiles), torch.int32)
-        forcing = Forcing(tile_best, call.empty((n_rows,), working), revisit, None, None)
+        row_best = call.empty((n_rows,), working)
+        forcing = Forcing(tile_best, row_best_ptr=row_best, revisit_ptr=revisit)
     else:
-        forcing = Forcing(tile_best, None, None, call.empty((n_rows,), torch.int32), None)
-    assign("note")
+        forcing = Forcing(tile_best, row_col_ptr=call.empty((n_rows,), torch.int32))
+    assign("note", forcing)
     args = scores, problems, number(force_above), forcing, rows, tiles
     call.launch(argmax.row_best_kernel, n_rows, warps, args, config["COLS"])
     if force == "ties":
-        assign("ties")
+        assign("ties", forcing)
     else:
         targets = indices, best_scores, scores, problems, forcing.row_col_ptr, rows
         call.launch(argmax.force_best_kernel, n_rows, 1, targets)
@@ -181,7 +202,7 @@ def _configure(call: Call, space: Space | Config, dtype: torch.dtype, *sizes: in
     return configure(call, space, dtype, *sizes) if isinstance(space, Space) else space
 
 
-def _scan_config(call: Call, batch: _Batch) -> Config:
+def _scan_config(call: Call, batch: _ScoredBatch) -> Config:
     problems = batch.problems
     return _configure(call, batch.scan_space, batch.dtype, _total_rows(problems), problems.n_cols)
 
@@ -193,7 +214,7 @@ def chunks_of(cols: int, block: int) -> tuple[int, int]:
 
 
 def _scan(
-    call: Call, batch: _Batch, minimum: MinScore, config: Config, holders: Tensor
+    call: Call, batch: _ScoredBatch, minimum: MinScore, config: Config, holders: Tensor
 ) -> Candidates:
     """Find each row's best column in each chunk of columns, and mark all `holders` as free."""
     problems, block, rows = batch.problems, config["BLOCK"], config.get("ROWS", 1)
@@ -209,17 +230,24 @@ def _scan(
     scans = (problems.count if problems.offsets is None else 1) * row_groups * chunks
     clears = cdiv(holders.numel(), block)
     call.launch(
-        greedy.scan_kernel, scans + clears, config["num_warps"],
+        greedy.scan_kernel,
+        scans + clears,
+        config["num_warps"],
         (batch.scores, problems, minimum, candidates, holders, scans, divisor(row_groups)),
-        rows, block,
-    )  # fmt: skip
+        rows,
+        block,
+    )
     return candidates
 
 
 def _bid(
-    call: Call, batch: _Batch, minimum: MinScore, order: str, config: Config,
+    call: Call,
+    batch: _ScoredBatch,
+    minimum: MinScore,
+    order: str,
+    config: Config,
     row_to_col: Tensor | None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """Greedy matching. Returns the row that holds each column."""
     problems = batch.problems
     holders = call.empty((problems.count, int(problems.n_cols)), torch.int32)
@@ -232,21 +260,38 @@ def _bid(
 
 
 def assign_task_aligned(
-    call: Call, indices: Tensor, scores: Tensor, gt: Tensor, labels: Tensor, points: Tensor,
-    pred_boxes: Tensor, pred_scores: Tensor, gt_mask: Tensor | None,
-    topk: int, alpha: float, beta: float, min_side: float, topk2: int | None, fmt: str,
-) -> None:  # fmt: skip
+    call: Call,
+    indices: Tensor,
+    scores: Tensor,
+    gt: Tensor,
+    labels: Tensor,
+    points: Tensor,
+    pred_boxes: Tensor,
+    pred_scores: Tensor,
+    gt_mask: Tensor | None,
+    topk: int,
+    alpha: float,
+    beta: float,
+    min_side: float,
+    topk2: int | None,
+    fmt: str,
+) -> None:
     """The only scratch is two numbers a box, and two more for a second top-k."""
     (*images, n_points), n_boxes, dtype = indices.shape, gt.shape[-2], scores.dtype
-    problems = _problems(call, images, n_boxes, n_points, None, gt_mask, None, False)
+    problems = _problems(
+        call, images, n_boxes, n_points, None, gt_mask, None, may_be_constant=False
+    )
     vector = vector_of(gt.shape[-1])
     scene = task_aligned.Scene(
-        call.matrix(gt, images, vector), call.row_vectors(labels, images, False),
-        call.matrix(points, (), 2), call.matrix(pred_boxes, images, vector),
-        call.matrix(pred_scores, images), pred_scores.shape[-1],
-    )  # fmt: skip
+        call.matrix(gt, images, vector),
+        call.row_vectors(labels, images, may_be_constant=False),
+        call.matrix(points, (), 2),
+        call.matrix(pred_boxes, images, vector),
+        call.matrix(pred_scores, images),
+        pred_scores.shape[-1],
+    )
     measure, number = measure_of(call, dtype, fmt, mode_of(fmt), eps=CIOU_EPS), number_of(dtype)
-    rule = task_aligned.Rule(number(alpha), number(beta), number(min_side), measure)
+    rule = task_aligned.MetricRule(number(alpha), number(beta), number(min_side), measure)
     n_rows = _total_rows(problems)
     peaks = task_aligned.Peaks(call.empty((n_rows,), dtype), call.empty((n_rows,), dtype))
     config, cuts = configure(call, configs.TASK_ALIGNED, dtype, n_rows, n_points), None
@@ -254,15 +299,21 @@ def assign_task_aligned(
     call.key.append(topk2 is None)
     call.torch_step(Tensor.zero_, [indices])
     call.launch(
-        task_aligned.pick_kernel, n_rows, config["num_warps"],
+        task_aligned.pick_kernel,
+        n_rows,
+        config["num_warps"],
         (indices, peaks, scene, problems, rule, topk, divisor(n_boxes)),
-        _slots(topk), config["BLOCK"],
-    )  # fmt: skip
+        _slots(topk),
+        config["BLOCK"],
+    )
     tiles = cdiv(n_points, block := configs.RESOLVE["BLOCK"])
     call.launch(
-        task_aligned.resolve_kernel, problems.count * tiles, configs.RESOLVE["num_warps"],
-        (indices, scores, peaks, scene, problems, rule, divisor(tiles)), block,
-    )  # fmt: skip
+        task_aligned.resolve_kernel,
+        problems.count * tiles,
+        configs.RESOLVE["num_warps"],
+        (indices, scores, peaks, scene, problems, rule, divisor(tiles)),
+        block,
+    )
     if topk2 is not None:
         cuts = task_aligned.Cuts(call.empty((n_rows,), dtype), call.empty((n_rows,), torch.int32))
         args = cuts, peaks, indices, scores, scene, problems, rule, topk2, divisor(n_boxes)
@@ -270,9 +321,12 @@ def assign_task_aligned(
         call.launch(task_aligned.cut_kernel, n_rows, warps, args, _slots(topk2), block)
     total, block = indices.numel(), configs.NORMALISE["BLOCK"]
     call.launch(
-        task_aligned.normalise_kernel, cdiv(total, block), configs.NORMALISE["num_warps"],
-        (scores, indices, peaks, cuts, n_boxes, divisor(n_points), total), block,
-    )  # fmt: skip
+        task_aligned.normalise_kernel,
+        cdiv(total, block),
+        configs.NORMALISE["num_warps"],
+        (scores, indices, peaks, cuts, n_boxes, divisor(n_points), total),
+        block,
+    )
 
 
 def _slots(topk: int) -> int:
@@ -280,17 +334,25 @@ def _slots(topk: int) -> int:
     return 32 if topk <= 32 else MAX_TOPK
 
 
+@grouped
 def linear_assignment(
-    call: Call, row_to_col: Tensor, col_to_row: Tensor, col_scores: Tensor, cost: Tensor,
-    offsets: Tensor | None, row_mask: Tensor | None, col_mask: Tensor | None,
-    maximize: bool, limit: float | None,
-) -> None:  # fmt: skip
+    call: Call,
+    row_to_col: Tensor,
+    col_to_row: Tensor,
+    col_scores: Tensor,
+    matrices: Matrices,
+    maximize: bool,
+    limit: float | None,
+) -> None:
     """No stride is compiled in, which would multiply the compilations for the block sizes."""
+    cost, offsets, row_mask, col_mask = matrices
     *batch, rows, cols = shape = cost.shape
     matrix = call.view(cost, layout.matrix(shape, cost.stride(), batch, 1, may_be_constant=False))
     if offsets is not None:
         batch = [offsets.numel() - 1]
-    problems = _problems(call, batch, rows, cols, offsets, row_mask, col_mask, False)
+    problems = _problems(
+        call, batch, rows, cols, offsets, row_mask, col_mask, may_be_constant=False
+    )
     if problems.count == 0:
         return
     call.key.append(limit is None)
@@ -310,9 +372,13 @@ def linear_assignment(
         config = configure(call, configs.HUNGARIAN, cost.dtype, problems.count, block)
         warps = configs.hungarian_warps(block, config)
         call.launch(
-            hungarian.hungarian_kernel, problems.count, warps, (*args, fewest_rows),
-            block, configs.hungarian_group(block, warps),
-        )  # fmt: skip
+            hungarian.hungarian_kernel,
+            problems.count,
+            warps,
+            (*args, fewest_rows),
+            block,
+            configs.hungarian_group(block, warps),
+        )
         fewest_rows = block + 1
 
 

@@ -11,18 +11,20 @@ import torch
 from torch import Tensor
 
 from tkernels.ops.boxes.reference import Boxes, Measure, matrix
+from tkernels.ops.matching.groups import BoxSets, Matrices, Thresholds
 from tkernels.ops.matching.host_problems import (
     IGNORED,
     UNMATCHED,
-    Batch,
-    Problem,
+    HostBatch,
+    HostProblem,
     as_array,
     as_results,
     rounded,
 )
 from tkernels.runtime import checks
+from tkernels.runtime.groups import grouped
 
-Scores = Callable[[slice], np.ndarray]
+ReadScores = Callable[[slice], np.ndarray]
 """Reads or computes a problem's scores, for a slice of its real rows and all its real columns."""
 
 _BLOCK = 2**22  # scores at a time
@@ -33,7 +35,9 @@ Eligible = Callable[[np.ndarray], np.ndarray]
 """Which scores are high enough to be matched or forced. NaN never is."""
 
 
-class Rule(NamedTuple):
+class ThresholdRule(NamedTuple):
+    """`Thresholds`, rounded to the dtype that the scores are compared in."""
+
     high: Any
     low: Any
     is_forcible: Eligible
@@ -48,11 +52,10 @@ class Pair(NamedTuple):
     col: int
 
 
-def bipartite_match(
-    score: Tensor, offsets: Tensor | None, row_mask: Any, col_mask: Any,
-    min_score: float, order: str,
-) -> tuple[Tensor, ...]:  # fmt: skip
-    values, batch = as_array(score), Batch(score.shape, offsets, row_mask, col_mask)
+@grouped
+def bipartite_match(matrices: Matrices, min_score: float, order: str) -> tuple[Tensor, ...]:
+    score, offsets, row_mask, col_mask = matrices
+    values, batch = as_array(score), HostBatch(score.shape, offsets, row_mask, col_mask)
     row_to_col, col_to_row = batch.by_row(UNMATCHED), batch.by_col(UNMATCHED)
     col_scores, (lowest,) = batch.by_col(0, values.dtype), rounded(values.dtype, min_score)
     eligible = functools.partial(np.less_equal, lowest)
@@ -65,28 +68,27 @@ def bipartite_match(
             rows, cols = problem.rows[rows], problem.cols[cols]
             row_to_col[problem.by_row][rows], col_to_row[problem.by_col][cols] = cols, rows
             col_scores[problem.by_col][cols] = -minus_scores
-    return as_results(row_to_col, col_to_row, col_scores, dtype=score.dtype)
+    return as_results((row_to_col, col_to_row), col_scores, score.dtype)
 
 
-def argmax_match(
-    score: Tensor, offsets: Tensor | None, row_mask: Any, col_mask: Any,
-    high: float, low: float, force_above: float, force: str,
-) -> tuple[Tensor, ...]:  # fmt: skip
-    values, batch = as_array(score), Batch(score.shape, offsets, row_mask, col_mask)
+@grouped
+def argmax_match(matrices: Matrices, thresholds: Thresholds) -> tuple[Tensor, ...]:
+    score, offsets, row_mask, col_mask = matrices
+    values, batch = as_array(score), HostBatch(score.shape, offsets, row_mask, col_mask)
 
-    def scores_of(problem: Problem) -> Scores:
+    def scores_of(problem: HostProblem) -> ReadScores:
         return functools.partial(problem.real, values[problem.by_row])
 
-    rule = _rule(values.dtype, high, low, force_above, force)
-    return as_results(*_assign_each(batch, scores_of, rule), dtype=score.dtype)
+    rule = _rule(values.dtype, thresholds)
+    indices, col_scores = _assign_each(batch, scores_of, rule)
+    return as_results([indices], col_scores, score.dtype)
 
 
-def assign_boxes(
-    gt: Tensor, anchors: Tensor, gt_mask: Tensor | None, anchor_mask: Tensor | None,
-    offset: float | None, high: float, low: float, force_above: float, force: str, fmt: str,
-) -> tuple[Tensor, ...]:  # fmt: skip
+@grouped
+def assign_boxes(boxes: BoxSets, thresholds: Thresholds, fmt: str) -> tuple[Tensor, ...]:
+    gt, anchors, gt_mask, anchor_mask, offset = boxes
     images = checks.broadcast("", "", gt.shape[:-2], anchors.shape[:-2])
-    batch = Batch((*images, gt.shape[-2], anchors.shape[-2]), None, gt_mask, anchor_mask)
+    batch = HostBatch((*images, gt.shape[-2], anchors.shape[-2]), None, gt_mask, anchor_mask)
     measure = Measure("iou", offset, 0, False)
     all_gt, all_anchors = measure.as_corners(fmt, gt, anchors)
 
@@ -97,28 +99,30 @@ def assign_boxes(
             return type(boxes)(*(x[at] for x in boxes))
         return type(boxes)(*(x[at].index_select(-1, torch.from_numpy(numbers)) for x in boxes))
 
-    def scores_of(problem: Problem) -> Scores:
+    def scores_of(problem: HostProblem) -> ReadScores:
         a = real(all_gt, problem.by_row, problem.rows)
         b = real(all_anchors, problem.by_col, problem.cols)
         return lambda rows: matrix(a.part(rows), b, measure).numpy()
 
-    rule = _rule(all_gt.area.numpy().dtype, high, low, force_above, force)
-    return as_results(*_assign_each(batch, scores_of, rule), dtype=all_gt.area.dtype)
+    rule = _rule(all_gt.area.numpy().dtype, thresholds)
+    indices, col_scores = _assign_each(batch, scores_of, rule)
+    return as_results([indices], col_scores, all_gt.area.dtype)
 
 
-def _rule(dtype: np.dtype, high: float, low: float, force_above: float, force: str) -> Rule:
+def _rule(dtype: np.dtype, thresholds: Thresholds) -> ThresholdRule:
+    high, low, force_above, force = thresholds
     upper, lower, above = rounded(dtype, high, low, force_above)
-    return Rule(upper, lower, functools.partial(np.less, above), force)
+    return ThresholdRule(upper, lower, functools.partial(np.less, above), force)
 
 
-def _blocks(problem: Problem) -> Iterator[slice]:
+def _blocks(problem: HostProblem) -> Iterator[slice]:
     if n_cols := len(problem.cols):
         height = min(math.ceil(_BLOCK / n_cols), len(_COUNTDOWN))
         yield from (slice(row, row + height) for row in range(0, len(problem.rows), height))
 
 
 def _assign_each(
-    batch: Batch, scores_of: Callable[[Problem], Scores], rule: Rule
+    batch: HostBatch, scores_of: Callable[[HostProblem], ReadScores], rule: ThresholdRule
 ) -> tuple[np.ndarray, np.ndarray]:
     indices, col_scores = batch.by_col(IGNORED), batch.by_col(0, rule.high.dtype)
     for problem in batch:
@@ -129,7 +133,9 @@ def _assign_each(
     return indices, col_scores
 
 
-def _assign(problem: Problem, scores: Scores, rule: Rule) -> tuple[np.ndarray, np.ndarray]:
+def _assign(
+    problem: HostProblem, scores: ReadScores, rule: ThresholdRule
+) -> tuple[np.ndarray, np.ndarray]:
     """Each column's row, counted among the real ones, and its score."""
     n_cols = len(problem.cols)
     best, best_row = np.full(n_cols, math.nan, rule.high.dtype), np.full(n_cols, UNMATCHED)
@@ -176,7 +182,9 @@ def _favourites(block: np.ndarray, at: slice, eligible: Eligible) -> list[Pair]:
     return [*map(Pair, (-top[rows]).tolist(), (rows + at.start).tolist(), cols[rows].tolist())]
 
 
-def _greedy(scores: Scores, favourites: list[Pair], eligible: Eligible, n_cols: int) -> list[Pair]:
+def _greedy(
+    scores: ReadScores, favourites: list[Pair], eligible: Eligible, n_cols: int
+) -> list[Pair]:
     """The serial rule. Each open row has one pair in a heap, and replaces it if it comes too late.
 
     A row is read again only on its first loss, and cannot lose more often than there are rows.
@@ -205,7 +213,9 @@ def _greedy(scores: Scores, favourites: list[Pair], eligible: Eligible, n_cols: 
     return matched
 
 
-def _by_rows(scores: Scores, favourites: list[Pair], eligible: Eligible, n_cols: int) -> list[Pair]:
+def _by_rows(
+    scores: ReadScores, favourites: list[Pair], eligible: Eligible, n_cols: int
+) -> list[Pair]:
     """Each row in turn. It is read again only if its favourite has been taken."""
     free = np.ones(n_cols, bool)
     matched: list[Pair] = []

@@ -95,10 +95,19 @@ class _Image:
 
 
 def assign_task_aligned(
-    gt: Tensor, labels: Tensor, points: Tensor, pred_boxes: Tensor, pred_scores: Tensor,
-    gt_mask: Tensor | None, topk: int, alpha: float, beta: float, min_side: float,
-    topk2: int | None, fmt: str,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    gt: Tensor,
+    labels: Tensor,
+    points: Tensor,
+    pred_boxes: Tensor,
+    pred_scores: Tensor,
+    gt_mask: Tensor | None,
+    topk: int,
+    alpha: float,
+    beta: float,
+    min_side: float,
+    topk2: int | None,
+    fmt: str,
+) -> tuple[Tensor, Tensor]:
     batch = checks.task_aligned_batch(gt, pred_boxes, pred_scores)
     dtype = dtypes.working_float(gt.dtype, points.dtype, pred_boxes.dtype, pred_scores.dtype)
     gt, pred_boxes, pred_scores = (x.expand(*batch, -1, -1) for x in (gt, pred_boxes, pred_scores))

@@ -1,7 +1,6 @@
 """Compiles the kernels of a check on every core first. They land in Triton's cache on disk."""
 
 import contextlib
-import time
 from collections.abc import Sequence
 
 import torch
@@ -10,7 +9,7 @@ from tkernels.testing import record
 from tkernels.testing.check.cases import CASES, Case
 from tkernels.testing.check.report import trials_of
 from tkernels.testing.check.verdict import differentiable_inputs, outputs, seeded_inputs
-from tkernels.tuning.pool import Pool, spare_cores
+from tkernels.tuning.pool import compile_in_parallel, spare_cores
 
 _TIMEOUT = 60
 _BYTES_EACH = 2**31  # of a GPU's memory for each process, whose CUDA context takes a quarter
@@ -29,15 +28,12 @@ def compile_ahead(
     cases: Sequence[Case], device: torch.device, *, large: bool, full: bool, jobs: int | None
 ) -> None:
     """What fails here is left for the check itself to meet, and to report."""
-    trials = [(CASES.index(x), *trial) for x in cases for trial in trials_of(x, large, full)]
-    jobs, start = min(jobs or _affordable_jobs(device), len(trials)), time.monotonic()
-    if jobs < 2:
-        return
-    with Pool(jobs, _TIMEOUT) as pool:
-        futures = [pool.submit(_compile, *trial, device) for trial in trials]
-        compiled = sum(future.exception() is None for future in futures)
-    seconds = time.monotonic() - start
-    print(f"Compiled {compiled} of {len(trials)} calls in {jobs} processes, in {seconds:.0f} s\n")
+    trials = [
+        (CASES.index(x), *trial, device) for x in cases for trial in trials_of(x, large, full)
+    ]
+    jobs = jobs or _affordable_jobs(device)
+    if summary := compile_in_parallel(_compile, trials, "calls", jobs=jobs, timeout=_TIMEOUT):
+        print(summary, end="\n\n")
 
 
 def _affordable_jobs(device: torch.device) -> int:

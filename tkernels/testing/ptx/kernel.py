@@ -12,7 +12,7 @@ import numpy as np
 from tkernels.testing.faults import DeviceAssertion, KernelFault, OutOfBounds
 from tkernels.testing.ptx import native, semantics
 from tkernels.testing.ptx.parse import Module, UnsupportedPtx, parse
-from tkernels.testing.ptx.semantics import Form, Kind
+from tkernels.testing.ptx.semantics import Form, Scheduling
 from tkernels.testing.regions import Region
 from tkernels.testing.schedule import RESIDENT
 
@@ -56,14 +56,25 @@ class _Launch(ctypes.Structure):
         *[
             (x, ctypes.c_uint64)
             for x in (
-                "n_constants", "n_registers", "n_regions", "programs", "grid_x", "grid_y", "warps",
-                "shared_bytes", "seed", "resident", "limit", *_COUNTED_IN_C,
-                "fault_position", "fault_program",
+                "n_constants",
+                "n_registers",
+                "n_regions",
+                "programs",
+                "grid_x",
+                "grid_y",
+                "warps",
+                "shared_bytes",
+                "seed",
+                "resident",
+                "limit",
+                *_COUNTED_IN_C,
+                "fault_position",
+                "fault_program",
             )
         ],
         ("fault", ctypes.c_char * 256),
         ("escape", ctypes.c_void_p),
-    )  # fmt: skip
+    )
 
 
 class Kernel:
@@ -73,7 +84,7 @@ class Kernel:
         self._module = module = parse(ptx)
         forms = [semantics.translate(x.opcode, tuple(map(len, x.operands))) for x in module.code]
         operands = [
-            [] if form.kind == Kind.BRANCH else [*itertools.chain(*instruction.operands)]
+            [] if form.kind == Scheduling.BRANCH else [*itertools.chain(*instruction.operands)]
             for instruction, form in zip(module.code, forms, strict=True)
         ]
         self._has_atomics = any(x.opcode.startswith(("atom.", "red.")) for x in module.code)
@@ -95,7 +106,7 @@ class Kernel:
                 form.kind,
                 -1 if x.guard is None else registers[x.guard],
                 x.negated,
-                module.labels[x.operands[0][0]] if form.kind == Kind.BRANCH else 0,
+                module.labels[x.operands[0][0]] if form.kind == Scheduling.BRANCH else 0,
                 x.offset,
                 not x.opcode.startswith("mov"),  # the cost: ptxas removes nearly every move
                 form.wait,
@@ -146,10 +157,21 @@ class Kernel:
         issued = np.zeros(len(self._code), np.uint64)
         resident = 1 if seed is None else min(RESIDENT, programs)
         launch = _Launch(
-            _address(self._code), _address(constants), ctypes.addressof(table), _address(issued),
-            len(constants), self._n_registers, len(table), programs, *sizes[:2], warps,
-            shared_bytes, 0 if seed is None else seed + 1, resident, HANG,
-        )  # fmt: skip
+            _address(self._code),
+            _address(constants),
+            ctypes.addressof(table),
+            _address(issued),
+            len(constants),
+            self._n_registers,
+            len(table),
+            programs,
+            *sizes[:2],
+            warps,
+            shared_bytes,
+            0 if seed is None else seed + 1,
+            resident,
+            HANG,
+        )
         workspace = (
             np.zeros(resident * program_bytes, np.uint8),
             order,

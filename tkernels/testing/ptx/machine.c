@@ -5,8 +5,8 @@
 
 #include "machine.h"
 
-/* semantics.Kind and semantics.Wait describe these. */
-enum Kind { PLAIN, BRANCH, EXIT, BARRIER, COLLECTIVE, MASKED_COLLECTIVE, GIVES_WAY, ASSERT };
+/* semantics.Scheduling and semantics.Wait describe these. */
+enum Scheduling { PLAIN, BRANCH, EXIT, BARRIER, COLLECTIVE, MASKED_COLLECTIVE, GIVES_WAY, ASSERT };
 enum Wait { NO_WAIT, ROUND_TRIP, FENCE };
 enum { THREAD_ID, LANE_ID, PROGRAM_X, PROGRAM_Y, PROGRAM_Z }; /* the first registers */
 enum { POISON = 0xA5 }; /* what registers and shared memory hold at first */

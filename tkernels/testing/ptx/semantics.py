@@ -58,7 +58,7 @@ _SHUFFLES = {"bfly": "l ^ b", "up": "l - b", "down": "l + b", "idx": "(l & group
 _VOTES = {"ballot": "x", "any": "x != 0", "all": "x == ALL", "uni": "x == 0 || x == ALL"}
 
 
-class Kind(enum.IntEnum):
+class Scheduling(enum.IntEnum):
     """What the scheduler must know of an instruction."""
 
     PLAIN = 0
@@ -82,7 +82,7 @@ class Wait(enum.IntEnum):
 class Form(NamedTuple):
     body: str | None  # None for control flow, which is the scheduler's
     n_outputs: int = 0
-    kind: Kind = Kind.PLAIN
+    kind: Scheduling = Scheduling.PLAIN
     wait: Wait = Wait.NONE
 
 
@@ -118,20 +118,20 @@ def _form(op: _Opcode) -> Form:
     match op.name:
         case "bra":
             op.take("uni")
-            return Form(None, kind=Kind.BRANCH, wait=Wait.FENCE)
+            return Form(None, kind=Scheduling.BRANCH, wait=Wait.FENCE)
         case "ret" | "exit":
-            return Form(None, kind=Kind.EXIT)
+            return Form(None, kind=Scheduling.EXIT)
         case "assert" | "trap":
-            return Form(None, kind=Kind.ASSERT)
+            return Form(None, kind=Scheduling.ASSERT)
         case "bar" | "barrier" if op.take("sync") and op.shape == (1,):
             op.take("cta", "aligned")
             if op.take("warp"):
-                return Form("", kind=Kind.MASKED_COLLECTIVE, wait=Wait.FENCE)
-            return Form(None, kind=Kind.BARRIER)
+                return Form("", kind=Scheduling.MASKED_COLLECTIVE, wait=Wait.FENCE)
+            return Form(None, kind=Scheduling.BARRIER)
         case "ld" | "st" | "atom" | "red":
             return _memory(op)
         case "shfl" | "vote" | "redux" if op.take("sync"):
-            return Form(_collective(op), op.shape[0], Kind.MASKED_COLLECTIVE)
+            return Form(_collective(op), op.shape[0], Scheduling.MASKED_COLLECTIVE)
         case "ldmatrix" | "stmatrix" if op.take("sync"):
             return _matrix_access(op)
     rounding = _ROUNDING.get(op.take(*_ROUNDING))
@@ -271,7 +271,9 @@ def _memory(op: _Opcode) -> Form:
         return f"u8 *p[32]; ptx_{space}_access(w, i, lanes, {how}, {size}, p, {data});"
 
     if op.name == "ld":
-        how, kind = ("VOLATILE_LOAD", Kind.GIVES_WAY) if is_volatile else ("LOAD", Kind.PLAIN)
+        how, kind = (
+            ("VOLATILE_LOAD", Scheduling.GIVES_WAY) if is_volatile else ("LOAD", Scheduling.PLAIN)
+        )
         return Form(f"{access(how)} {each} R(k)[l] = (({element} *)p[l])[k];", count, kind, wait)
     if op.name == "st":
         gather = f"Vector data[32]; {each} (({element} *)data[l])[k] = R(1 + k)[l];"
@@ -289,7 +291,7 @@ def _memory(op: _Opcode) -> Form:
         f" *at = {_bits(type_, exchanges.get(name) or _formula(name, type_), flush)};"
         f" {'R(k)[l] = old;' if n_outputs else ''} }}"
     )
-    return Form(body, n_outputs, Kind.GIVES_WAY, wait)
+    return Form(body, n_outputs, Scheduling.GIVES_WAY, wait)
 
 
 def _collective(op: _Opcode) -> str:
@@ -327,6 +329,8 @@ def _matrix_access(op: _Opcode) -> Form:
     access = f"u8 *p[32]; ptx_shared_access(w, i, ones({8 * n}),"
     if op.name == "ldmatrix":
         copy = f"((u16 *)&R(k)[l])[h] = ((u16 *)p[8 * k + {row}])[{col}];"
-        return Form(f"{access} LOAD, 16, p, NULL); {each} {copy}", n, Kind.COLLECTIVE)
+        return Form(f"{access} LOAD, 16, p, NULL); {each} {copy}", n, Scheduling.COLLECTIVE)
     copy = f"((u16 *)data[8 * k + {row}])[{col}] = R(1 + k)[l] >> 16 * h;"
-    return Form(f"Vector data[32]; {each} {copy} {access} STORE, 16, p, data);", 0, Kind.COLLECTIVE)
+    return Form(
+        f"Vector data[32]; {each} {copy} {access} STORE, 16, p, data);", 0, Scheduling.COLLECTIVE
+    )

@@ -11,12 +11,12 @@ from tkernels.ops.boxes.kernels.measures import (
     ASPECT_WEIGHT,
     Box,
     Measure,
+    aspect_angle_gap,
     centre_gap,
     common_sides,
     denominator,
     hull_sides,
     length,
-    turn,
 )
 from tkernels.ops.boxes.kernels.ratios import inverse_of, ratio
 
@@ -29,9 +29,15 @@ def _if_above(x: tl.tensor, y: tl.tensor, d: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _along_axis(
-    low: tl.tensor, high: tl.tensor, other_low: tl.tensor, other_high: tl.tensor,
-    d_side: tl.tensor, d_common: tl.tensor, d_hull: tl.tensor, measure: Measure,
-) -> tl.tuple:  # fmt: skip
+    low: tl.tensor,
+    high: tl.tensor,
+    other_low: tl.tensor,
+    other_high: tl.tensor,
+    d_side: tl.tensor,
+    d_common: tl.tensor,
+    d_hull: tl.tensor,
+    measure: Measure,
+) -> tl.tuple:
     """From a box's own side, the intersection's and the hull's, to its two coordinates."""
     common = length(tl.maximum(low, other_low), tl.minimum(high, other_high), measure)
     d_common = tl.where(common <= 0, 0.0, d_common)
@@ -101,7 +107,7 @@ def overlap_gradient(
             d_y2 + d_gap * dy,
         )
     if measure.mode == "ciou":
-        angle = turn(a, b, measure)
+        angle = aspect_angle_gap(a, b, measure)
         aspect = ASPECT_WEIGHT * (angle * angle)
         weight = ratio(aspect, 1 - iou + aspect + measure.eps)  # a constant, as in torchvision
         d_angle = (

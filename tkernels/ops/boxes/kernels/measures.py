@@ -55,9 +55,13 @@ def side(low: tl.tensor, high: tl.tensor, measure: Measure) -> tl.tensor:
 
 @triton.jit
 def load_numbers(
-    boxes: Strided, batch: tl.tensor, index: tl.tensor, mask: tl.tensor,
-    DTYPE: tl.constexpr, COUNT: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+    boxes: Strided,
+    batch: tl.tensor,
+    index: tl.tensor,
+    mask: tl.tensor,
+    DTYPE: tl.constexpr,
+    COUNT: tl.constexpr,
+) -> tl.tuple:
     """The rows of `boxes` are the boxes, and its columns their numbers."""
     ptr, numbers = address(boxes, batch, index, 0), ()
     other: tl.constexpr = None if mask is None else 0
@@ -118,7 +122,7 @@ def _angle(box: Box, measure: Measure) -> tl.tensor:
 
 
 @triton.jit
-def turn(a: Box, b: Box, measure: Measure) -> tl.tensor:
+def aspect_angle_gap(a: Box, b: Box, measure: Measure) -> tl.tensor:
     return _angle(a, measure) - _angle(b, measure)
 
 
@@ -206,7 +210,7 @@ def _of_areas(a: Box, b: Box, measure: Measure, is_moderate: tl.tensor) -> tl.te
         dx, dy = centre_gap(a, b)
         value -= ratio(dx * dx + dy * dy, width * width + height * height + measure.eps)
     if measure.mode == "ciou":
-        angle = turn(a, b, measure)
+        angle = aspect_angle_gap(a, b, measure)
         aspect = ASPECT_WEIGHT * (angle * angle)
         value -= ratio(aspect, 1 - iou + aspect + measure.eps) * aspect
     return value

@@ -35,7 +35,7 @@ class Chunk(NamedTuple):
     bits: Any  # a Strided: [image, w, i] holds the boxes of word w that precede i and would drop it
 
 
-class Rule(NamedTuple):
+class DropRule(NamedTuple):
     measure: Any
     threshold: Any
     must_touch: Any  # compiled in: whether only boxes that touch can exceed the threshold
@@ -51,7 +51,7 @@ def _touch(corners: tl.tuple, box: Box) -> tl.tensor:
 
 @triton.jit
 def _load(
-    ordered: SortedBoxes, image: tl.tensor, position: tl.tensor, mask: tl.tensor, rule: Rule
+    ordered: SortedBoxes, image: tl.tensor, position: tl.tensor, mask: tl.tensor, rule: DropRule
 ) -> Box:
     boxes = ordered.rotated if rule.measure.is_rotated else ordered.corners
     return load_boxes(boxes, image, position, mask, rule.measure)
@@ -59,9 +59,15 @@ def _load(
 
 @triton.jit
 def _mark_dropped(
-    ordered: SortedBoxes, image: tl.tensor, at: tl.tensor, box: Box, label: tl.tensor, rule: Rule,
-    marks: tl.tensor, mark: tl.tensor,
-) -> tl.tensor:  # fmt: skip
+    ordered: SortedBoxes,
+    image: tl.tensor,
+    at: tl.tensor,
+    box: Box,
+    label: tl.tensor,
+    rule: DropRule,
+    marks: tl.tensor,
+    mark: tl.tensor,
+) -> tl.tensor:
     """`marks`, with `mark` added for each box that the one at position `at` would drop."""
     corners = load_numbers(ordered.corners, image, at, None, box.area.dtype, 4)
     near = _touch(corners, box) if rule.must_touch else tl.full(marks.shape, True, tl.int1)
@@ -79,9 +85,13 @@ def _mark_dropped(
 
 @triton.jit
 def _conflicts(
-    ordered: SortedBoxes, image: tl.tensor, position: tl.tensor, first: tl.tensor, end: tl.tensor,
-    rule: Rule,
-) -> tl.tensor:  # fmt: skip
+    ordered: SortedBoxes,
+    image: tl.tensor,
+    position: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    rule: DropRule,
+) -> tl.tensor:
     """For each position a word, whose bit k says that the box at `first + k` would drop it."""
     inside = position < ordered.length
     label, low, high = load_labels(ordered.labels, image, position, inside), first, end
@@ -102,9 +112,15 @@ def _conflicts(
 
 @triton.jit
 def compare_kernel(
-    ordered: SortedBoxes, out: Output, chunk: Chunk, rule: Rule, own_words: tl.tensor,
-    tiles: Divisor, words: Divisor, COLS: tl.constexpr,
-) -> None:  # fmt: skip
+    ordered: SortedBoxes,
+    out: Output,
+    chunk: Chunk,
+    rule: DropRule,
+    own_words: tl.tensor,
+    tiles: Divisor,
+    words: Divisor,
+    COLS: tl.constexpr,
+) -> None:
     """COLS boxes of the chunk against one word of rivals: the chunk's own, then those kept."""
     rest, tile = divide(program_index(ordered.n_boxes), tiles)
     image, word = divide(rest, words)
@@ -169,9 +185,14 @@ def _move_up(
 
 @triton.jit
 def _append(
-    ordered: SortedBoxes, out: Output, chunk: Chunk, image: tl.tensor, count: tl.tensor,
-    rank: tl.tensor, kept: tl.tensor,
-) -> None:  # fmt: skip
+    ordered: SortedBoxes,
+    out: Output,
+    chunk: Chunk,
+    image: tl.tensor,
+    count: tl.tensor,
+    rank: tl.tensor,
+    kept: tl.tensor,
+) -> None:
     """Adds a chunk's `kept` boxes to the results."""
     lane = tl.arange(0, kept.shape[0])
     position, total = chunk.start + lane, count + tl.sum(kept.to(tl.int32))
@@ -218,7 +239,7 @@ def suppress_kernel(ordered: SortedBoxes, out: Output, chunk: Chunk, CHUNK: tl.c
 
 @triton.jit
 def finish_kernel(
-    ordered: SortedBoxes, out: Output, start: tl.tensor, rule: Rule, BLOCK: tl.constexpr
+    ordered: SortedBoxes, out: Output, start: tl.tensor, rule: DropRule, BLOCK: tl.constexpr
 ) -> None:
     """The serial rule itself, for the boxes from `start` on that none kept so far drops.
 

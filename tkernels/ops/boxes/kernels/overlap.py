@@ -42,11 +42,19 @@ def _load_tile(
 
 @triton.jit
 def iou_rows_kernel(
-    out_ptr: tl.tensor, boxes1: Strided, boxes2: Strided, measure: Measure,
-    n_rows: tl.tensor, n_cols: tl.tensor, rows_each: tl.tensor,
-    row_groups: Divisor, col_tiles: Divisor,
-    COLS: tl.constexpr, SKEW: tl.constexpr, CHECKS_RANGE: tl.constexpr,
-) -> None:  # fmt: skip
+    out_ptr: tl.tensor,
+    boxes1: Strided,
+    boxes2: Strided,
+    measure: Measure,
+    n_rows: tl.tensor,
+    n_cols: tl.tensor,
+    rows_each: tl.tensor,
+    row_groups: Divisor,
+    col_tiles: Divisor,
+    COLS: tl.constexpr,
+    SKEW: tl.constexpr,
+    CHECKS_RANGE: tl.constexpr,
+) -> None:
     """A wide matrix: a tile of boxes2 stays in registers while `rows_each` of boxes1 go by.
 
     Vector stores need aligned addresses. If rows are a whole number of vectors, SKEW is 1.
@@ -99,9 +107,13 @@ def iou_rows_kernel(
 
 @triton.jit
 def iou_pairs_kernel(
-    out_ptr: tl.tensor, boxes1: Strided, boxes2: Strided, measure: Measure, n_pairs: tl.tensor,
+    out_ptr: tl.tensor,
+    boxes1: Strided,
+    boxes2: Strided,
+    measure: Measure,
+    n_pairs: tl.tensor,
     BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """Aligned boxes, and matrices too narrow for a tile: each lane fetches its own two boxes."""
     first = program_index(n_pairs) * BLOCK
     pair = first + tl.arange(0, BLOCK)

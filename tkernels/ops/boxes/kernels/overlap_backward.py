@@ -41,9 +41,15 @@ def _added(totals: tl.tuple, d: tl.tuple, mask: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def iou_pairs_backward_kernel(
-    grad1_ptr: tl.tensor, grad2_ptr: tl.tensor, grad: Strided, boxes1: Strided, boxes2: Strided,
-    measure: Measure, n_pairs: tl.tensor, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    grad1_ptr: tl.tensor,
+    grad2_ptr: tl.tensor,
+    grad: Strided,
+    boxes1: Strided,
+    boxes2: Strided,
+    measure: Measure,
+    n_pairs: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     """Every box is in exactly one pair. A gradient that is not wanted has no pointer."""
     pair = program_index(n_pairs) * BLOCK + tl.arange(0, BLOCK)
     inside = pair < n_pairs
@@ -58,10 +64,20 @@ def iou_pairs_backward_kernel(
 
 @triton.jit
 def iou_sum_backward_kernel(
-    sums_ptr: tl.tensor, grad: Strided, own: Strided, others: Strided, measure: Measure,
-    n_own: tl.tensor, n_partners: tl.tensor, partners_each: tl.tensor, own_tiles: Divisor,
-    OWN_IS_FIRST: tl.constexpr, NUMBERS: tl.constexpr, OWN: tl.constexpr, PARTNERS: tl.constexpr,
-) -> None:  # fmt: skip
+    sums_ptr: tl.tensor,
+    grad: Strided,
+    own: Strided,
+    others: Strided,
+    measure: Measure,
+    n_own: tl.tensor,
+    n_partners: tl.tensor,
+    partners_each: tl.tensor,
+    own_tiles: Divisor,
+    OWN_IS_FIRST: tl.constexpr,
+    NUMBERS: tl.constexpr,
+    OWN: tl.constexpr,
+    PARTNERS: tl.constexpr,
+) -> None:
     """One argument's gradient: for each of its boxes, the sum over its partners in the other.
 
     `grad` and `others` have that box as their batch axis and the partner as their row. A box's

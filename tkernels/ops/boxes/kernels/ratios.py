@@ -27,14 +27,17 @@ def are_moderate(numbers: tl.tuple) -> tl.tensor:
     Such coordinates are multiples of 2^-41, so their areas are multiples of 2^-82, and below 2^41.
     No step of `moderate_share` on those areas can then overflow, or lose a bit to underflow.
     """
-    largest, least = tl.abs(numbers[0]), _rank(numbers[0])
+    largest, least = tl.abs(numbers[0]), _magnitude_key(numbers[0])
     for i in tl.static_range(1, len(numbers)):
-        largest, least = maximum(largest, tl.abs(numbers[i])), tl.minimum(least, _rank(numbers[i]))
-    return (largest <= 2.0**18) & (least >= _rank(tl.full([], 2.0**-18, tl.float32)))
+        largest, least = (
+            maximum(largest, tl.abs(numbers[i])),
+            tl.minimum(least, _magnitude_key(numbers[i])),
+        )
+    return (largest <= 2.0**18) & (least >= _magnitude_key(tl.full([], 2.0**-18, tl.float32)))
 
 
 @triton.jit
-def _rank(x: tl.tensor) -> tl.tensor:
+def _magnitude_key(x: tl.tensor) -> tl.tensor:
     """An integer that orders magnitudes, except that 0 wraps round to the top."""
     return (x.to(tl.uint32, bitcast=True) << 1) - 1
 

@@ -89,9 +89,14 @@ def _direction(angle: tl.tensor, FMT: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _from_corner(
-    x: tl.tensor, y: tl.tensor, half_w: tl.tensor, half_h: tl.tensor,
-    angle: tl.tensor, cos: tl.tensor, sin: tl.tensor,
-) -> Rectangle:  # fmt: skip
+    x: tl.tensor,
+    y: tl.tensor,
+    half_w: tl.tensor,
+    half_h: tl.tensor,
+    angle: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+) -> Rectangle:
     """By way of float64: the centre of a long box would be out by a part of its width."""
     wide_cos, wide_sin = _direction(angle.to(tl.float64), "xywhr")
     wide_x = x + (wide_cos * half_w - wide_sin * half_h)
@@ -147,9 +152,14 @@ def corners(box: Rectangle, at: Placement) -> tl.tuple:
 
 @triton.jit
 def _along_edge(
-    a: Rectangle, x0: tl.tensor, y0: tl.tensor, x1: tl.tensor, y1: tl.tensor,
-    rise: tl.tensor, run: tl.tensor,
-) -> tl.tensor:  # fmt: skip
+    a: Rectangle,
+    x0: tl.tensor,
+    y0: tl.tensor,
+    x1: tl.tensor,
+    y1: tl.tensor,
+    rise: tl.tensor,
+    run: tl.tensor,
+) -> tl.tensor:
     """The integral of x dy along a clamped edge, where `rise` is dy / dx and `run` is dx / dy.
 
     x stays put until the edge enters the range of `a`, then is linear, and stays put again.

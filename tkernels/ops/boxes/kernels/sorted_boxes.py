@@ -70,9 +70,13 @@ def index_of(ordered: SortedBoxes, image: tl.tensor, rank: tl.tensor, mask: tl.t
 
 @triton.jit
 def sort_key_kernel(
-    key_ptr: tl.tensor, scores: Strided, mask: Strided, n_boxes: Divisor, total: tl.tensor,
+    key_ptr: tl.tensor,
+    scores: Strided,
+    mask: Strided,
+    n_boxes: Divisor,
+    total: tl.tensor,
     BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """Keys that sort upwards. All zeros and all NaNs get one sign, since a radix sort sees bits."""
     at = program_index(total) * BLOCK + tl.arange(0, BLOCK)
     image, index = divide(at, n_boxes)
@@ -87,9 +91,15 @@ def sort_key_kernel(
 
 @triton.jit
 def reorder_kernel(
-    ordered: SortedBoxes, out: Output, boxes: Strided, labels: Strided, measure: Measure,
-    grouped_end: tl.tensor, chunks: Divisor, CHUNK: tl.constexpr,
-) -> None:  # fmt: skip
+    ordered: SortedBoxes,
+    out: Output,
+    boxes: Strided,
+    labels: Strided,
+    measure: Measure,
+    grouped_end: tl.tensor,
+    chunks: Divisor,
+    CHUNK: tl.constexpr,
+) -> None:
     """Fills one chunk, with corners in the dtype to compute in, and empties the results."""
     image, chunk = divide(program_index(ordered.n_boxes), chunks)
     start, lane = chunk * CHUNK, tl.arange(0, CHUNK)

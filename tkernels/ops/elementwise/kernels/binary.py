@@ -46,9 +46,16 @@ def _read(x: Strided, at: tl.tuple, inside: tl.tuple, MASKED: tl.constexpr) -> t
 
 @triton.jit
 def _tile(
-    out: Strided, a: Strided, b: Strided, params: tl.tuple, types: Types,
-    at: tl.tuple, inside: tl.tuple, FUNCTION: tl.constexpr, MASKED: tl.constexpr,
-) -> None:  # fmt: skip
+    out: Strided,
+    a: Strided,
+    b: Strided,
+    params: tl.tuple,
+    types: Types,
+    at: tl.tuple,
+    inside: tl.tuple,
+    FUNCTION: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> None:
     ptr = address(out, at[0], at[1], at[2])
     # Triton computes in the layout of the last load. If that were a transposed operand's, the
     # other operand and the result would both be turned through shared memory, instead of it alone.
@@ -67,10 +74,20 @@ def _tile(
 
 @triton.jit
 def binary_kernel(
-    out: Strided, a: Strided, b: Strided, params: tl.tuple, types: Types,
-    n_rows: tl.tensor, n_cols: tl.tensor, row_tiles: Divisor, col_tiles: Divisor,
-    FUNCTION: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, EDGE_COLS: tl.constexpr,
-) -> None:  # fmt: skip
+    out: Strided,
+    a: Strided,
+    b: Strided,
+    params: tl.tuple,
+    types: Types,
+    n_rows: tl.tensor,
+    n_cols: tl.tensor,
+    row_tiles: Divisor,
+    col_tiles: Divisor,
+    FUNCTION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    EDGE_COLS: tl.constexpr,
+) -> None:
     """out = FUNCTION(a, b, *params), one tile a program. Flat layouts have a single row.
 
     Under a mask that may end in mid-vector every access is scalar, so whole tiles go without one.

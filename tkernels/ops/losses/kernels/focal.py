@@ -18,7 +18,7 @@ IGNORED = tl.constexpr(reference.IGNORED)
 BAD_LABEL = tl.constexpr("focal_loss: labels must be classes of logits, -1 or -2")
 
 
-class Batch(NamedTuple):
+class LogitBatch(NamedTuple):
     logits: Any  # a Strided: images, and for columns all the logits of one
     labels: Any  # a Strided
     size: Any  # logits in an image
@@ -26,7 +26,7 @@ class Batch(NamedTuple):
     tiles: Any  # a Divisor: in an image
 
 
-class Rule(NamedTuple):
+class Weighting(NamedTuple):
     is_squared: Any  # gamma is 2
     own_weight: Any
     other_weight: Any
@@ -43,43 +43,45 @@ class Terms(NamedTuple):
 
 
 @triton.jit
-def _terms(batch: Batch, rule: Rule, image: tl.tensor, at: tl.tensor) -> Terms:
+def _terms(batch: LogitBatch, weighting: Weighting, image: tl.tensor, at: tl.tensor) -> Terms:
     """Lanes beyond the image count as left out."""
     anchor, its_class = divide(at, batch.classes)
     label = tl.load(address(batch.labels, image, 0, anchor), at < batch.size, IGNORED)
     logit = tl.load(address(batch.logits, image, 0, at), at < batch.size, 0)
-    logit, is_own = convert(logit, rule.gamma.dtype), label == its_class
+    logit, is_own = convert(logit, weighting.gamma.dtype), label == its_class
     z = tl.where(is_own, -logit, logit)
     small = libdevice.exp(-tl.abs(z))
     larger = exact_divide(tl.full(z.shape, 1, z.dtype), 1 + small)  # of sigmoid(z) and sigmoid(-z)
     error, rest = tl.where(z < 0, small * larger, larger), tl.where(z < 0, larger, small * larger)
-    damping = error * error if rule.is_squared else libdevice.pow(error, rule.gamma)
+    damping = error * error if weighting.is_squared else libdevice.pow(error, weighting.gamma)
     return Terms(label, is_own, error, rest, damping, maximum(z, 0.0) + libdevice.log1p(small))
 
 
 @triton.jit
-def focal_loss_kernel(sums_ptr: tl.tensor, batch: Batch, rule: Rule, BLOCK: tl.constexpr) -> None:
+def focal_loss_kernel(
+    sums_ptr: tl.tensor, batch: LogitBatch, weighting: Weighting, BLOCK: tl.constexpr
+) -> None:
     """The sum over one tile."""
     program = program_index(batch.size)
     image, tile = divide(program, batch.tiles)
-    terms = _terms(batch, rule, image, tile * BLOCK + tl.arange(0, BLOCK))
+    terms = _terms(batch, weighting, image, tile * BLOCK + tl.arange(0, BLOCK))
     is_bad = (terms.label < IGNORED) | (terms.label >= batch.classes.value)
     tl.device_assert(~is_bad, BAD_LABEL)
-    weight = tl.where(terms.is_own, rule.own_weight, rule.other_weight)
+    weight = tl.where(terms.is_own, weighting.own_weight, weighting.other_weight)
     loss = tl.where(terms.label == IGNORED, 0.0, terms.damping * terms.softplus * weight)
     tl.store(sums_ptr + program, tl.sum(loss))
 
 
 @triton.jit
 def focal_loss_backward_kernel(
-    out_ptr: tl.tensor, grad: Strided, batch: Batch, rule: Rule, BLOCK: tl.constexpr
+    out_ptr: tl.tensor, grad: Strided, batch: LogitBatch, weighting: Weighting, BLOCK: tl.constexpr
 ) -> None:
     image, tile = divide(program_index(batch.size), batch.tiles)
     at = tile * BLOCK + tl.arange(0, BLOCK)
-    terms = _terms(batch, rule, image, at)
-    scale = convert(tl.load(address(grad, image, 0, 0)), rule.gamma.dtype)
-    weight = tl.where(terms.is_own, -rule.own_weight * scale, rule.other_weight * scale)
-    slope = terms.damping * (terms.error + rule.gamma * terms.rest * terms.softplus)
+    terms = _terms(batch, weighting, image, at)
+    scale = convert(tl.load(address(grad, image, 0, 0)), weighting.gamma.dtype)
+    weight = tl.where(terms.is_own, -weighting.own_weight * scale, weighting.other_weight * scale)
+    slope = terms.damping * (terms.error + weighting.gamma * terms.rest * terms.softplus)
     slope = tl.where(terms.label == IGNORED, 0.0, slope * weight)
     out_ptr += image * batch.size
     tl.store(out_ptr + at, convert(slope, out_ptr.dtype.element_ty), at < batch.size)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tkernels.ops.matching.kernels.box_scores import hull_of, may_overlap
+from tkernels.ops.matching.kernels.box_scores import hull_of, may_meet_hull
 from tkernels.ops.matching.kernels.problems import (
     IGNORED,
     LOWEST,
@@ -44,14 +44,16 @@ SPAN = tl.constexpr(256)
 class Forcing(NamedTuple):
     """What the launches of one rule tell each other. Those that it does not need are None."""
 
-    tile_best_ptr: Any  # [rows of the batch, tiles]: the row's best score in the tile
-    row_best_ptr: Any  # "ties": each row's best eligible score; NaN, which ties with none, if none
-    revisit_ptr: Any  # "ties": [problems, tiles], nonzero where some row has that score
-    row_col_ptr: Any  # "best": each row's first column with that score, or NONE
-    holder_ptr: Any  # "bipartite": the row that holds each column
+    tile_best_ptr: Any = None  # [rows of the batch, tiles]: the row's best score in the tile
+    row_best_ptr: Any = (
+        None  # "ties": each row's best eligible score; NaN, which ties with none, if none
+    )
+    revisit_ptr: Any = None  # "ties": [problems, tiles], nonzero where some row has that score
+    row_col_ptr: Any = None  # "best": each row's first column with that score, or NONE
+    holder_ptr: Any = None  # "bipartite": the row that holds each column
 
 
-class Tile(NamedTuple):
+class ColumnTile(NamedTuple):
     """A program's columns."""
 
     problem: Any
@@ -69,9 +71,14 @@ def _top(score: tl.tensor, counts: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _all_rows(
-    scores: Scores, problems: Problems, forcing: Forcing, tile: Tile,
-    DTYPE: tl.constexpr, PASS: tl.constexpr, ROWS: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+    scores: Scores,
+    problems: Problems,
+    forcing: Forcing,
+    tile: ColumnTile,
+    DTYPE: tl.constexpr,
+    PASS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tl.tuple:
     """Each column's best score and row, and whether it ties with some row's best."""
     first_row, end = row_range(problems, tile.problem)
     best = tl.full([ROWS, tile.real.shape[0]], LOWEST, DTYPE)
@@ -95,9 +102,13 @@ def _all_rows(
 
 @triton.jit
 def _near_rows(
-    scores: Scores, problems: Problems, forcing: Forcing, tile: Tile,
-    DTYPE: tl.constexpr, PASS: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+    scores: Scores,
+    problems: Problems,
+    forcing: Forcing,
+    tile: ColumnTile,
+    DTYPE: tl.constexpr,
+    PASS: tl.constexpr,
+) -> tl.tuple:
     """`_all_rows` for boxes. Neighbouring anchors lie close together, so most rows' boxes miss a
     whole tile, and score 0 there with no IoU computed.
     """
@@ -110,7 +121,7 @@ def _near_rows(
         present = real_rows(problems, tile.problem, rows, problems.n_rows)
         if tl.max(present.to(tl.int32)) > 0:
             flat_rows = batch_row(problems, tile.problem, rows)
-            near = present & may_overlap(scores.source, tile.problem, rows, present, hull)
+            near = present & may_meet_hull(scores.source, tile.problem, rows, present, hull)
             at = flat_rows * tile.count + tile.number
             if PASS == "ties":
                 row_best = tl.load(forcing.row_best_ptr + flat_rows, present, 1)
@@ -139,10 +150,18 @@ def _near_rows(
 
 @triton.jit
 def assign_kernel(
-    indices_ptr: tl.tensor, best_ptr: tl.tensor, scores: Scores, problems: Problems,
-    high: tl.tensor, low: tl.tensor, forcing: Forcing, tiles: Divisor,
-    PASS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-) -> None:  # fmt: skip
+    indices_ptr: tl.tensor,
+    best_ptr: tl.tensor,
+    scores: Scores,
+    problems: Problems,
+    high: tl.tensor,
+    low: tl.tensor,
+    forcing: Forcing,
+    tiles: Divisor,
+    PASS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> None:
     """Each column's best row, thresholded or forced. A program keeps COLS while the rows go by.
 
     PASS is "none", "note" for the first of two passes, "ties" or "bipartite".
@@ -160,7 +179,7 @@ def assign_kernel(
     at, inside = problem * problems.n_cols + col, col < problems.n_cols
     real = real_columns(problems, problem, col)
     columns = scores.of_columns(scores.source, problem, col, real)
-    tile = Tile(problem, number, tiles.value, real, columns)
+    tile = ColumnTile(problem, number, tiles.value, real, columns)
     if ROWS is None:
         best, best_row, forced = _near_rows(scores, problems, forcing, tile, high.dtype, PASS)
     else:
@@ -182,33 +201,36 @@ def assign_kernel(
 
 @triton.jit
 def row_best_kernel(
-    scores: Scores, problems: Problems, force_above: tl.tensor, forcing: Forcing,
-    rows_each: Divisor, n_tiles: tl.tensor, COLS: tl.constexpr,
-) -> None:  # fmt: skip
+    scores: Scores,
+    problems: Problems,
+    force_above: tl.tensor,
+    forcing: Forcing,
+    rows_each: Divisor,
+    n_tiles: tl.tensor,
+    COLS: tl.constexpr,
+) -> None:
     """One program a row: from its best score in each tile, where its best of all lies."""
     flat_row = program_index(n_tiles)
     problem, row = locate(problems, flat_row, rows_each, 1)
     first_row, end = row_range(problems, problem)
     n_tiles = tl.where((row >= first_row) & real_rows(problems, problem, row, end), n_tiles, 0)
     tops_ptr, lane = forcing.tile_best_ptr + flat_row * n_tiles, tl.arange(0, SPAN)
-    tops, top_tiles = (
-        tl.zeros([SPAN], force_above.dtype) + force_above,
-        tl.full([SPAN], NONE, tl.int32),
-    )
+    tops = tl.zeros([SPAN], force_above.dtype) + force_above  # so only higher scores are found
+    top_tiles = tl.full([SPAN], NONE, tl.int32)
     for first in range(0, n_tiles, SPAN):
         number = tl.cast(first, tl.int32) + lane
         top = tl.load(tops_ptr + number, number < n_tiles, LOWEST)
         tops, top_tiles = tl.where(top > tops, top, tops), tl.where(top > tops, number, top_tiles)
     best, best_tile = first_best(tops, top_tiles, top_tiles != NONE)
 
-    if forcing.revisit_ptr is not None:
+    if forcing.revisit_ptr is not None:  # "ties": mark every tile that holds the best score
         best = tl.where(best_tile == NONE, float("nan"), best)
         tl.store(forcing.row_best_ptr + flat_row, best)
         for first in range(0, n_tiles, SPAN):
             number = first + lane
             holds = tl.load(tops_ptr + number, number < n_tiles, float("nan")) == best
             tl.store(forcing.revisit_ptr + problem * n_tiles + number, 1, holds)
-    else:
+    else:  # "best": find the first column that has it
         best_col = best_tile
         if best_tile != NONE:
             col = best_tile.to(problem.dtype) * COLS + tl.arange(0, COLS)
@@ -222,9 +244,13 @@ def row_best_kernel(
 
 @triton.jit
 def force_best_kernel(
-    indices_ptr: tl.tensor, best_ptr: tl.tensor, scores: Scores, problems: Problems,
-    row_col_ptr: tl.tensor, rows_each: Divisor,
-) -> None:  # fmt: skip
+    indices_ptr: tl.tensor,
+    best_ptr: tl.tensor,
+    scores: Scores,
+    problems: Problems,
+    row_col_ptr: tl.tensor,
+    rows_each: Divisor,
+) -> None:
     """One program a row: it takes its best column, unless a higher row does."""
     flat_row = program_index(problems.n_rows)
     col = tl.load(row_col_ptr + flat_row).to(flat_row.dtype)

@@ -80,9 +80,13 @@ def load_candidates(candidates: Candidates, flat_row: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _claim(
-    scores: Scores, holder_ptr: tl.tensor, problem: tl.tensor,
-    row: tl.tensor, col: tl.tensor, score: tl.tensor,
-) -> tl.tuple:  # fmt: skip
+    scores: Scores,
+    holder_ptr: tl.tensor,
+    problem: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    score: tl.tensor,
+) -> tl.tuple:
     """Take `col` unless a better row holds it. Returns whether it did, and the row displaced.
 
     The holder is learnt from the swap itself, whose result all warps share. A retry means that
@@ -102,10 +106,18 @@ def _claim(
 
 @triton.jit
 def _rescan(
-    scores: Scores, problems: Problems, min_score: MinScore, holder_ptr: tl.tensor,
-    problem: tl.tensor, row: tl.tensor, start: tl.tensor, end: tl.tensor, ceiling: Ceiling,
-    ORDER: tl.constexpr, BLOCK: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
+    scores: Scores,
+    problems: Problems,
+    min_score: MinScore,
+    holder_ptr: tl.tensor,
+    problem: tl.tensor,
+    row: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    ceiling: Ceiling,
+    ORDER: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tuple:
     """The best column from `start` to `end` that `row` could win now."""
     best, best_col = tl.full([], LOWEST, min_score.value.dtype), tl.full([], NONE, tl.int32)
     for first in range(start, end, BLOCK):
@@ -131,10 +143,16 @@ def _rescan(
 
 @triton.jit
 def bid(
-    scores: Scores, problems: Problems, min_score: MinScore, candidates: Candidates,
-    holder_ptr: tl.tensor, problem: tl.tensor, row: tl.tensor,
-    ORDER: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    scores: Scores,
+    problems: Problems,
+    min_score: MinScore,
+    candidates: Candidates,
+    holder_ptr: tl.tensor,
+    problem: tl.tensor,
+    row: tl.tensor,
+    ORDER: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """Bid as `row`, then as each row displaced in turn. `holder_ptr` is this problem's.
 
     Every pass either improves a column's holder or rules a column out for a row, so it ends. With

@@ -49,7 +49,7 @@ def hull_of(anchors: Box, real: tl.tensor) -> Box:
 
 
 @triton.jit
-def may_overlap(
+def may_meet_hull(
     pairs: BoxPairs, problem: tl.tensor, rows: tl.tensor, mask: tl.tensor, hull: Box
 ) -> tl.tensor:
     """False only where the IoU with every box inside `hull` is exactly 0, and so not NaN."""

@@ -27,9 +27,15 @@ from tkernels.runtime.layout import Divisor
 
 @triton.jit
 def _scan(
-    scores: Scores, problems: Problems, min_score: MinScore, candidates: Candidates,
-    program: tl.tensor, row_groups: Divisor, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    scores: Scores,
+    problems: Problems,
+    min_score: MinScore,
+    candidates: Candidates,
+    program: tl.tensor,
+    row_groups: Divisor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     group, chunk = divide(program, candidates.chunks)
     problem, first_row = locate(problems, group, row_groups, ROWS)
     rows = first_row + tl.arange(0, ROWS)
@@ -60,10 +66,16 @@ def _scan(
 
 @triton.jit
 def scan_kernel(
-    scores: Scores, problems: Problems, min_score: MinScore, candidates: Candidates,
-    holder_ptr: tl.tensor, scans: tl.tensor, row_groups: Divisor, ROWS: tl.constexpr,
+    scores: Scores,
+    problems: Problems,
+    min_score: MinScore,
+    candidates: Candidates,
+    holder_ptr: tl.tensor,
+    scans: tl.tensor,
+    row_groups: Divisor,
+    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """Each row's best column in each chunk of columns. It also frees every column.
 
     The first `scans` programs take ROWS rows and one chunk each. The rest clear the holders.
@@ -78,10 +90,16 @@ def scan_kernel(
 
 @triton.jit
 def bid_kernel(
-    scores: Scores, problems: Problems, min_score: MinScore, candidates: Candidates,
-    holder_ptr: tl.tensor, row_to_col_ptr: tl.tensor, rows_each: Divisor,
-    ORDER: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    scores: Scores,
+    problems: Problems,
+    min_score: MinScore,
+    candidates: Candidates,
+    holder_ptr: tl.tensor,
+    row_to_col_ptr: tl.tensor,
+    rows_each: Divisor,
+    ORDER: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """One program a row. `row_to_col` starts out unmatched, for `collect_kernel` to fill in."""
     flat_row = program_index(problems.n_rows)
     problem, row = locate(problems, flat_row, rows_each, 1)
@@ -94,10 +112,15 @@ def bid_kernel(
 
 @triton.jit
 def collect_kernel(
-    row_to_col_ptr: tl.tensor, col_to_row_ptr: tl.tensor, col_scores_ptr: tl.tensor,
-    scores: Scores, problems: Problems, holder_ptr: tl.tensor, col_tiles: Divisor,
+    row_to_col_ptr: tl.tensor,
+    col_to_row_ptr: tl.tensor,
+    col_scores_ptr: tl.tensor,
+    scores: Scores,
+    problems: Problems,
+    holder_ptr: tl.tensor,
+    col_tiles: Divisor,
     BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """A `Matching` from the columns' holders."""
     problem, tile = divide(program_index(problems.n_cols), col_tiles)
     col = tile * BLOCK + tl.arange(0, BLOCK)

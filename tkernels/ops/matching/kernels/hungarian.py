@@ -44,7 +44,7 @@ class Results(NamedTuple):
     col_scores_ptr: Any
 
 
-class Problem(NamedTuple):
+class OrientedProblem(NamedTuple):
     number: Any
     first: Any  # row
     n_rows: Any
@@ -52,7 +52,7 @@ class Problem(NamedTuple):
 
 
 @triton.jit
-def _oriented(cost: Strided, problem: Problem) -> tl.tuple:
+def _oriented(cost: Strided, problem: OrientedProblem) -> tl.tuple:
     """The problem's first cost, the stride between agents and that between tasks."""
     row_stride, col_stride = cost.rows[0].stride, cost.cols[0].stride
     agent_stride = tl.where(problem.tall, col_stride, row_stride)
@@ -61,7 +61,7 @@ def _oriented(cost: Strided, problem: Problem) -> tl.tuple:
 
 
 @triton.jit
-def _results_of(out: Results, problems: Problems, problem: Problem) -> Results:
+def _results_of(out: Results, problems: Problems, problem: OrientedProblem) -> Results:
     by_row = batch_row(problems, problem.number, problem.first)
     by_col = problem.number * problems.n_cols
     return Results(
@@ -78,9 +78,13 @@ def _store_unmatched(out: Results, index: tl.tensor, n_rows: tl.tensor, n_cols: 
 
 @triton.jit
 def _store_pairs(
-    out: Results, cost: Strided, objective: Objective, problem: Problem,
-    task: tl.tensor, holder: tl.tensor,
-) -> None:  # fmt: skip
+    out: Results,
+    cost: Strided,
+    objective: Objective,
+    problem: OrientedProblem,
+    task: tl.tensor,
+    holder: tl.tensor,
+) -> None:
     held = holder != NOBODY
     row, col = _swapped(problem, holder, task)
     value = tl.load(address(cost, problem.number, problem.first + row, col), held)
@@ -98,14 +102,14 @@ def _excess(rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _swapped(problem: Problem, a: tl.tensor, b: tl.tensor) -> tl.tuple:
+def _swapped(problem: OrientedProblem, a: tl.tensor, b: tl.tensor) -> tl.tuple:
     """Rows and columns as agents and tasks, or the reverse."""
     return tl.where(problem.tall, b, a), tl.where(problem.tall, a, b)
 
 
 @triton.jit
 def _matchable(
-    cost: Strided, objective: Objective, problem: Problem, rows: tl.tensor, cols: tl.tensor
+    cost: Strided, objective: Objective, problem: OrientedProblem, rows: tl.tensor, cols: tl.tensor
 ) -> tl.tuple:
     """The rows and columns that have a pair below the limit, the limit tightened, and whether
     some task has too few such pairs for first prices to help.
@@ -147,9 +151,14 @@ def _match(
 
 @triton.jit
 def hungarian_kernel(
-    out: Results, cost: Strided, problems: Problems, objective: Objective, fewest_rows: tl.tensor,
-    BLOCK: tl.constexpr, GROUP: tl.constexpr,
-) -> None:  # fmt: skip
+    out: Results,
+    cost: Strided,
+    problems: Problems,
+    objective: Objective,
+    fewest_rows: tl.tensor,
+    BLOCK: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
     """Solves the problems that have from `fewest_rows` to BLOCK rows. BLOCK covers the columns."""
     number = program_index(problems.n_cols)
     first, end = row_range(problems, number)
@@ -162,11 +171,11 @@ def hungarian_kernel(
     cols = real_columns(problems, number, lane)
     is_sparse = False
     if objective.limit is not None:  # a row or column with no pair below it is as good as masked
-        problem = Problem(number, first, n_rows, _excess(rows, cols) > 0)
+        problem = OrientedProblem(number, first, n_rows, _excess(rows, cols) > 0)
         rows, cols, limit, is_sparse = _matchable(cost, objective, problem, rows, cols)
         objective = Objective(objective.scale, limit)
     excess = _excess(rows, cols)
-    problem = Problem(number, first, n_rows, excess > 0)
+    problem = OrientedProblem(number, first, n_rows, excess > 0)
     agents, tasks = _swapped(problem, rows, cols)
     ptr, agent_stride, task_stride = _oriented(cost, problem)
     lanes = tl.where(tasks, lane, 0) * task_stride
@@ -181,15 +190,22 @@ def hungarian_kernel(
 
 @triton.jit
 def _solve_in_tiles(
-    out: Results, cost: Strided, problems: Problems, objective: Objective, state: State,
-    number: tl.tensor, first: tl.tensor, n_rows: tl.tensor, TILE: tl.constexpr,
-) -> None:  # fmt: skip
+    out: Results,
+    cost: Strided,
+    problems: Problems,
+    objective: Objective,
+    state: State,
+    number: tl.tensor,
+    first: tl.tensor,
+    n_rows: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
     lane, side = tl.arange(0, TILE), tl.maximum(n_rows, problems.n_cols)
     excess = tl.zeros([TILE], tl.int32)
     for start in range(0, side, TILE):
         excess += real_rows(problems, number, first + start + lane, first + n_rows).to(tl.int32)
         excess -= real_columns(problems, number, start + lane).to(tl.int32)
-    problem = Problem(number, first, n_rows, tl.sum(excess) > 0)
+    problem = OrientedProblem(number, first, n_rows, tl.sum(excess) > 0)
     out = _results_of(out, problems, problem)
     for start in range(0, side, TILE):
         rows = real_rows(problems, number, first + start + lane, first + n_rows)
@@ -217,9 +233,14 @@ def _solve_in_tiles(
 
 @triton.jit
 def tiled_hungarian_kernel(
-    out: Results, cost: Strided, problems: Problems, objective: Objective, fewest_rows: tl.tensor,
-    state: State, TILE: tl.constexpr,
-) -> None:  # fmt: skip
+    out: Results,
+    cost: Strided,
+    problems: Problems,
+    objective: Objective,
+    fewest_rows: tl.tensor,
+    state: State,
+    TILE: tl.constexpr,
+) -> None:
     """Solves the problems that have `fewest_rows` or more. The programs take them in turn."""
     program = program_index(problems.n_cols)
     state = tiled_paths.part_of(state, program * MAX_SIDE)

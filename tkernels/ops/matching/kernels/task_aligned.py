@@ -46,7 +46,7 @@ class Scene(NamedTuple):
     n_classes: Any
 
 
-class Rule(NamedTuple):
+class MetricRule(NamedTuple):
     alpha: Any
     beta: Any
     min_side: Any
@@ -68,7 +68,7 @@ class Cuts(NamedTuple):
 
 
 @triton.jit
-def _load_points(scene: Scene, rule: Rule, point: tl.tensor, mask: tl.tensor) -> tl.tuple:
+def _load_points(scene: Scene, rule: MetricRule, point: tl.tensor, mask: tl.tensor) -> tl.tuple:
     """NaN, which is inside nothing, where masked."""
     ptr = address(scene.points, 0, point[:, None], tl.arange(0, 2)[None, :])
     x, y = tl.split(convert(tl.load(ptr, mask[:, None], 0), rule.alpha.dtype))
@@ -93,7 +93,7 @@ def _in_rotated(gt: Rotated, x: tl.tensor, y: tl.tensor, min_side: tl.tensor) ->
 
 
 @triton.jit
-def _is_candidate(gt: Box, x: tl.tensor, y: tl.tensor, rule: Rule) -> tl.tensor:
+def _is_candidate(gt: Box, x: tl.tensor, y: tl.tensor, rule: MetricRule) -> tl.tensor:
     if rule.measure.is_rotated:
         inside = _in_rotated(gt, x, y, rule.min_side)
     else:
@@ -115,16 +115,21 @@ def _label(scene: Scene, image: tl.tensor, row: tl.tensor, mask: tl.tensor) -> t
 
 
 @triton.jit
-def _overlap(gt: Box, pred: Box, rule: Rule) -> tl.tensor:
+def _overlap(gt: Box, pred: Box, rule: MetricRule) -> tl.tensor:
     """At least 0, also for NaN."""
     return tl.maximum(overlap(gt, pred, rule.measure), 0.0)
 
 
 @triton.jit
 def _metric(
-    scene: Scene, rule: Rule, image: tl.tensor, point: tl.tensor, label: tl.tensor,
-    iou: tl.tensor, mask: tl.tensor,
-) -> tl.tensor:  # fmt: skip
+    scene: Scene,
+    rule: MetricRule,
+    image: tl.tensor,
+    point: tl.tensor,
+    label: tl.tensor,
+    iou: tl.tensor,
+    mask: tl.tensor,
+) -> tl.tensor:
     """0 where it is NaN or masked."""
     score = convert(tl.load(address(scene.pred_scores, image, point, label), mask, 0), iou.dtype)
     metric = libdevice.pow(score, rule.alpha) * libdevice.pow(iou, rule.beta)
@@ -132,7 +137,7 @@ def _metric(
 
 
 @triton.jit
-def _free_slots(count: tl.tensor, rule: Rule, SLOTS: tl.constexpr) -> tl.tuple:
+def _free_slots(count: tl.tensor, rule: MetricRule, SLOTS: tl.constexpr) -> tl.tuple:
     """A free slot has metric 0 and a negative point of its own. Spare ones can never be beaten."""
     slot = tl.arange(0, SLOTS)
     return tl.where(slot < count, 0.0, float("inf")).to(rule.alpha.dtype), -1 - slot
@@ -161,9 +166,16 @@ def _keep_best(
 
 @triton.jit
 def pick_kernel(
-    tally_ptr: tl.tensor, peaks: Peaks, scene: Scene, problems: Problems, rule: Rule,
-    topk: tl.tensor, rows_each: Divisor, SLOTS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    tally_ptr: tl.tensor,
+    peaks: Peaks,
+    scene: Scene,
+    problems: Problems,
+    rule: MetricRule,
+    topk: tl.tensor,
+    rows_each: Divisor,
+    SLOTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """One program a box: it picks its `topk` best candidates, and clears its peaks."""
     flat_row = program_index(topk)
     tl.store(peaks.overlap_ptr + flat_row, 0.0)
@@ -191,9 +203,14 @@ def pick_kernel(
 
 @triton.jit
 def _closest_box(
-    scene: Scene, problems: Problems, rule: Rule, image: tl.tensor, point: tl.tensor,
-    pred: Box, contested: tl.tensor,
-) -> tl.tensor:  # fmt: skip
+    scene: Scene,
+    problems: Problems,
+    rule: MetricRule,
+    image: tl.tensor,
+    point: tl.tensor,
+    pred: Box,
+    contested: tl.tensor,
+) -> tl.tensor:
     """Of the boxes that have a point as a candidate, the first with the highest overlap."""
     x, y = _load_points(scene, rule, point, contested)
     best, best_row = tl.full(x.shape, -1.0, x.dtype), tl.zeros(x.shape, image.dtype)
@@ -210,9 +227,15 @@ def _closest_box(
 
 @triton.jit
 def resolve_kernel(
-    indices_ptr: tl.tensor, scores_ptr: tl.tensor, peaks: Peaks, scene: Scene, problems: Problems,
-    rule: Rule, tiles: Divisor, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    indices_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    peaks: Peaks,
+    scene: Scene,
+    problems: Problems,
+    rule: MetricRule,
+    tiles: Divisor,
+    BLOCK: tl.constexpr,
+) -> None:
     """Turns each point's tally into its box, notes its metric, and raises that box's peaks."""
     image, tile = divide(program_index(problems.n_cols), tiles)
     point = tile * BLOCK + tl.arange(0, BLOCK)
@@ -244,7 +267,7 @@ def cut_kernel(
     scores_ptr: tl.tensor,
     scene: Scene,
     problems: Problems,
-    rule: Rule,
+    rule: MetricRule,
     topk2: tl.tensor,
     rows_each: Divisor,
     SLOTS: tl.constexpr,
@@ -278,9 +301,15 @@ def cut_kernel(
 
 @triton.jit
 def normalise_kernel(
-    scores_ptr: tl.tensor, indices_ptr: tl.tensor, peaks: Peaks, cuts: Cuts, n_rows: tl.tensor,
-    n_points: Divisor, total: tl.tensor, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    scores_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
+    peaks: Peaks,
+    cuts: Cuts,
+    n_rows: tl.tensor,
+    n_points: Divisor,
+    total: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     """Scales each box's metrics so that the highest becomes its highest overlap.
 
     With `cuts`, which may be None, a point that ranks below its box's cut loses the box.

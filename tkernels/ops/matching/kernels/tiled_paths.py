@@ -47,9 +47,12 @@ class State(NamedTuple):
 @triton.jit
 def part_of(state: State, start: tl.tensor) -> State:
     return State(
-        state.label_ptr + start, state.price_ptr + start, state.source_ptr + start,
-        state.holder_ptr + start, state.turn_ptr + start,
-    )  # fmt: skip
+        state.label_ptr + start,
+        state.price_ptr + start,
+        state.source_ptr + start,
+        state.holder_ptr + start,
+        state.turn_ptr + start,
+    )
 
 
 @triton.jit
@@ -115,9 +118,13 @@ def excuse_unpaired(state: State, n_agents: tl.tensor, TILE: tl.constexpr) -> No
 
 @triton.jit
 def _step(
-    costs: Costs, state: State, move: tl.tensor, n_tasks: tl.tensor,
-    IS_FIRST: tl.constexpr, TILE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    costs: Costs,
+    state: State,
+    move: tl.tensor,
+    n_tasks: tl.tensor,
+    IS_FIRST: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
     """Closes the task of `move`, offers its holder the open ones, and returns the nearest."""
     so_far = tl.zeros([], tl.float64)
     if not IS_FIRST:
