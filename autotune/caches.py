@@ -40,7 +40,10 @@ def stale(gpu: Gpu) -> list[Case]:
 
 
 def _merit(entry: Entry) -> tuple[bool, int, float]:
-    """Machines differ, so an entry is judged by its gain over the heuristic and not by its time."""
+    """A key that sorts better entries higher.
+
+    Machines differ, so an entry is judged by its gain over the heuristic and not by its time.
+    """
     gain = entry.heuristic_microseconds / entry.microseconds if entry.microseconds else 0
     return _is_usable(entry), -entry.untried, gain
 

@@ -31,7 +31,10 @@ class CaughtCall:
         return StoredCall.of(self.operator, self.args)
 
     def plans(self, gpu: Gpu, configs: list[Config]) -> list[Plan]:
-        """The other spaces take their heuristics, so that no cache or table has a say."""
+        """The call's plan under each configuration.
+
+        The other spaces take their heuristics, so that no cache or table has a say.
+        """
         return [self.planner(gpu, **UNTUNED, **{self.case.space: config}) for config in configs]
 
 
@@ -46,7 +49,7 @@ def make(case: Case, device: torch.device) -> CaughtCall:
 
 
 def sketch(case: Case) -> CaughtCall:
-    """On meta tensors: enough to plan and to compile."""
+    """The case's call on meta tensors, which are enough to plan and to compile it."""
     with tkernels.testing.record(compile=False):
         return make(case, torch.device("meta"))
 

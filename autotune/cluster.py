@@ -50,10 +50,10 @@ def keeping_to_this_machine() -> Iterator[None]:
 
 @contextlib.contextmanager
 def connected(address: str) -> Iterator[None]:
-    """To the cluster at `address`, which is sent this code, or to a new "local" one."""
+    """Connect to the cluster at `address`, which is sent this code, or to a new "local" one."""
     with contextlib.ExitStack() as stack:
-        # As the working folder: under `py_modules`, a node that was started in a checkout of its
-        # own would time that one's kernels.
+        # The code is sent as the working folder. Sent as `py_modules`, it would lose to a checkout
+        # that a node was started in, whose kernels would then be timed.
         code = stack.enter_context(tempfile.TemporaryDirectory())
         for package in {sys.modules[name] for name in ("tkernels", __name__.partition(".")[0])}:
             bytecode = shutil.ignore_patterns("__pycache__")
@@ -152,7 +152,7 @@ def _alive() -> dict[str, dict[str, float]]:
 
 
 def _cause(error: Exception) -> str:
-    """An exception inside a task comes wrapped in its traceback."""
+    """The error in one line. Ray wraps a task's exception in its traceback, which is left out."""
     return one_line(error.cause if isinstance(error, ray.exceptions.RayTaskError) else error)
 
 
@@ -166,7 +166,7 @@ def _identify(bench: Bench, timeout: float) -> str:
 
 
 def _sweep(order: Order, bench: Bench) -> Iterator[Event]:
-    """A node's processors are shared out among its GPUs."""
+    """One task's sweep. A node's processors are shared out among its GPUs, for compiling."""
     if order.is_overdue:
         return
     resources = _alive()[ray.get_runtime_context().get_node_id()]

@@ -144,7 +144,7 @@ def warm(args: Namespace) -> int:
 
 
 def _bench(args: Namespace) -> Bench:
-    """The GPUs of a cluster need not be on this machine."""
+    """The device to time on. With a cluster, this machine need not have a GPU."""
     if args.bench is not None:
         return args.bench
     if not args.interpret and (torch.cuda.is_available() or args.ray not in (None, "local")):

@@ -35,7 +35,10 @@ Verdict = Callable[[], str | None]
 
 
 def objection(candidate: Mapping[str, Traits], heuristic: Mapping[str, Traits]) -> str | None:
-    """Kernels come by name. The heuristic sets the standard, so it is never dropped."""
+    """Why a candidate is not worth timing, or None.
+
+    Its kernels are compared by name with the heuristic's, so the heuristic is never dropped.
+    """
     for name, traits in candidate.items():
         usual = heuristic.get(name, Traits(0, {}))
         if traits.spilled_bytes > usual.spilled_bytes:

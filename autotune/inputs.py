@@ -24,14 +24,16 @@ class Inputs:
         return (uniform if dtype.is_floating_point else uniform * 100).to(dtype)
 
     def boxes(self, *shape: int) -> Tensor:
-        """Most pairs do not overlap."""
+        """Random boxes, of which most pairs do not overlap."""
         dtype = torch.float64 if self.dtype == torch.float64 else torch.float32
         if self._random is None:
             return self.values(*shape, 4, dtype=dtype)
         return random_boxes(*shape, generator=self._random).to(dtype) * _IMAGE
 
     def indices(self, count: int, bound: int) -> Tensor:
-        """Unsorted, and crowded towards 0 as a graph's edges are towards its hubs."""
+        """Indices below `bound`: unsorted, and crowded towards 0 as a graph's edges are towards its
+        hubs.
+        """
         if self._random is None:
             return self.values(count, dtype=torch.int64)
         return (self.values(count, dtype=torch.float64).square() * bound).long()

@@ -19,7 +19,7 @@ def iou_pairs(make: Inputs, pairs: int) -> object:
 
 
 def iou_pairs_backward(make: Inputs, pairs: int) -> object:
-    """That of a regression loss, whose targets need no gradient."""
+    """The backward pass of a regression loss, whose targets need no gradient."""
     predicted, target = make.boxes(pairs).requires_grad_(), make.boxes(pairs)
     giou = tkernels.box_iou(predicted, target, mode="giou", aligned=True, out_dtype=make.dtype)
     return torch.autograd.grad(giou, predicted, make.values(pairs))

@@ -31,7 +31,7 @@ def recording(path: Path) -> Iterator[None]:
     """Add to the shapes file at `path` as the calls come. Several processes may share it."""
     path = path.resolve()
     recorder = _CallNotes(path)
-    try:  # a long run is not the way to learn that this fails
+    try:  # write once now, so that a bad path fails before a long run and not after it
         if known := len(recorder.save().calls):
             print(f"Adding to the {known} kinds of call in {path}", file=sys.stderr)
     except OSError as error:
@@ -82,7 +82,7 @@ class _CallNotes:
                 self.save(cases)
 
     def save(self, cases: Sequence[Case] = ()) -> Shapes:
-        """A bucket keeps the first case that came."""
+        """Add to the shapes file. Of the cases in one bucket of sizes, only the first is kept."""
         with self._lock, files.locked(self._path):
             saved = shapes.read(self._path) if self._path.exists() else Shapes([])
             buckets = set(map(Case.bucket, saved.cases))
@@ -106,7 +106,10 @@ def _add(by_kind: dict[str, Noted], new: Noted) -> None:
 
 
 def _kind(plan: Plan, args: Sequence[Any], in_backward: bool) -> str:
-    """Sizes count by their powers of two. Floats, such as a falling learning rate, do not count."""
+    """A hash that similar calls share.
+
+    Sizes count by their powers of two. Floats, such as a falling learning rate, do not count.
+    """
 
     def coarse(x: Any) -> object:
         if isinstance(x, torch.Tensor):

@@ -26,7 +26,7 @@ class CaseResult:
 
     @property
     def heuristic(self) -> Config:
-        """Today's, which need not be that of the day of the sweep."""
+        """What the heuristic gives now, which may differ from what it gave in the sweep."""
         return self.subject.problem.heuristic
 
     @property
@@ -38,7 +38,10 @@ class CaseResult:
         return [outcome.config for outcome in self.raced]
 
     def slowdown(self, config: Config) -> float:
-        """Its time over the best of the last stage that it ran in. Stages are never compared."""
+        """The time of `config` over the best time, in the last stage that it ran in.
+
+        Times from different stages are never compared.
+        """
         stage = self.raced if config in self.finalists else self.screened
         times = [(each.config, each.microseconds) for each in stage if each.samples]
         return next(time for each, time in times if each == config) / min(t for _, t in times)

@@ -54,7 +54,7 @@ def write(path: Path, shapes: Shapes) -> None:
 
 
 def calls_in(path: Path) -> list[Noted]:
-    """Each known to be a call that this release can make.
+    """The calls in a shapes file, each checked to be one that this release can make.
 
     A file that has only cases gives the calls that a sweep would time for them.
     """

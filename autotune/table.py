@@ -22,14 +22,17 @@ def distil(measured: Iterable[CaseResult]) -> list[Entry]:
 
 
 def ship(gpu: str, measured: Sequence[CaseResult], folder: Path) -> Path:
-    """The entries of a space and dtype are chosen together, and so are replaced together."""
+    """Write the table for `gpu`.
+
+    The entries of a space and dtype are chosen together, and so are replaced together.
+    """
     path = folder / store.file_name(gpu)
     _merge(path, distil(measured), Entry.group)
     return path
 
 
 def cache(gpu: str, measured: Sequence[CaseResult]) -> Path:
-    """Each case's own winner, as `tune()` would have saved it."""
+    """Save each case's own winner in the user's cache, as `tune()` would have."""
     path = store.cache_folder() / store.file_name(gpu)
     with files.locked(path):
         _merge(path, [_options(result)[0] for result in measured], Entry.identity)
@@ -65,7 +68,9 @@ def _distil_group(group: Sequence[CaseResult]) -> list[Entry]:
 
 
 def _options(result: CaseResult) -> list[Entry]:
-    """Whatever beat the heuristic in the race by more than the noise, fastest first, then it."""
+    """Entries for what beat the heuristic by more than the noise, fastest first, and then one for
+    the heuristic.
+    """
     subject = result.subject
     usual = result.raced[result.finalists.index(result.heuristic)]
     better = [each for each in result.raced if each.config in subject.problem.space]

@@ -54,7 +54,7 @@ def _markdown(docstring: str) -> str:
 
 
 def _members(packages: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    """In the order of their source, with the types of results last."""
+    """The packages' public names in the order of their source, with the types of results last."""
     for package in packages:
         inside = {
             name: inspect.unwrap(value)

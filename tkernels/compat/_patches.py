@@ -71,7 +71,7 @@ class Library:
         return None
 
     def changed_object(self, part: Any, names: Sequence[str]) -> str | None:
-        """Like `changed_method`, and a method that is patched on `part` itself counts too."""
+        """Like `changed_method`, but a method that is patched on `part` itself counts too."""
         patched = (name for name in names if name in vars(part))
         return next(patched, None) or self.changed_method(type(part), names)
 
@@ -95,7 +95,7 @@ class Library:
         return function if self._follows(_home(function)) and _name(function) == name else None
 
     def _changed_call(self, function: FunctionType) -> str | None:
-        # Reading the code takes long. Repeating the look-ups that it led to does not.
+        # Reading bytecode is slow. So the names that it led to are kept, and only looked up again.
         lookups = self._unchanged.get(function)
         if lookups is None or not all(scope.get(key) is found for scope, key, found in lookups):
             lookups = []

@@ -16,9 +16,10 @@ def on_device(values: Any, like: Tensor, dtype: torch.dtype | None = None) -> Te
 
 
 def alike(images: Sequence[Tensor], *row_shape: int) -> list[Tensor]:
-    """An image with nothing in it takes the others' shape, dtype and device.
+    """The images' tensors, with each empty one given the others' shape, dtype and device.
 
-    Loaders give it in many forms, such as `torch.tensor([])`, which is flat, float and on the CPU.
+    Loaders give an empty one in many forms, such as `torch.tensor([])`, which is flat, float and
+    on the CPU.
     """
     like = next((each for each in images if each.numel()), images[0])
     nothing = like.new_empty(0, *row_shape)
@@ -33,20 +34,24 @@ def padded_rows(images: Sequence[Tensor]) -> Tensor:
 
 
 def joined(images: Sequence[Tensor]) -> Tensor:
-    """The rows of all images. If one has none, a row of zeros follows, which -1 finds."""
+    """The rows of all images. If one has none, a row of zeros is added, for the index -1."""
     zeros = [] if all(map(len, images)) else [images[0].new_zeros(1, *images[0].shape[1:])]
     return torch.cat([*images, *zeros])
 
 
 def stacked(images: Sequence[Tensor]) -> Tensor:
-    """With no copy if they are all one tensor."""
+    """`torch.stack`, but with no copy if the images are all the same tensor."""
     if all(each is images[0] for each in images):
         return images[0].expand(len(images), *images[0].shape)
     return torch.stack(list(images))
 
 
 def unpadded(batch: Tensor, counts: Sequence[int]) -> list[Tensor]:
-    """By indexing: autograd forbids editing in place the views that `unbind` gives."""
+    """Each image's first `count` rows.
+
+    They are taken by indexing, since autograd forbids editing in place the views that `unbind`
+    gives.
+    """
     return [batch[image, :count] for image, count in enumerate(counts)]
 
 

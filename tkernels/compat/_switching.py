@@ -17,7 +17,7 @@ _Base: Any = object  # a mixin uses attributes that its object's own class bring
 
 
 class Mixin(_Base):
-    """Goes before an object's own class.
+    """A class that goes before an object's own class, among the bases of its switched class.
 
     `replaces` names the methods whose work it does, whether it overrides them or passes them by.
     """
@@ -27,8 +27,9 @@ class Mixin(_Base):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A checkpoint holds just what the stock model's would, so it loads wherever that does.
 
-        Pickle names only the class that an object has at that moment. Its next step is to read the
-        object's list items, and this iterator of none gives the switched class back.
+        Pickle writes the class that an object has at that moment, so the object gets its own class
+        back for a while. Pickle next reads the object's list items. It is given an iterator that
+        has no items, and that switches the class again when it is read.
         """
         if not is_checkpoint(protocol):
             return blank, type(self).__bases__, self.__getstate__()
@@ -100,7 +101,7 @@ def check_parameters(library: str, what: str, stock: Any, ours: Any) -> None:
 
 
 def with_globals(function: FunctionType, replaced: dict[str, Any]) -> FunctionType:
-    """A copy that sees its module as that is now, but for some names."""
+    """A copy of `function` that sees its module's present globals, with some `replaced`."""
     names = {**function.__globals__, **replaced}
     copy = FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
@@ -108,7 +109,10 @@ def with_globals(function: FunctionType, replaced: dict[str, Any]) -> FunctionTy
 
 
 def is_traced() -> bool:
-    """A trace sees the stock code. It would freeze sizes in ours, and ONNX lacks our operators."""
+    """Whether the model is being traced or exported, in which case the stock code must run.
+
+    A trace would freeze the sizes in our code, and ONNX lacks our operators.
+    """
     return torch.jit.is_tracing() or torch.compiler.is_exporting()
 
 
@@ -118,6 +122,6 @@ vars(is_traced)["_dynamo_marked_constant"] = True
 
 
 def switch(part: object, mixins: Sequence[type]) -> None:
-    """With no mixins, this undoes it."""
+    """Give `part` a subclass of its own class with `mixins` first. With none, undo the switch."""
     cls = own_class("accelerate", part)
     part.__class__ = _subclass(*mixins, cls) if mixins else cls

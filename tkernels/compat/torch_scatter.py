@@ -382,7 +382,7 @@ def segment_csr(
 ) -> Tensor:
     """The `segment_*_csr` function that `reduce` names."""
     checks.option("torch_scatter.segment_csr", "reduce", reduce, _SEGMENT_REDUCTIONS)
-    if reduce in ("min", "max") and guard.wants_gradient([src]):  # which all goes to `arg`
+    if reduce in ("min", "max") and guard.wants_gradient([src]):  # the gradient all goes to `arg`
         return (segment_min_csr if reduce == "min" else segment_max_csr)(src, indptr, out)[0]
     return _segment(reduce, src, indptr, out)
 

@@ -20,22 +20,28 @@ import torch
 
 
 class Multiple(int):
+    """An index that the compiler is told is a multiple `of` some number."""
+
     __slots__ = ()
     of: int
 
 
 class Number:
+    """A scalar that a kernel receives in `dtype`."""
+
     __slots__ = ()
     dtype: torch.dtype
 
 
 @dataclass(frozen=True, eq=False)
 class Const:
+    """A value that is compiled into the kernel."""
+
     value: Any
 
 
 const = functools.lru_cache(maxsize=None, typed=True)(Const)
-"""One object for each value, so that it is hashed by its address."""
+"""Makes one `Const` for each value, so that a cache key can hash it by address, which is fast."""
 
 
 @functools.cache

@@ -14,12 +14,12 @@ class Gradient(NamedTuple):
 
 
 def setup_context(save: Callable[..., None]) -> Callable[[Any, tuple[Any, ...], Any], None]:
-    """Lets it be written as `save(ctx, output, *inputs)`, with a name for each input."""
+    """torch's `setup_context`, from `save(ctx, output, *inputs)`, which can name each input."""
     return lambda ctx, inputs, output: save(ctx, output, *inputs)
 
 
 def first_gradients(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-    """What a backward returns: these, and None for each further input."""
+    """What a backward returns: `grads` for the first inputs, and None for each further one."""
     return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
 
@@ -31,12 +31,18 @@ def wanted_names(ctx: Any, names: Sequence[str]) -> str:
 
 
 def only_wanted(wanted: str, names: Sequence[str], gradients: Sequence[Any]) -> list[Any]:
-    """An operator cannot return None, so it gives an empty tensor for each of the others."""
+    """Put None for each gradient that is not `wanted`.
+
+    An operator cannot return None, so it has given an empty tensor there.
+    """
     return [x if name in wanted.split() else None for name, x in zip(names, gradients, strict=True)]
 
 
 def refused(message: str) -> Gradient:
-    """For a backward operator: without a gradient of its own, second derivatives would be 0."""
+    """A gradient that raises.
+
+    A backward operator with no gradient at all would silently give second derivatives of 0.
+    """
 
     def backward(ctx: Any, *grads: Any) -> NoReturn:
         raise NotImplementedError(message)
@@ -45,7 +51,10 @@ def refused(message: str) -> Gradient:
 
 
 def eager(name: str, run: Callable[..., Any], gradient: Gradient) -> Callable[..., Any]:
-    """For plain autograd. A Function with a separate `setup_context` costs more on each call."""
+    """`run` as an `autograd.Function`, for plain autograd.
+
+    It saves inside `forward`, since a separate `setup_context` costs more on each call.
+    """
 
     def forward(ctx: Any, *args: Any) -> Any:
         output = run(*args)
@@ -56,10 +65,13 @@ def eager(name: str, run: Callable[..., Any], gradient: Gradient) -> Callable[..
 
 
 def transformable(name: str, run: Callable[..., Any], gradient: Gradient) -> Callable[..., Any]:
-    """For `torch.func`, and to refuse the tangents that a registered operator drops silently."""
+    """`run` as an `autograd.Function` that `torch.func` can transform.
+
+    It refuses forward mode, whose tangents a registered operator would drop silently.
+    """
 
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
-        fn = getattr(ctx, "fn", name)  # where an operator serves several functions
+        fn = getattr(ctx, "fn", name)  # the public function, if one operator serves several
         raise NotImplementedError(f"{fn}: forward-mode differentiation is not supported")
 
     return _function(

@@ -104,11 +104,14 @@ class Call:
     def torch_step(
         self, fn: Callable[..., object], writes: Sequence[Tensor], reads: Sequence[Tensor] = ()
     ) -> None:
-        """`fn(*writes, *reads)`, for what torch does at full speed: a copy, a fill or a sort."""
+        """Call `fn(*writes, *reads)`, for what torch does at full speed: a copy, fill or sort."""
         self._launcher.torch_step(fn, len(writes))(*writes, *reads)
 
     def _widen_for(self, x: Tensor) -> None:
-        """The sizes of an empty tensor count too: they may be passed as bounds."""
+        """Switch to 64-bit indices if `x` needs them.
+
+        The other sizes of an empty tensor count too, since a kernel may get them as bounds.
+        """
         count = math.prod([size or 1 for size in x.shape])
         self.wide |= max(count, layout.extent(x.shape, x.stride())) >= NARROW_LIMIT
 
@@ -121,5 +124,5 @@ class Call:
 
 
 def stable_sort(keys: Tensor, order: Tensor, unsorted: Tensor) -> None:
-    """A step for `Call.torch_step`."""
+    """Sort `unsorted` into `keys` and `order`, as a step for `Call.torch_step`."""
     torch.sort(unsorted, stable=True, out=(keys, order))

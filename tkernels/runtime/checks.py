@@ -15,7 +15,7 @@ AXIS_LIMIT = 2**31 - 1
 _REALS = (numbers.Real, torch.SymFloat, torch.SymInt)
 
 Arguments = tuple[Any, ...]
-"""An operator's, in the order of its schema."""
+"""An operator's arguments, in the order of its schema."""
 
 
 class Result(NamedTuple):
@@ -67,14 +67,17 @@ def is_traced_numpy_scalar(value: Any) -> bool:
 
 
 def traced_number(fn: str, name: str, value: Any) -> Any:
-    """Only of 64-bit scalars does `torch.compile` know the value. A refusal breaks the graph."""
+    """The value of a NumPy scalar under `torch.compile`, which knows it only for 64-bit types.
+
+    For the others this raises, which makes `torch.compile` break the graph there.
+    """
     if torch.as_tensor(value).dtype not in (torch.float64, torch.int64):
         raise TypeError(f"{fn}: under torch.compile, a NumPy scalar as {name} must have 64 bits")
     return value.item()
 
 
 def real(fn: str, name: str, value: Any) -> float:
-    """`value` as a Python float. A tensor must be on the CPU, where reading it is no wait."""
+    """`value` as a Python float. A tensor must be on the CPU, where it is read without a wait."""
     if type(value) is float:
         return value
     if type(value) is not int and not isinstance(value, _REALS):

@@ -71,7 +71,7 @@ def _paths(values: tuple[Any, ...], *prefix: int) -> Iterator[tuple[tuple[int, .
 
 
 def source(launch: Launch) -> ASTSource:
-    """The kernel with everything that it is specialised on."""
+    """The kernel with all that it is specialised on: types, constants and alignments."""
     index_dtype = launch.index_dtype
     types = map_leaves(lambda leaf: _leaf_type(leaf, index_dtype), launch.args)
     constants, attributes = {}, {}
@@ -109,7 +109,8 @@ def _compile(launch: Launch, arch: int | str) -> CompiledKernel:
     options.update(NVIDIA_OPTIONS)
     kernel = unfused.compile(source(launch), target(arch), options)
     # ptxas will spill a few registers to fit one more program on a multiprocessor, unless it is
-    # given a limit. Given one always, it would be needlessly lavish with the other kernels.
+    # given a register limit. Only kernels that spill get one: under a limit, the others would use
+    # more registers than they need.
     limit = min(255, 2048 // launch.num_warps)
     with contextlib.suppress(OSError, RuntimeError, subprocess.CalledProcessError):  # no cuobjdump
         registers, stack_bytes = cubin.resources(kernel.asm["cubin"])

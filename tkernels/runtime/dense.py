@@ -1,8 +1,9 @@
 """The short path, for contiguous tensors, where Python would cost more than the GPU.
 
 A call's options and tensors decide its `Kind`, and its sizes its *size class*. Each pair of the two
-has a `Template`, and only to make that do the checks and the launch function run. So no kernel's
-arguments are written down twice, and `tests/runtime/test_dense.py` can hold each call to its plan.
+has a `Template`. The operator's checks and its launch function run only while a template is made.
+So no kernel's arguments are written down twice, and `tests/runtime/test_dense.py` can compare each
+call with its plan.
 
 A family's `dense.py` has a *size function* for each operator. It takes a `Call` that serves only to
 `configure`, the dtype of the last result, and the operator's arguments. It returns two tuples:
@@ -11,7 +12,8 @@ A family's `dense.py` has a *size function* for each operator. It takes a `Call`
     numbers      every size, stride, grid and divisor of the plan that varies within the class,
                  in any fixed order. Spare ones do no harm
 
-Or it returns None, for the general path. It must for any sizes that the checks would refuse.
+Or it returns None, which sends the call to the general path. It must return None for any sizes
+that the checks would refuse.
 """
 
 import logging
@@ -52,7 +54,7 @@ class Kind:
 
 
 class ShortPath:
-    """Of an `Operator`. `types` are those in its schema."""
+    """The short path of one `Operator`. `types` are the argument types in its schema."""
 
     def __init__(
         self,
@@ -70,7 +72,7 @@ class ShortPath:
         self._kinds: dict[Hashable, tuple[Kind, ...]] = {}
 
     def run(self, args: Arguments) -> Any:
-        """None if the call must take the general path."""
+        """Make the call and return its results, or return None if it must take the general path."""
         if not (launchers := mode.unobserved_launchers() if mode.blocks else mode.launchers):
             return None
         key: tuple[Hashable, ...] = self._options(args), get_default_dtype()
@@ -79,7 +81,7 @@ class ShortPath:
             for n in self._tensors:
                 if (x := args[n]) is None:
                     continue
-                if x is previous:  # as in `mul(x, x)`. The guard takes no tensor twice
+                if x is previous:  # as in `mul(x, x)`. `Kind.matches` takes no tensor twice
                     key += n, None
                     continue
                 if type(x) not in PLAIN_TYPES or x.is_nested or not x.is_contiguous():
@@ -120,7 +122,7 @@ class ShortPath:
         return True
 
     def _run_traced(self, launcher: Any, kind: Kind, args: Arguments, stream: int) -> Any:
-        """Make the call, with a template that has it for an example."""
+        """Trace the call, make a template from it and the earlier examples, and run that."""
         operator = self._operator
         operator.check(*args)
         # A template finds a scalar in the plan by its value. NaN equals nothing, and an int that is
@@ -128,16 +130,18 @@ class ShortPath:
         has_nan = any(args[n] != args[n] for n in self._scalars)
         if has_nan or any(type(args[n]) is not float for n in self._floats):
             return None
-        # The tuning cache may change at any moment. So the size function is asked again, by a
-        # call that notes its configurations, and those are forced on the trace.
+        # The tuning cache may change at any moment, and the size function and the trace must agree.
+        # So the size function runs again with a `Tracer`, which notes the configurations that it
+        # gets, and the trace is then forced to use those.
         asked = Plan(operator.name, launcher.gpu, kind.device, [], (), launcher.overrides or {})
         if (sizes := kind.size_function(Tracer(asked, ()), kind.dtype, *args)) is None:
             return None
         size_class, numbers = sizes
         known: Template | None = launcher.templates.get((kind, size_class))
-        if known is None and (kind, size_class) in launcher.templates:  # making it failed before
+        if known is None and (kind, size_class) in launcher.templates:  # it could not be made
             return None
-        if known and (output := known.run(numbers, args, stream)) is not None:  # it did change
+        # If the tuning cache has just changed, the call may now fit a template that exists.
+        if known and (output := known.run(numbers, args, stream)) is not None:
             return output
         try:
             configs = {choice.space.name: choice.config for choice in asked.choices}
@@ -156,7 +160,7 @@ class ShortPath:
 
 
 def _with_usual_strides(x: Any) -> Any:
-    """Along an axis of one element, a contiguous tensor may have any stride."""
+    """`x` with row-major strides: a contiguous tensor may have any along an axis of size 1."""
     return x.detach().as_strided(x.shape, dense_strides(x.shape)) if isinstance(x, Tensor) else x
 
 

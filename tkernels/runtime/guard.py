@@ -23,7 +23,7 @@ try:
     _is_zero_tensor, _ = Tensor._is_zerotensor, forward_ad._current_level
     _functorch = torch._C._are_functorch_transforms_active
 except AttributeError:
-    _functorch = lambda: True  # noqa: E731 (it is always asked first)
+    _functorch = lambda: True  # noqa: E731 (it is asked before any of the missing names)
 
 
 def is_intercepted() -> bool:
@@ -34,7 +34,7 @@ def is_intercepted() -> bool:
 
 
 def route(tensors: Iterable[Any]) -> int:
-    """DISPATCHER, AUTOGRAD or DIRECT."""
+    """What must see a call on these tensors: the DISPATCHER, only AUTOGRAD, or nothing (DIRECT)."""
     if is_intercepted():
         return DISPATCHER
     way = DIRECT
@@ -58,8 +58,8 @@ def matcher(tensors: Sequence[Any]) -> Callable[..., bool] | None:
     of these, in one C call: the guard that `torch.compile` puts on its inputs.
 
     Give it only tensors that have memory and are not nested: it reads their strides, and a failure
-    aborts the process. None if these must be dispatched, if one is there twice, which the guard
-    never accepts, or if torch no longer has it.
+    aborts the process. The result is None if the tensors must be dispatched, if one is there twice,
+    which the guard never accepts, or if torch no longer has that guard.
     """
     if route(tensors) == DISPATCHER or len(set(map(id, tensors))) < len(tensors):
         return None

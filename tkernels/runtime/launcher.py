@@ -100,7 +100,10 @@ class Launcher:
         constants: tuple[Any, ...],
         wide: bool,
     ) -> Loaded:
-        """For a key that is new. Keys are finer than kernels, so it may be compiled already."""
+        """Load the kernel for a new cache key.
+
+        Several keys can stand for one kernel, so it may be compiled already.
+        """
         loaded = self.kernels[key] = self.prepare(
             Launch.of(kernel, 1, warps, args, constants, wide)
         )

@@ -28,7 +28,7 @@ leaves and by where the constants stand, and would otherwise mistake a row for a
 
 MEMO_SIZE = 1024
 memoised = functools.lru_cache(maxsize=MEMO_SIZE)
-"""For functions of sizes or strides. They have to be quick on a miss too."""
+"""Caches a function of sizes or strides. Shapes change often, so it must be quick on a miss too."""
 
 new = tuple.__new__
 """`new(Axis, (size, stride))` makes a named tuple in half the time of its constructor."""
@@ -61,8 +61,9 @@ class Strided(NamedTuple):
 class Indices(Strided):
     """A `Strided` whose alignment is not compiled in.
 
-    Indices are loaded one by one, so it would gain nothing. And that of `edge_index[1]` changes
-    with the number of edges, which would compile every kernel again in mid-training.
+    Indices are loaded one by one, so knowing it would gain nothing. And the alignment of
+    `edge_index[1]` changes with the number of edges, which would compile every kernel again in
+    mid-training.
     """
 
     __slots__ = ()
@@ -108,7 +109,11 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
 def broadcast_strides(
     shape: Sequence[int], strides: Sequence[int], to: Sequence[int]
 ) -> Sequence[int]:
-    """Unlike `expand`, this keeps the stride of a lone element, and so its compiled kernel."""
+    """The strides of a tensor that is broadcast to the shape `to`.
+
+    Unlike `expand`, this keeps the stride of an axis whose size stays 1, so that such a size needs
+    no kernel of its own.
+    """
     if shape == to:
         return strides
     missing = len(to) - len(shape)
@@ -175,7 +180,7 @@ def strided(
     cols: Sequence[int],
     vector: int = 1,
 ) -> Layout:
-    """Group a tensor's axes into the three."""
+    """The layout in which the tensor's axes `batch`, `rows` and `cols` are each one axis."""
     batch_axes, batch_class = composite(shape, strides, batch, vector)
     row_axes, row_class = composite(shape, strides, rows, vector)
     col_axes, col_class = composite(shape, strides, cols, vector)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from tkernels.runtime.launcher import Launcher
 
 launchers: dict[torch.device, "Launcher"] = {}
-"""For each GPU that has been used."""
+"""The launcher of each GPU that has been used."""
 
 
 class Planner(Protocol):
@@ -43,10 +43,12 @@ class Target(NamedTuple):
 class Mode:
     """Decides where calls go. This one changes nothing."""
 
-    is_shared = False  # with threads that are in no mode of their own; never if values are made up
-    is_observed = True
+    # Whether it also applies to threads that are in no mode of their own. A mode that makes up its
+    # results, as `record` does, must not.
+    is_shared = False
+    is_observed = True  # whether observers hear of its calls
     launchers: Mapping[torch.device, "Launcher"] = {}
-    """Calls on these devices take the routes that they take to a GPU, and end in these."""
+    """Calls on these devices take the same paths as to a GPU, and end in these launchers."""
 
     def stand_in(self, device: torch.device) -> Target | None:
         """The target for tensors on `device`, if this mode takes their calls."""
@@ -111,17 +113,23 @@ def current() -> Mode:
 
 
 def cpu_is_ordinary() -> bool:
-    """Whether CPU tensors take the CPU path unwatched. `perf host` gives them a launcher."""
+    """Whether CPU tensors take the CPU path, with nothing tracing or observing them.
+
+    They do not under `perf host`, which gives the CPU a launcher.
+    """
     return not (is_dynamo_compiling() or blocks or _CPU in launchers)
 
 
 def observers() -> list[Observer]:
-    """Innermost first."""
+    """The observers whose blocks are open, innermost first."""
     return [x.owner for x in blocks[::-1] if not isinstance(x.owner, Mode)]
 
 
 def unobserved_launchers() -> Mapping[torch.device, "Launcher"]:
-    """Those that the short path may use inside a block. Observers listen on the general path."""
+    """The launchers that the short path may use inside a block.
+
+    There are none while an observer is open, since it hears only of calls on the general path.
+    """
     return {} if observers() else current().launchers
 
 

@@ -38,7 +38,7 @@ class Operator:
             It is asked for on first use, since kernels need Triton.
         prepare: Takes the name and the arguments, for what depends on addresses or on values on
             the host. It may return other arguments, with which the call starts again.
-        size_function: Returns that of the short path in `dense.py`, on first use as `launch` does.
+        size_function: Returns the short path's size function. It too is asked for on first use.
         gradient: Without one, no gradient flows.
         batch: Makes one call of a batch under `vmap`. Without it there is a call for each entry.
     """
@@ -63,7 +63,8 @@ class Operator:
         self.check, self._reference, self._prepare = check, reference, prepare
         self._import_launch, self._batch = launch, batch
         arguments = schema.partition("(")[2].partition(") ->")[0].split(",")
-        self.short_path: Any = None  # makes a call, or returns None. It comes before `route`
+        # Makes a call and returns its results, or returns None. It is tried before `route`.
+        self.short_path: Any = None
         if size_function is not None:
             types = [argument.split()[0] for argument in arguments]
             self.short_path = ShortPath(self, types, size_function).run
@@ -102,7 +103,9 @@ class Operator:
         return self.routed(args)
 
     def routed(self, args: Arguments) -> Any:
-        """A call that the short path has not taken."""
+        """Send a call that the short path has not taken to the dispatcher, to autograd or straight
+        to the general path.
+        """
         if (way := route(args[: self._n_tensors])) == DISPATCHER:
             return self._dispatch(args)
         if way == AUTOGRAD and self.is_differentiable:
@@ -124,12 +127,13 @@ class Operator:
         return self.op(*args)
 
     def _run(self, *args: Any) -> Any:
-        """The call itself, below the operator boundary."""
+        """Make the call by either path. The dispatcher and autograd both end here."""
         if self.short_path and (output := self.short_path(args)) is not None:
             return output
         return self._run_general(args)
 
     def _run_general(self, args: Arguments) -> Any:
+        """The general path: check the arguments, allocate the results, and launch."""
         results = self.check(*args)
         if self._prepare is not None and (replaced := self._prepare(self.name, args)) is not None:
             return self._run(*replaced)
@@ -143,7 +147,7 @@ class Operator:
         return output
 
     def _run_elsewhere(self, device: torch.device, results: list[Result], args: Arguments) -> Any:
-        """Inside a block, off a GPU, or on one for the first time."""
+        """The rarer ends of the general path: in a mode, on the CPU, or on a GPU's first call."""
         if mode.blocks:
             active, planner = mode.current(), functools.partial(self.trace, args)
             for observer in mode.observers() if active.is_observed else ():
@@ -189,7 +193,7 @@ class Operator:
         return batched or batching.one_by_one(self.op, info.batch_size, axes, *args)
 
     def _fake(self, *args: Any) -> Any:
-        # torch sends meta tensors here too, and `record()` wants those launched.
+        # torch sends meta tensors here too, and inside `record()` those must be planned.
         if guard.are_plain(args[: self._n_tensors]) and mode.current().stand_in(_META):
             return self._run(*args)
         return as_output([result.empty() for result in self.check(*args)])

@@ -21,9 +21,9 @@ from tkernels.runtime.layout import Divisor
 from tkernels.runtime.plan import Launch, Operand, Plan
 
 History = tuple[Any, ...]
-"""What one thing has been in each example."""
+"""The values that one number or kernel argument has had, one for each example."""
 
-_NO_PROFILER = None, None, None  # its metadata and two hooks, in the arguments of `start`
+_NO_PROFILER = None, None, None  # in place of a profiler's metadata and its two hooks
 
 _FUNCTION = """def run(numbers, args, stream):
     if len(numbers) != {count}: return None
@@ -125,7 +125,7 @@ def _listed(names: Iterable[str]) -> str:
 
 
 def _typed(history: History) -> tuple[bool, History]:
-    """A threshold may equal a size, but cannot take its place."""
+    """A key that tells floats from integers, lest a threshold replace a size that it equals."""
     return isinstance(history[0], float), history
 
 

@@ -44,7 +44,9 @@ class MachineCode:
 
     @property
     def spilled_bytes(self) -> int:
-        """The stack frame, if it is used: LLVM may leave a variable there that nothing touches."""
+        """The size of the stack frame, or 0 if it is unused: LLVM may leave a variable there that
+        nothing touches.
+        """
         stack = self._resources.stack_bytes
         return stack if stack and any(op.startswith(("STL", "LDL")) for op in self.opcodes) else 0
 

@@ -44,7 +44,7 @@ class Emulator(OnCpu):
         )
 
     def programs_to_run(self, programs: int) -> Sequence[int] | None:
-        """Their numbers, or None for all of a launch's."""
+        """The numbers of the programs to run, or None for all those of the launch."""
         return None
 
 

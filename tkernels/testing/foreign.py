@@ -43,7 +43,10 @@ _compiled: dict[tuple[object, ...], CompiledKernel] = {}
 
 @contextlib.contextmanager
 def intercepted() -> Iterator[None]:
-    """Blocks may end in any order. The last one leaves Triton as the first one found it."""
+    """Send Triton's launches to the emulator.
+
+    Blocks may end in any order: the last to end leaves Triton as the first found it.
+    """
     global _open_blocks
     with _lock:
         if not _open_blocks:
@@ -60,7 +63,10 @@ def intercepted() -> Iterator[None]:
 
 
 def _emulator_for(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Emulator | None:
-    """None if this thread is in another mode, or the launch is meant for a real GPU."""
+    """The emulator to run a launch in.
+
+    None if this thread is in another mode, or the launch is meant for a real GPU.
+    """
     launcher = mode.current().launchers.get(CPU)
     on_gpu = any(getattr(_unwrapped(x), "is_cuda", False) for x in leaves((args, *kwargs.values())))
     return launcher if isinstance(launcher, Emulator) and not on_gpu else None
@@ -150,7 +156,10 @@ def _parameters(name: str, kind: Any, value: Any, regions: dict[int, Region]) ->
 
 
 def _region(name: str, x: Any, regions: dict[int, Region]) -> Region:
-    """Any tensor may be written. Arguments with the same elements share a region, and so race."""
+    """The region of a tensor argument, which may be written.
+
+    Arguments with the same elements share a region, so that races between them are found.
+    """
     if not isinstance(x, Tensor) or not x.is_cpu:
         found = f"one on {x.device}" if isinstance(x, Tensor) else type(x).__name__
         raise TypeError(f"{name} must be a CPU tensor under execute(), got {found}")

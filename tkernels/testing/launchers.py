@@ -47,7 +47,7 @@ class Watched(Launcher):
     ) -> None:
         super().__init__(device, gpu, triton_driver)
         self.overrides, self.launches = configs or None, Launches[Any]()
-        self._thread = threading.local()  # `tensors` are those of the call that it is making
+        self._thread = threading.local()  # its `tensors` are those of the thread's current call
         self._allocate, self.allocate = self.allocate, self._new_buffer
 
     def run(
@@ -126,7 +126,7 @@ class Watched(Launcher):
 
 
 def _unmet(wanted: Any, value: Any, indices: torch.iinfo) -> str | None:
-    """What a kernel that is compiled for `wanted` assumes, if `value` is not that."""
+    """What a kernel that is compiled for `wanted` assumes and `value` breaks, or None."""
     if isinstance(wanted, Number):
         is_number = isinstance(value, int | float if isinstance(wanted, float) else int)
         return None if is_number else f"a number of {wanted.dtype}"
@@ -153,7 +153,7 @@ class OnCpu(Watched):
         self._rng = None if seed is None else random.Random(seed)
 
     def start(self, launch: Launch, regions: dict[int, Region]) -> None:
-        """Run one launch and note it. `regions` has those of its tensors, by number."""
+        """Run one launch and note it. `regions` has a region for each tensor, by number."""
         raise NotImplementedError
 
     def prepare(self, launch: Launch) -> Loaded:

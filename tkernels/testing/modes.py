@@ -20,7 +20,10 @@ from tkernels.tuning.gpus import INTERPRETER, stand_in
 
 
 class Launching(mode.Mode):
-    """Gives `device` another launcher. `tune()` times plans by `load`, or does nothing."""
+    """Gives `device` another launcher.
+
+    `tune()` runs plans through `load` to time them, and tunes nothing if that is None.
+    """
 
     is_shared = True
 

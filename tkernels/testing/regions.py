@@ -52,7 +52,7 @@ class Region:
 
 
 def region_of(x: Tensor, number: int, name: str) -> Region:
-    """Read-only, until it is given `unwritten` flags."""
+    """The region of `x`. It is read-only until it is given `unwritten` flags."""
     region = Region(number, f"{name} (shape {list(x.shape)})", x.data_ptr(), x.itemsize, x.numel())
     if region.size and not has_no_gaps(x.shape, x.stride()):
         offsets = np.zeros(1, np.int64)
@@ -100,7 +100,10 @@ def poisoned(tensor: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def restored_on_bad_index(targets: list[Tensor]) -> Iterator[None]:
-    """These are CPU tensors, and on the CPU a refused call leaves its target as it was."""
+    """Undo the writes to `targets` if an index is refused.
+
+    They are CPU tensors, and on the CPU a refused call leaves its target as it was.
+    """
     before = [target.detach().clone() for target in targets]
     try:
         yield

@@ -84,7 +84,11 @@ def _create_umulhi(builder: Any, a: TensorHandle, b: TensorHandle) -> TensorHand
 
 
 def _truth(value: tl.tensor) -> bool:
-    """A kernel's `if` asks for the value. Triton's own, as in `if other:`, asks if it was given."""
+    """The truth of a tensor.
+
+    In a kernel's `if` that is its value. In Triton's own code, as in `if other:`, it is whether the
+    argument was given.
+    """
     asker, data = sys._getframe(1).f_globals["__name__"], value.handle.data
     return asker == "triton.language.semantic" or data.size != 1 or bool(data.item())
 

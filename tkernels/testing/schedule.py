@@ -30,7 +30,7 @@ class Interleaved(InOrder):
         self._rng = rng
         self._stopped = threading.Semaphore(0)
         self._turns: list[threading.Semaphore] = []
-        self._turn = threading.Semaphore(0)  # the running program's
+        self._turn = threading.Semaphore(0)  # the semaphore of the running program
         self._error: BaseException | None = None
 
     def run(self, programs: int, body: Callable[[int], None]) -> None:

@@ -11,7 +11,7 @@ _OPS = Path(__file__).parents[1] / "ops"
 
 @functools.cache
 def spaces() -> dict[str, Space]:
-    """By name. Each family declares its own in `configs.py`, which needs no Triton."""
+    """The spaces by name. Each family declares its own in `configs.py`, which needs no Triton."""
     modules = [
         importlib.import_module(f"tkernels.ops.{path.parent.name}.{path.stem}")
         for path in sorted(_OPS.glob("*/configs.py"))

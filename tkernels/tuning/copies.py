@@ -12,7 +12,9 @@ _T = TypeVar("_T")
 
 
 def copy_tensors(arguments: _T) -> _T:
-    """With each tensor in fresh memory: the same values, strides, alignment and overlaps."""
+    """`arguments` with each tensor in fresh memory: the same values, strides, alignment and
+    overlaps.
+    """
     from torch.utils import _pytree as pytree  # private, so only tuning depends on it
 
     values, structure = pytree.tree_flatten(arguments)

@@ -20,16 +20,16 @@ class Entry:
     triton: str
     kernels: tuple[str, ...]
     kernel_hash: str
-    call: StoredCall | None = None  # that was timed
+    call: StoredCall | None = None  # the call that was timed
     launch_hash: str = ""  # of how that call was launched, with `config`
-    untried: int = 0  # the last candidates, for which a budget left no time
+    untried: int = 0  # how many candidates a budget left no time for; they are the space's last
 
     def __post_init__(self) -> None:
         if not all(0 <= size < 2**63 for size in self.sizes.values()):
             raise files.FormatError(f"no tensor has the sizes {spell(self.sizes)}")
 
     def group(self) -> tuple[object, ...]:
-        """Equal for entries that differ only in their sizes."""
+        """A key that is equal for entries that differ only in their sizes."""
         return self.gpu, self.triton, self.space, self.dtype
 
     def identity(self) -> tuple[object, ...]:
@@ -55,7 +55,10 @@ class Entry:
 
 
 def launch_hash(call: StoredCall, space: str, config: Config) -> str:
-    """Planned for one stand-in GPU, so that any machine can check it."""
+    """A hash of how `call` is launched with `config`.
+
+    The plan is for one stand-in GPU, so that any machine can check the hash.
+    """
     return _launch_hash(call, space, tuple(config.items()))
 
 

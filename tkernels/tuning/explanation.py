@@ -75,7 +75,10 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
 
 def _with_history(copy: Any, original: Any) -> Any:
-    """A gradient changes what is launched, and only a leaf refuses to be written in place."""
+    """`copy`, made like `original` in whether it requires a gradient and whether it is a leaf.
+
+    The first changes what is launched, and the second decides whether it may be written in place.
+    """
     if not isinstance(original, Tensor) or not original.requires_grad:
         return copy
     if original.is_leaf:
@@ -84,7 +87,7 @@ def _with_history(copy: Any, original: Any) -> Any:
 
 
 class _Computed(torch.autograd.Function):
-    """Makes a tensor the result of a computation, where it lies."""
+    """Gives a tensor a history, so that it is not a leaf, without copying it."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, leaf: Tensor) -> Tensor:

@@ -21,11 +21,11 @@ from typing import Any, BinaryIO, Literal, TypeVar
 
 FORMAT = 1
 MAX_BYTES = 2**30
-"""Of a file to read. Parsed, it takes many times its size in memory."""
+"""The largest file that is read. Parsed, a file takes many times its size in memory."""
 
 _T = TypeVar("_T")
 _hints = functools.cache(typing.get_type_hints)
-_UNKNOWN = "_unknown_fields"  # of a dataclass that was read; no part of its equality
+_UNKNOWN = "_unknown_fields"  # the attribute of a record that keeps a later release's fields
 
 
 class FormatError(ValueError):

@@ -8,7 +8,9 @@ from tkernels.runtime.call import Gpu
 _MULTIPROCESSORS = 132  # an H100's, so that the heuristics choose as they would there
 
 INTERPRETER = Gpu("interpreter", 90, _MULTIPROCESSORS)
-"""Timings carry the name of their GPU, so those of the interpreter serve nothing else."""
+"""Entries are kept by the name of their GPU, so those timed in the interpreter never serve a real
+one.
+"""
 
 
 def stand_in(arch: int | str) -> Gpu:
@@ -17,7 +19,7 @@ def stand_in(arch: int | str) -> Gpu:
 
 
 def target_for(device: torch.device, active: mode.Mode | None = None) -> mode.Target:
-    """Where tensors on `device` go. If not to the kernels, then where they would go on a GPU."""
+    """The target for tensors on `device`. If they reach no kernel, it is a GPU to plan for."""
     active = active or mode.current()
     target = active.target(device)
     if target is None and torch.cuda.is_available():

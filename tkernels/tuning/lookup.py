@@ -94,7 +94,7 @@ def served_by(table: Sequence[Entry], problem: TuningProblem) -> Choice:
 
 class _Placed(NamedTuple):
     entry: Entry
-    problem: TuningProblem  # that it was timed on
+    problem: TuningProblem  # the one that the entry was timed on
 
 
 class _Shortlist(NamedTuple):
@@ -193,8 +193,8 @@ def _entries(space: Space, gpu: Gpu, dtype: torch.dtype, revision: Hashable) -> 
 def _affordable(entries: Sequence[_Placed], departures: int) -> dict[Hashable, list[_Placed]]:
     """The entries that may serve other sizes than their own, by the heuristic's form.
 
-    An entry stays on its side of any line where the heuristic changes its form. Each departure from
-    the heuristic costs compilations, so only the first few count.
+    An entry serves only sizes for which the heuristic has the same form as for the entry's own.
+    Each way of departing from the heuristic costs compilations, so only the first few are used.
     """
     moves = [problem.move_to(entry.config) for entry, problem in entries]
     allowed = list(dict.fromkeys(move for move in moves if move[0] != move[1]))[:departures]

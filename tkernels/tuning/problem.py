@@ -28,7 +28,7 @@ class TuningProblem:
 
     @functools.cached_property
     def form(self) -> Hashable:
-        """The heuristic's."""
+        """What is compiled in of the heuristic's configuration."""
         return self.space.form(self.heuristic, **self.sizes)
 
     def move_to(self, config: Config) -> Move:
@@ -55,5 +55,5 @@ def doublings(sizes: Sequence[int]) -> list[float]:
 
 
 def distance(a: Sequence[float], b: Sequence[float]) -> float:
-    """In doublings, summed over the sizes."""
+    """How far apart two problems are: in doublings, summed over their sizes."""
     return sum(map(abs, map(operator.sub, a, b)))

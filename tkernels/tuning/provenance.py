@@ -34,7 +34,10 @@ def kernels_of(plan: Plan) -> tuple[str, ...]:
 
 
 def is_all_ours(plan: Plan) -> bool:
-    """A change to any other kernel could not be noticed, so its timings are not kept."""
+    """Whether all the plan's kernels belong to tkernels.
+
+    A change to any other kernel could not be noticed, so its timings are not kept.
+    """
     return all(_is_ours(launch.kernel) for launch in plan.launches)
 
 

@@ -23,7 +23,9 @@ class Outcome:
         return statistics.median(self.samples)
 
     def beats(self, other: "Outcome") -> bool:
-        """By more than the noise: the middle halves of the samples are a margin apart."""
+        """Whether this is faster by more than the noise: its upper quartile must be MARGIN below
+        the other's lower one.
+        """
         return _quartiles(self.samples)[-1] < _quartiles(other.samples)[0] * (1 - MARGIN)
 
 

@@ -16,7 +16,7 @@ Sizes = Mapping[str, int]
 """A problem, by the names that its heuristic takes."""
 
 UNTUNED: Mapping[str, Config] = {"*": {}}
-"""Among a plan's forced configurations: every space that has none takes its heuristic."""
+"""Add this to a plan's forced configurations, and every other space takes its heuristic."""
 
 
 def _capitals_and_warps(config: Config, **sizes: int) -> Hashable:
@@ -61,7 +61,7 @@ class Space:
 
     @property
     def family(self) -> str:
-        """The name that it shares with its variants."""
+        """The name that this space shares with its variants."""
         return self.name.partition(":")[0]
 
     def variant(self, label: str, departures: int | None = None) -> "Space":

@@ -45,7 +45,7 @@ def file_name(gpu: str) -> str:
 
 
 def revision(gpu: str) -> Hashable:
-    """Changes when the entries for `gpu` may have."""
+    """A value that changes whenever the entries for `gpu` may have changed."""
     paths = f"{_cache_folder()}/{file_name(gpu)}", f"{TABLES}/{file_name(gpu)}"
     return *paths, *map(_version, paths), sum(map(len, _unsaved.values()))
 
@@ -73,7 +73,7 @@ def save(entry: Entry) -> None:
 
 
 def read(path: Path) -> list[Entry]:
-    """Raises `OSError` or `FormatError`."""
+    """The entries in a file. Raises `OSError` or `FormatError`."""
     return read_document(path)["entries"]
 
 

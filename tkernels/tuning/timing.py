@@ -76,7 +76,7 @@ class GpuClock:
         self._filler = torch.empty(size, dtype=torch.int8, device=device)
 
     def microseconds(self, work: Callable[[], Any]) -> float:
-        """Of `work` on the current stream, after L2 has been filled with something else."""
+        """The time of `work` on the current stream, once L2 is filled with something else."""
         with self.cuda.device(self.device):
             start, end = (self.cuda.Event(enable_timing=True) for _ in range(2))
             self._filler.zero_()  # also keeps the GPU busy while the host queues the work

@@ -62,7 +62,10 @@ class Trial:
         return self._planner(self._target.gpu, **{**self._target.configs, self._space: config})
 
     def _outputs(self, plan: Plan) -> list[Tensor]:
-        """Results start out poisoned, or they could still hold the last candidate's answer."""
+        """Run a plan, and return what it wrote.
+
+        Results start out poisoned, or they could still hold the last candidate's answer.
+        """
         poisoning = [TorchStep(_poison, (result,), ()) for result in plan.results]
         args = copy_tensors(self._args)
         output = self._load(dataclasses.replace(plan, steps=[*poisoning, *plan.steps]))(*args)
@@ -75,7 +78,7 @@ def _poison(tensor: Tensor) -> None:
 
 
 def _agrees(actual: Tensor, expected: Tensor, sums_reordered: bool) -> bool:
-    """Exactly, but for the rounding of float sums whose order is not fixed."""
+    """Whether they are equal, but for the rounding of float sums whose order is not fixed."""
     rtol = atol = 0.0
     if sums_reordered and expected.is_floating_point():
         share = 1e-11 if expected.dtype == torch.float64 else agreement.SUM_TOLERANCE

@@ -71,7 +71,7 @@ class _Tuning:
                 self._tune(planner, target, args)
 
     def _tune(self, planner: mode.Planner, target: mode.Target, args: tuple[Any, ...]) -> None:
-        """Each of the call's spaces in turn, with the others at their best so far."""
+        """Tune each of the call's spaces in turn, with the others at their best so far."""
         plan = planner(target.gpu, **target.configs)
         if not plan.launches or timing.is_capturing(plan):
             return
@@ -116,7 +116,7 @@ def _search(
     heuristic = space.heuristic(plan.gpu, choice.dtype, **choice.sizes)
     trial = Trial(planner, target, args, space.name, heuristic)
     screened, untried, required = [], space.candidates(), [heuristic]
-    if choice.entry and choice.source == "cache":  # carry on from it, and let it defend its place
+    if choice.entry and choice.source == "cache":  # resume that search, and race its winner too
         untried = untried[-choice.entry.untried :]
         required += [choice.config] * (choice.config != heuristic)
     while untried and monotonic() < deadline:

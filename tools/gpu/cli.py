@@ -52,7 +52,7 @@ def main(argv: Sequence[str] | None = None, start: float | None = None) -> int:
 
 
 def describe_machine(rehearse: bool) -> str:
-    """Asked in another process: this one stays off the GPU."""
+    """The machine's description. It is found in another process, so this one stays off the GPU."""
     command = [sys.executable, "-c", _DESCRIBE, "cpu" if rehearse else "cuda"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:  # without a GPU the tests would all be skipped, and pass

@@ -21,7 +21,7 @@ ARCHIVE = "results.tar.gz"
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Refuses a folder with other contents, since `restore` may empty it."""
+    """Lock the working folder. One with other contents is refused, since `restore` may empty it."""
     folder.mkdir(parents=True, exist_ok=True)
     if any(folder.glob("[!.]*")) and not (folder / FILE).exists():
         raise UsageError(f"{folder} holds other files, and no {FILE}: name an empty folder")
@@ -59,7 +59,10 @@ def restore(folder: Path, archives: Sequence[Path], fresh: Progress) -> Progress
 
 
 def pack(folder: Path, archive: Path) -> None:
-    """Safe while a stage writes, and a kill leaves the last archive whole."""
+    """Archive the folder.
+
+    A stage may be writing to it, and a kill leaves the last archive whole.
+    """
     with (
         files.replacing(archive) as draft,
         tarfile.open(fileobj=draft, mode="w:gz", compresslevel=6) as packed,
@@ -83,7 +86,7 @@ def copy_newer(source: Path, target: Path, patterns: Sequence[str]) -> None:
 
 
 def _files(folder: Path) -> list[Path]:
-    """Without drafts, whose names start with a dot."""
+    """The files in `folder`, without drafts, whose names start with a dot."""
     return sorted(path for path in folder.rglob("[!.]*") if path.is_file())
 
 
@@ -105,7 +108,7 @@ def _counting(path: Path, name: Path, fresh: Progress) -> Progress | None:
 
 
 def _unpack(archive: Path, folder: Path) -> Path:
-    """Plain files only. `extractall` has no filter for that before Python 3.11.4."""
+    """Extract plain files only. `extractall` has no filter for that before Python 3.11.4."""
     try:
         with tarfile.open(archive) as packed:
             for member in packed:

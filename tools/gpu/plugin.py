@@ -58,7 +58,10 @@ def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
-    """Left alive, the worker would fail each test at once, and so steal all the others' tests."""
+    """End a worker whose GPU has faulted.
+
+    Left alive, it would fail each test at once, and so take and fail all the other workers' tests.
+    """
     result = yield
     if item.stash.get(_FAULTED, False) and hasattr(item.config, "workerinput"):
         os._exit(1)  # xdist blames this test, whose reports have been sent
@@ -66,7 +69,10 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object
 
 
 def _use_the_gpu() -> None:
-    """After an illegal access every CUDA call fails. After a failed graph capture, `rand` can."""
+    """Raise if the GPU is no longer usable.
+
+    After an illegal access every CUDA call fails, and after a failed graph capture `rand` may.
+    """
     torch = sys.modules.get("torch")
     if torch is not None and torch.cuda.is_initialized():
         torch.cuda.synchronize()
@@ -108,7 +114,10 @@ class _Recorder:
             journal.append(self._path, state, [test], self._skips.get(test, ""))
 
     def _fail(self, report: pytest.CollectReport | pytest.TestReport) -> None:
-        """pytest itself keeps tracebacks for the end, which a stopped run never reaches."""
+        """Print and note a failure now.
+
+        pytest keeps tracebacks for the end, which a stopped run never reaches.
+        """
         terminal = self._config.get_terminal_writer()
         terminal.line(f"\nFAILED {report.nodeid}\n{report.longreprtext}\n{report.capstderr}")
         terminal.flush()

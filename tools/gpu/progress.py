@@ -19,7 +19,10 @@ class Status:
 
 @dataclass
 class Progress:
-    """It counts only for the code with this `fingerprint`, on a `machine` of this description."""
+    """The stages' progress.
+
+    It is valid only for the code with this `fingerprint`, on a `machine` of this description.
+    """
 
     FORMAT: ClassVar[str] = "tkernels GPU progress"
     VERSION: ClassVar[int] = 1

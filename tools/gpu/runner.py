@@ -60,7 +60,7 @@ class Runner:
             path.unlink()
 
     def summary(self) -> str:
-        """Of this call's stages, and of any others that earlier calls ran."""
+        """The summary of this call's stages, and of any others that earlier calls ran."""
         earlier = [x for x in STAGES.values() if self.progress.of(x.name).seconds]
         shown = [*self.stages, *(stage for stage in earlier if stage not in self.stages)]
         return summary.text(shown, self.progress, self.work)

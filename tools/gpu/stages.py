@@ -51,7 +51,10 @@ def _benchmark(name: str, budget: float, selection: str, rehearsal: str = "") ->
 
 
 def _tuning(name: str, command: str, reads: str | None = None) -> Stage:
-    """The budget is never reached, so the command ends only when all its cases are done."""
+    """A stage of `autotune`.
+
+    Its `--budget` is never reached, so it ends only when all its cases are done.
+    """
     arguments = ["-m", "autotune", command, *_TUNING_LOGS, "--budget", "86400"]
     return Stage(name, arguments, 0, "tuning", _SMALL_SWEEP, reads)
 

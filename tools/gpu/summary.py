@@ -15,7 +15,10 @@ _SHOWN = 10
 
 @dataclass
 class Tally:
-    """Of a stage's tests or workloads. `skipped` and `failed` give the reason for each."""
+    """What became of a stage's tests or workloads.
+
+    `skipped` and `failed` give the reason for each.
+    """
 
     passed: int = 0
     left: int = 0
@@ -66,6 +69,6 @@ def _details(found: Tally) -> Iterator[str]:
 
 
 def _headline(traceback: str) -> str:
-    """pytest marks the lines of the exception with an E."""
+    """The first line of a traceback's exception, which pytest marks with an E."""
     lines = traceback.splitlines() or [""]
     return next((line[1:].strip() for line in lines if line.startswith("E ")), lines[-1])

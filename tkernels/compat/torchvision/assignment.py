@@ -23,7 +23,10 @@ def true_boxes(targets: Targets) -> list[Tensor]:
 
 
 def has_a_label_a_box(boxes: Sequence[Tensor], labels: Sequence[Tensor]) -> bool:
-    """Stock code also takes a label that is left over, as some loaders give an empty image."""
+    """Whether each image has exactly one label for each box.
+
+    The stock code also takes a spare label, which some loaders give to an empty image.
+    """
     return all(
         (y.shape == x.shape[:1] and y.dtype in dtypes.INDICES) or x.numel() == y.numel() == 0
         for x, y in zip(boxes, labels, strict=True)
@@ -48,13 +51,13 @@ class Matching(Replacement):
             and (matcher.BELOW_LOW_THRESHOLD, matcher.BETWEEN_THRESHOLDS) == (-1, -2)
             and not (type(matcher) is _utils.SSDMatcher and matcher.allow_low_quality_matches)
             and not TORCHVISION.changed_object(matcher, methods)
-            # SSDMatcher's own `__call__` starts with this one.
+            # `SSDMatcher.__call__` calls `Matcher.__call__`, so that must be unchanged too.
             and not TORCHVISION.changed_function(_utils.Matcher.__call__, "Matcher.__call__")
         )
         return None if is_stock else "proposal_matcher"
 
     def _assign(self, boxes: list[Tensor], anchors: list[Tensor]) -> Tensor:
-        """`[B, A]`, where A is the most anchors that an image has."""
+        """Each anchor's box, as `[B, A]`, where A is the most anchors that an image has."""
         from torchvision.models.detection import _utils
 
         matcher = self.proposal_matcher
@@ -71,7 +74,10 @@ class Matching(Replacement):
 
 
 def matched_rows(images: Sequence[Tensor], matched: Tensor) -> Tensor:
-    """Where each anchor's box lies in `joined(images)`. One without any gets its image's first."""
+    """Where each anchor's box lies in `joined(images)`.
+
+    An unmatched anchor gets its image's first box.
+    """
     return rows_at(padded_rows(images), matched.clamp(min=0))
 
 

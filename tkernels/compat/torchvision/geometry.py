@@ -1,7 +1,7 @@
 """The transform, anchors and box coders of torchvision's detectors, with its arithmetic.
 
-Its own versions work a coordinate or an image at a time, and make small constants on the GPU by
-copies that wait for it.
+torchvision's versions work a coordinate or an image at a time, and make small constants on the GPU
+by copies that wait for it.
 """
 
 import itertools
@@ -35,7 +35,7 @@ def has_only_boxes(targets: Targets) -> bool:
 
 
 def clipped(boxes: Tensor, image_sizes: Sizes) -> Tensor:
-    """`[B, N, 4]`, each within its image."""
+    """`[B, N, 4]` boxes, each clipped to its image."""
     limits = on_device([[(width, height) * 2] for height, width in image_sizes], boxes, boxes.dtype)
     return boxes.clamp(min=0).minimum(limits)
 
@@ -91,7 +91,7 @@ def _by_channel(values: Any, image: Tensor) -> Tensor:
 
 
 class GridAnchors(Replacement):
-    """Made once for the batch. They are not kept, since its size changes from step to step."""
+    """Anchors, made once for the batch. They are not cached: its size changes at every step."""
 
     replaces = ("forward", "grid_anchors")
     stock_compiles = True

@@ -25,7 +25,10 @@ def _has_a_label_a_box(targets: Targets) -> bool:
 
 
 def _all_labels(targets: Targets) -> Tensor:
-    """In the order of `joined(true_boxes(targets))`, so that `matched_rows` finds both."""
+    """All images' labels, in the order of `joined(true_boxes(targets))`.
+
+    So `matched_rows` indexes both.
+    """
     return joined(alike([target["labels"] for target in targets])).long()
 
 

@@ -1,6 +1,6 @@
 """The `forward` of each detector in training, which checks all images' boxes at once.
 
-What is wrong with a target, torchvision's own `forward` says: it is called to raise its error.
+If a target is wrong, torchvision's own `forward` is called, so that it raises its usual error.
 """
 
 from typing import Any
@@ -40,7 +40,9 @@ class _Step(Replacement):
 
 
 class _DenseStep(_Step):
-    """Nothing else in the step waits for the GPU, so there a degenerate box fails an assertion."""
+    """Nothing else in this step waits for the GPU, so a degenerate box fails an assertion on the
+    device.
+    """
 
     def _accepts(self, is_degenerate: Tensor) -> bool:
         try:

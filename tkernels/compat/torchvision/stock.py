@@ -41,7 +41,10 @@ def customised(part: Any, mixin: type[Replacement]) -> str | None:
 
 
 def or_stock(method: Callable[..., Any]) -> Callable[..., Any]:
-    """For a `Replacement`'s method. It may also return NotImplemented, to pass the call on."""
+    """Make a `Replacement`'s method give way to the model's own where that must run.
+
+    The method may also return NotImplemented, to pass the call on.
+    """
 
     def attempt(self: Any, *args: Any, **kwargs: Any) -> Any:
         mixin = next(x for x in type(self).__mro__ if vars(x).get(method.__name__) is run)

@@ -12,7 +12,7 @@ from tkernels.runtime.checks import Result
 from tkernels.runtime.groups import grouped
 
 NUMBERS = {"xyxy": 4, "xywh": 4, "cxcywh": 4, "cxcywhr": 5, "xywhr": 5, "cxcywha": 5, "xyxyxyxy": 8}
-"""How many a box has in each format. With more than four it is rotated."""
+"""How many numbers describe a box in each format. A box with more than four is rotated."""
 
 FORMATS = tuple(NUMBERS)
 _MODES = {
@@ -30,10 +30,13 @@ _IOU_NAMES = "box_iou", "boxes1", "boxes2", "the leading axes of boxes1 and boxe
 _LOSS_NAMES = "box_iou_loss", "pred", "target", "the leading axes of pred and target"
 
 NMS_EPS = 1e-7
-"""The default of `box_iou`, for DIoU and CIoU."""
+"""The `eps` that NMS uses for DIoU and CIoU, which is the default of `box_iou`."""
 
 MAX_NMS_BOXES = 2**20
-"""In one image. The number of launches grows with N, and the work with its square."""
+"""The most boxes in one image.
+
+The number of launches grows with N, and the work with its square.
+"""
 
 
 class OverlapOptions(NamedTuple):
@@ -51,7 +54,10 @@ class OverlapOptions(NamedTuple):
 
 
 def box_format(fmt: Format) -> Any:
-    """Our name for a format, however it is spelt. What is none is left for the operator's check."""
+    """Our name for a format, however it is spelt.
+
+    Anything else is returned as it is, for the operator's check to refuse.
+    """
     if type(fmt) is str and fmt in FORMATS:
         return fmt
     name = fmt.name if isinstance(fmt, enum.Enum) else fmt
@@ -59,7 +65,7 @@ def box_format(fmt: Format) -> Any:
 
 
 def numbers_of(fn: str, fmt: str, mode: str = "iou", offset: float | None = None) -> int:
-    """Of a box, once the format is known to go with the other options."""
+    """How many numbers a box has in `fmt`. It refuses a `mode` or `offset` that `fmt` lacks."""
     checks.option(fn, "fmt", fmt, FORMATS)
     count = NUMBERS[fmt]
     if type(mode) is not str or mode not in _MODES[count]:

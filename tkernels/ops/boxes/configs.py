@@ -33,7 +33,11 @@ def _rows(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
 
 
 def _pairs(gpu: Gpu, dtype: torch.dtype, pairs: int) -> Config:
-    """A vector of results a thread. In float32 two share its set-up, once the GPU is full."""
+    """One vector of results a thread.
+
+    In float32, once there are programs enough to fill the GPU, a thread takes two, which share the
+    cost of its set-up.
+    """
     block = 128 * VECTOR_BYTES // dtype.itemsize
     doubled = dtype == torch.float32 and pairs >= 2 * block * programs_to_fill(gpu)
     return {"BLOCK": block, "num_warps": 2 if doubled else 4}
@@ -45,7 +49,11 @@ def _pairs_backward(gpu: Gpu, dtype: torch.dtype, pairs: int) -> Config:
 
 
 def _compare(gpu: Gpu, dtype: torch.dtype, images: int, boxes: int) -> Config:
-    """One warp learns without a barrier that a better box is near none of its own, and skips it."""
+    """One warp a program.
+
+    It can then skip a rival box that is near none of its own boxes, with no barrier to agree on
+    that.
+    """
     return {"COLS": 64 if dtype == torch.float64 or images * boxes <= 8192 else 128, "num_warps": 1}
 
 

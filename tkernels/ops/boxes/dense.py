@@ -57,7 +57,7 @@ def nms(
     fmt: str,
     mode: str,
 ) -> Sizes:
-    """Conditionals stand for `min` and `max`, whose calls would be a tenth of its time."""
+    """Conditionals replace `min` and `max` here, whose calls would be a tenth of the time."""
     *batch, n = shape = scores.shape
     images, wanted = batch[0] if batch else 1, n if max_out is None else max_out
     if len(batch) > 1 or boxes.shape != (*shape, 4) or n > configs.NMS_LEADING:

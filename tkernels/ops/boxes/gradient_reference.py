@@ -83,7 +83,10 @@ def _if_above(x: Tensor, y: Tensor, d: Tensor) -> Tensor:
 def _of_pairs(
     a: Boxes, b: Boxes, grad: Tensor, measure: Measure, a_is_first: bool
 ) -> tuple[Tensor, ...]:
-    """For the low and high corners of `a`, which may be either argument: only "iof" can tell."""
+    """The gradients of the low and high corners of `a`.
+
+    It may be either argument of `box_iou`, since every mode but "iof" is symmetric.
+    """
     mode, grad = measure.mode, -grad if measure.is_loss else grad
     lengths, common_sides = measure.lengths(a.low, a.high), measure.common_sides(a, b)
     common = area_of(common_sides)

@@ -257,8 +257,8 @@ def nms(
 ) -> None:
     """A sort between two kernels, then two more for each chunk of boxes.
 
-    If few boxes are wanted of many, the first chunks nearly always have them, and the launches for
-    the others would only exit. One pair of launches then stands for them all.
+    If `max_out` is small and the boxes are many, the first chunks nearly always fill it, and the
+    launches for later chunks would only exit. One pair of launches then handles all of those.
     """
     batch, images, n = counts.shape, counts.numel(), boxes.shape[-2]
     if indices.numel() == 0 or n == 0:
@@ -297,7 +297,7 @@ def nms(
         longest,
     )
 
-    # Of boxes apart, GIoU can be a rounding above 0.
+    # ProbIoU is above 0 for boxes that do not touch, and rounding can make GIoU so too.
     call.key.append(must_touch := iou_threshold >= 0 and mode not in ("giou", "probiou"))
     measure = measure_of(call, dtype, fmt if is_rotated else "xyxy", mode, None, NMS_EPS)
     rule = nms_kernels.DropRule(measure, number_of(dtype)(iou_threshold), must_touch)

@@ -70,7 +70,7 @@ def _kept(
     limit: int,
     overlapping: Overlapping,
 ) -> Tensor:
-    """By rank, as `labels` and `valid` are."""
+    """Whether each box is kept. The result is in order of rank, as `labels` and `valid` are."""
     labels, rank = labels.sort(dim=1, stable=True)
     opens_group = torch.ones_like(valid)
     opens_group[:, 1:] = labels[:, 1:] != labels[:, :-1]
@@ -82,7 +82,7 @@ def _kept(
 
 
 def _sweep(queue: Tensor, group: Tensor, limit: int, overlapping: Overlapping) -> Tensor:
-    """Which boxes the serial rule keeps. It may leave a group once that has `limit`."""
+    """Which boxes the serial rule keeps. It may skip the rest of a group that has kept `limit`."""
     kept = torch.zeros(len(queue), dtype=torch.bool)
     start = 0
     while start < len(queue):

@@ -1,4 +1,4 @@
-"""Quotients that stay finite, in torch. `kernels/ratios.py` has the twins."""
+"""Quotients that stay finite, in torch. `kernels/ratios.py` has the same for kernels."""
 
 import math
 

@@ -50,7 +50,7 @@ class Measure(NamedTuple):
         return self.lengths(a.low.maximum(b.low), a.high.minimum(b.high)).relu_()
 
     def hull_sides(self, a: Boxes, b: Boxes) -> Tensor:
-        """Of the smallest box around both."""
+        """The width and height of the smallest box around both."""
         return self.lengths(a.low.minimum(b.low), a.high.maximum(b.high)).relu_()
 
     def angle(self, boxes: Boxes) -> Tensor:

@@ -78,7 +78,7 @@ def _of_gaussian(a: Rotated, b: Rotated, grad: Tensor) -> tuple[Tensor, ...]:
 def of_pairs(
     fmt: str, a: Rotated, b: Rotated, grad: Tensor, measure: Measure, a_is_first: bool
 ) -> Tensor:
-    """For the numbers of `a`, along a first axis."""
+    """The gradient of each number that describes `a`, stacked along a first axis."""
     grad = -grad if measure.is_loss else grad
     if measure.mode == "probiou":
         d_x, d_y, d_w, d_h, d_angle = _of_gaussian(a, b, grad)

@@ -26,7 +26,10 @@ PARALLEL = 2.0**-60
 """A smaller sine counts as 0, so that no slope overflows."""
 
 QUADRILATERAL_NOISE = 2.0**-40
-"""A common area within this share of its terms of 0, or of the smaller area, counts as that."""
+"""The rounding error of a common area, as a share of the size of its terms.
+
+An area that is this close to 0, or to the smaller box's area, becomes exactly that.
+"""
 
 _WAYS_ROUND = [0, 1, 2, 3], [0, 2, 1, 3], [0, 1, 3, 2]
 
@@ -100,7 +103,7 @@ def signed_area(xs: Tensor, ys: Tensor) -> Tensor:
 
 
 def hull(outline: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Of quadrilaterals: the x and the y of its corners in turn, and which given corner each is."""
+    """The convex hull of four points: the x and the y of its corners, and which point each is."""
     xs, ys = outline[0::2].double(), outline[1::2].double()
     areas = torch.stack([signed_area(xs[order], ys[order]).abs() for order in _WAYS_ROUND])
     given = torch.tensor(_WAYS_ROUND, device=xs.device)[areas.max(0).indices].movedim(-1, 0)
@@ -112,7 +115,7 @@ def hull(outline: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def as_rotated(numbers: Tensor, fmt: str) -> Rotated:
-    """From boxes whose first axis holds their numbers."""
+    """Rotated boxes, from a tensor whose first axis holds their numbers."""
     if fmt != "xyxyxyxy":
         return _rectangles(numbers, fmt)
     fault = 0 * signed_area(numbers[0::2].double(), numbers[1::2].double()).to(numbers.dtype)
@@ -145,7 +148,7 @@ def corners(
 
 
 def _size_of_sum(terms: Tensor) -> Tensor:
-    """The sum is taken in pairs."""
+    """The magnitude of the sum, which is taken in pairs as in the kernels."""
     return sum(terms[2::2] + terms[3::2], terms[0] + terms[1]).abs()
 
 
@@ -187,7 +190,7 @@ def _common_of_quadrilaterals(a: Tensor, b: Tensor) -> Tensor:
 
 
 def common_area(a: Rotated, b: Rotated) -> Tensor:
-    """Between boxes whose fields broadcast. Only pairs whose bounds meet are looked at."""
+    """The area shared by boxes whose fields broadcast. Only pairs whose bounds meet are clipped."""
     near = torch.mul(*(a.high.minimum(b.high) - a.low.maximum(b.low)).relu_()) != 0
     common = torch.zeros_like(near, dtype=a.area.dtype)
     # `[None]` adds an axis, since a single pair has none to index.

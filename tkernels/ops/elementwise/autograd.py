@@ -1,6 +1,6 @@
 """torch's derivatives of the arithmetic operators.
 
-Each has the broadcast shape: autograd itself sums it back to its operand's and rounds it.
+Each gradient has the broadcast shape. Autograd sums it back to its operand's shape, and rounds it.
 """
 
 from collections.abc import Callable

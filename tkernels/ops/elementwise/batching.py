@@ -9,7 +9,7 @@ from tkernels.runtime.batching import Axes, Batched
 
 
 def _ranks(axes: Axes, *operands: Any) -> list[int]:
-    """As the mapped function sees them."""
+    """The operands' ranks as the mapped function sees them, without the batch axis."""
     pairs = zip(operands, axes, strict=False)
     return [0 if x is None else x.ndim - (at is not None) for x, at in pairs]
 
@@ -37,10 +37,14 @@ def binary(
     name: str,
     out_dtype: Any,
 ) -> Batched:
-    """A batch of 0-d tensors has an axis, and must still be promoted as if it had none."""
+    """One call for the batch.
+
+    A batch of 0-d tensors has an axis, but its dtype must still be promoted as that of a 0-d
+    tensor.
+    """
     options, operands = (number, alpha, name, out_dtype), _aligned(axes, a, b)
     is_mixed = a is not None and b is not None and a.device != b.device
-    if is_mixed and any(x.is_cpu and x.ndim for x in operands):  # each 0-d one goes as a number
+    if is_mixed and any(x.is_cpu and x.ndim for x in operands):  # a batch of host scalars
         return None
     as_mapped = [
         x if x is None else torch.empty((1,) * rank, dtype=x.dtype, device="meta")

@@ -42,7 +42,10 @@ def binary(
 
 
 def promoted(op: str, operands: OperandKinds, alpha_type: type) -> tuple[str, torch.dtype]:
-    """All that depends on dtypes alone. Returns the name for messages, and the result's dtype."""
+    """The checks that need only dtypes.
+
+    Returns the function's public name and the result's dtype.
+    """
     fn, (a_kind, _, b_kind, _, default) = public_name(op), operands
     a, b = definitions.dtype_of(a_kind, default), definitions.dtype_of(b_kind, default)
     checks.dtype(fn, "a", a, ALL)
@@ -62,7 +65,7 @@ def promoted(op: str, operands: OperandKinds, alpha_type: type) -> tuple[str, to
     return fn, types.result
 
 
-_cached_promoted = functools.cache(promoted)  # which torch.compile would warn of
+_cached_promoted = functools.cache(promoted)  # not under torch.compile, which warns of caches
 
 
 def binary_out(
@@ -88,7 +91,7 @@ def binary_out(
 
 
 def separate_from_out(name: str, args: Arguments) -> Arguments | None:
-    """Operands that are safe to read while `out` is written, if these are not.
+    """Arguments whose operands are safe to read while `out` is written, or None if these are.
 
     As in torch, an operand may be `out` itself, and a partial overlap of dense tensors is an
     error. Where gaps make the overlap hard to decide torch takes the risk; this takes a copy.
@@ -132,7 +135,7 @@ def quantized(
 
 
 def _steps(x: Tensor) -> list[tuple[int, int, int]]:
-    """Each axis that has a step: its place from the right, its size and its stride in bytes."""
+    """For each axis longer than 1: its place from the right, its size and its stride in bytes."""
     axes = enumerate(zip(reversed(x.shape), reversed(x.stride()), strict=True))
     return [(place, n, stride * x.element_size()) for place, (n, stride) in axes if n > 1]
 
@@ -150,7 +153,9 @@ def _result(fn: str, a: Tensor, b: Tensor, dtype: torch.dtype) -> Result:
 
 
 def _memory_order(shape: Sequence[int], operands: list[Tensor]) -> tuple[int, ...]:
-    """The result's axes, innermost first, by torch's rule: the first operand to tell decides."""
+    """The result's axes, innermost first, by torch's rule: the first operand whose strides order
+    two axes decides their order.
+    """
     rank = len(shape)
     order = list(reversed(range(rank)))
     all_strides = [

@@ -7,7 +7,7 @@ from tkernels.runtime.layout import VECTOR_BYTES
 from tkernels.tuning import Config, Space
 
 SHORT = 16  # an axis shorter than this cannot fill a side of a square tile
-LONG = 256  # a flat tile serves it instead, if the other axis is as long as this
+LONG = 256  # beside a short axis, an axis this long gets a tile of 4 x LONG instead
 
 _WARPS = (2, 4, 8)
 

@@ -26,7 +26,7 @@ class Definition(NamedTuple):
     """An operator. `kernels/functions.py` has its device function under the same name."""
 
     in_torch: Callable[..., Tensor]  # on operands of one dtype that is neither half type
-    promotes_to: tuple[torch.dtype, ...] = ALL  # what the operands may have in common
+    promotes_to: tuple[torch.dtype, ...] = ALL  # the dtypes that promotion may end in
     floating: bool = False  # integers become the default float dtype
     public: str | None = None  # the function that users call, if it has another name
 
@@ -74,7 +74,7 @@ def operands(a: Tensor | None, b: Tensor | None, number: Number | None) -> Opera
 
 
 def dtype_of(kind: Any, default: torch.dtype) -> torch.dtype:
-    """For a dtype, or the type of a number."""
+    """The dtype of an operand, given its dtype or, for a Python number, its type."""
     if isinstance(kind, torch.dtype):
         return kind
     if kind is float or kind is torch.SymFloat:
@@ -97,7 +97,11 @@ def _category(dtype: torch.dtype) -> int:
 
 
 def promote(op: str, operands: OperandKinds) -> Types:
-    """As in torch, the lower priority has a say only if its kind of number is more general."""
+    """The dtypes of a call.
+
+    As in torch, the operand of lower priority counts only if its category is higher: bool, then
+    integer, then float.
+    """
     a_kind, a_priority, b_kind, b_priority, default = operands
     a, b = dtype_of(a_kind, default), dtype_of(b_kind, default)
     if a_priority == b_priority:

@@ -52,7 +52,11 @@ def _is_negative(zero: Any) -> bool:
 def _flat(
     call: Call, shape: Shape, out: torch.dtype, a: torch.dtype, b: torch.dtype, period: float
 ) -> Sizes:
-    """For equal shapes, or a number. In each `period` the configuration is looked up again."""
+    """The sizes for operands of equal shapes, or a tensor and a number.
+
+    `period` is only part of the memo's key. It changes every RECHECK_SECONDS, so that new tuning
+    entries are noticed.
+    """
     if not 1 < (n := math.prod(shape)) < NARROW_LIMIT:
         return None
     config = configure(call, FLAT, tiling.widest(out, a, b), n)
@@ -66,7 +70,8 @@ def _broadcast(call: Call, widest: torch.dtype, a: Shape, b: Shape) -> Sizes:
     a_rows, b_rows = a[0] if len(a) >= len(b) else 1, b[0] if len(b) >= len(a) else 1
     if a_rows != b_rows and a_rows != 1 and b_rows != 1:
         return None
-    # The first size is the one that usually changes, and all from SHORT on are tiled alike.
+    # The first size is the one that usually changes, and all values from SHORT up are tiled alike.
+    # So it is capped, to keep `_tiles` from missing its memo.
     a, b = (SHORT, *a[1:]) if a_rows > SHORT else a, (SHORT, *b[1:]) if b_rows > SHORT else b
     if (tiles := _tiles(a, b, VECTOR_BYTES // widest.itemsize)) is None:
         return None
@@ -83,7 +88,10 @@ def _broadcast(call: Call, widest: torch.dtype, a: Shape, b: Shape) -> Sizes:
 
 @memoised
 def _tiles(a: Shape, b: Shape, vector: int) -> Any:
-    """All that does not depend on the result's first size. None if the shapes do not broadcast."""
+    """The part of a broadcast's tiling that does not depend on the result's first size.
+
+    It is None if the shapes do not broadcast.
+    """
     try:
         shape = checks.broadcast("", "", a, b)
     except ValueError:

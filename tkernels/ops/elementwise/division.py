@@ -51,7 +51,7 @@ def _crosses_zero(rest: Tensor, b: Tensor) -> Tensor:
 
 
 def _surely_no_nan(x: Tensor) -> bool:
-    """A sum is the fastest way to look for one."""
+    """A sum is the fastest way to look for a NaN."""
     return not math.isnan(x.detach().sum())
 
 

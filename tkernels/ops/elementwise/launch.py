@@ -25,7 +25,7 @@ class _Variant:
     """What a call compiles in, layouts aside. There is one object for each, to serve as a key."""
 
     function: Const
-    constants: tuple[Any, ...]  # the function's last parameters
+    constants: tuple[Any, ...]  # compiled in, as the last arguments of `function`
     types: Types
     widest: torch.dtype  # of the result and the operands that have axes
 

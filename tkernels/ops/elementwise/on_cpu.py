@@ -13,7 +13,7 @@ from tkernels.runtime import mode
 
 
 def run(a: Any, b: Any, number: Any, alpha: Any, op: str, out_dtype: Any) -> Tensor | None:
-    """None if the call must take the general path, which also reports any error."""
+    """The result, or None if the call must take the general path, which also reports any error."""
     if not mode.cpu_is_ordinary() or not (_suits(a) and _suits(b)):
         return None
     try:

@@ -62,7 +62,10 @@ def binary_out(out: Tensor, a: Any, b: Any, number: Any, alpha: Any, op: str) ->
 
 
 def _need_no_copy(out: Tensor, a: Tensor | None, b: Tensor | None, op: str) -> bool:
-    """Nothing is cast, and no operand is another view of `out`, which torch may refuse."""
+    """Whether torch can write straight to `out`.
+
+    Nothing may need a cast, and no operand may be another view of `out`, which torch may refuse.
+    """
     if a is None or b is None or a.dtype != b.dtype:
         return False
     start = out.data_ptr()
@@ -95,7 +98,7 @@ def _as_tensor(x: Tensor | Number, device: torch.device) -> Tensor:
 
 
 def _cast(x: Tensor, first: torch.dtype, second: torch.dtype) -> Tensor:
-    """Comparing dtypes is cheaper than a cast that does nothing."""
+    """`x.to(first).to(second)`. Comparing dtypes is cheaper than a cast that does nothing."""
     x = x if x.dtype == first else x.to(first)
     return x if first == second else x.to(second)
 

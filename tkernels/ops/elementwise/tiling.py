@@ -17,7 +17,10 @@ _Run = tuple[int, int, int, int]
 
 @functools.cache
 def widest(*dtypes: torch.dtype) -> torch.dtype:
-    """Of the result's dtype and those of the operands that have axes. Configurations go by it."""
+    """The dtype with the most bytes, by which a configuration is chosen.
+
+    It is given the dtypes of the result and of the operands that have axes.
+    """
     return max(dtypes, key=lambda dtype: dtype.itemsize)
 
 
@@ -26,10 +29,12 @@ def arrange(
 ) -> tuple[Space, int | None, int | None, list[Layout]]:
     """From three tensors' strides: the kind of tile, rows, columns and each tensor's layout.
 
-    Rows are given only if the tiles are transposed, and columns unless they are flat.
+    The number of rows is None unless the tiles are transposed. The number of columns is None for
+    flat and gathered tiles.
     """
     runs = _coalesce(shape, out, a, b)
-    # The outermost size matters only if it is short, so a changing count of rows is no miss.
+    # The outermost size matters only if it is short. Capping it lets a new number of rows hit the
+    # memo of `_map_to_tiles`.
     outermost = min(runs[0][0], configs.SHORT), *runs[0][1:]
     space, row_axis, layouts = _map_to_tiles((outermost, *runs[1:]), vector)
     cols = None if space in (configs.FLAT, configs.GATHERED) else runs[-1][0]

@@ -22,7 +22,7 @@ _LINEAR = 40  # above this, softplus(z) is z in float64
 
 
 def weights(alpha: float) -> tuple[float, float]:
-    """Of an anchor's own class, and of the others."""
+    """The weight of an anchor's own class, and that of the other classes."""
     return (1.0, 1.0) if alpha == -1 else (alpha, 1 - alpha)
 
 
@@ -50,7 +50,10 @@ def gradient(grad: Tensor, logits: Tensor, labels: Tensor, alpha: float, gamma: 
 
 
 def _tiles(logits: Tensor) -> Iterator[tuple[Any, Any]]:
-    """An index for some images, and one for their anchors: a few small ones, or part of one."""
+    """Tiles of a few small images, or of part of a large one.
+
+    Each comes as an index for its images and an index for its anchors.
+    """
     *batch, n_anchors, n_classes = logits.shape
     height = math.ceil(_TILE / (n_classes or 1))
     if not batch:

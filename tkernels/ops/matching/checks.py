@@ -21,10 +21,10 @@ FORCES = ("none", "ties", "best", "bipartite")
 ORDERS = ("score", "rows")
 
 MAX_SIDE = 8192
-"""Of a problem for `linear_assignment`, which one program solves alone."""
+"""The most rows or columns of a problem for `linear_assignment`, which one program solves."""
 
 MAX_TOPK = 1024
-"""Of `assign_task_aligned`: a program holds its box's picks in registers."""
+"""The largest `topk` of `assign_task_aligned`: a program holds its box's picks in registers."""
 
 TASK_ALIGNED_FORMATS = tuple(fmt for fmt in box_checks.FORMATS if fmt != "xyxyxyxy")
 """Quadrilaterals have neither CIoU nor ProbIoU."""
@@ -63,7 +63,7 @@ def mask(fn: str, name: str, value: Tensor | None, batch: Sequence[int], length:
 
 
 def _vectors(fn: str, name: str, value: Tensor, batch: Sequence[int], length: int) -> None:
-    """`value` has its own axis in full, and may be shared along the batch."""
+    """Require `[*batch, length]`. The batch axes may broadcast, but the last may not."""
     sizes = zip(reversed(value.shape[:-1]), reversed(batch), strict=False)
     if not (
         1 <= value.dim() <= len(batch) + 1

@@ -13,7 +13,10 @@ from tkernels.runtime.call import Gpu
 from tkernels.tuning import Config, Space
 
 HUNGARIAN_BLOCKS = (32, 128, 512, 1024, 2048, 4096)
-"""Each is a compilation. While a program is small, idle lanes add little to a step's latency."""
+"""The block sizes are few, since each is compiled separately.
+
+While a program is small, idle lanes add little to a step's latency.
+"""
 
 HUNGARIAN_TILES = {"TILE": 1024, "num_warps": 16}
 """For longer sides, whose state is too large for the registers of one multiprocessor.
@@ -30,7 +33,10 @@ def _matrix_scan(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
 
 
 def bid_warps(config: Config) -> int:
-    """A bid holds a rival's score and row beside each column's own, so a thread takes at most 8."""
+    """The warps of `bid_kernel`, enough that a thread has at most 8 columns.
+
+    For each column it holds the rival's score and row as well as its own score.
+    """
     return max(config["num_warps"], config["BLOCK"] // (32 * 8))
 
 
@@ -51,7 +57,8 @@ def _box_scan(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
 def _box_assign(gpu: Gpu, dtype: torch.dtype, rows: int, cols: int) -> Config:
     """One warp, which reduces without a barrier. Eight anchors a thread spread the cost of a row.
 
-    Narrower tiles make more programs of few anchors, and shorter ones of a crowded image.
+    Tiles are narrower where anchors are few, to make more programs, and where an image has many
+    boxes, to make each program shorter.
     """
     if cols <= 4096:
         return {"COLS": 64, "num_warps": 1}
@@ -66,18 +73,18 @@ def _task_aligned(gpu: Gpu, dtype: torch.dtype, boxes: int, points: int) -> Conf
 
 
 def hungarian_block(side: int) -> int:
-    """The smallest that covers `side`, or else MAX_SIDE, which is solved in tiles."""
+    """The smallest block that covers `side`, or else MAX_SIDE, which is solved in tiles."""
     too_small = bisect.bisect_left(HUNGARIAN_BLOCKS, side)
     return HUNGARIAN_BLOCKS[too_small] if too_small < len(HUNGARIAN_BLOCKS) else MAX_SIDE
 
 
 def hungarian_warps(block: int, config: Config) -> int:
-    """The nearest to the configuration's that gives a thread from 1 to 16 tasks."""
+    """The number of warps nearest to the configuration's that gives a thread from 1 to 16 tasks."""
     return min(max(config["num_warps"], block // (32 * 16)), block // 32)
 
 
 def hungarian_group(block: int, warps: int) -> int:
-    """Agents that claim a task at once: four a warp, if a thread has few enough tasks."""
+    """How many agents claim a task at once: four a warp, if a thread has few enough tasks."""
     return min(4 * warps, 64 * 32 * warps // block)
 
 
@@ -123,7 +130,9 @@ ROTATED_SCAN = {"ROWS": 8, "BLOCK": 32, "num_warps": 1}
 CUT = {"BLOCK": 1024, "num_warps": 8}
 
 RESOLVE = {"BLOCK": 32, "num_warps": 1}
-"""One warp asks without a barrier whether a box concerns it, and a short tile meets few boxes."""
+"""One warp needs no barrier to learn if a box holds any of its points, and few boxes hold any point
+of a short tile.
+"""
 
 NORMALISE = {"BLOCK": 128, "num_warps": 4}
 

@@ -19,7 +19,10 @@ from tkernels.tuning import configure
 def _count(
     batch: Sequence[int], rows: int, cols: int, row_mask: Tensor | None, col_mask: Tensor | None
 ) -> int:
-    """How many problems there are. 0 if they are not for the short path, or a mask misfits."""
+    """How many problems there are.
+
+    0 if they are not for the short path, or a mask has the wrong shape.
+    """
     count = batch[0] if batch else 1
     if len(batch) > 1 or not 0 < count * rows * cols < MAX_ELEMENTS:
         return 0

@@ -15,9 +15,11 @@ UNMATCHED, IGNORED = -1, -2
 
 
 class HostProblem(NamedTuple):
+    """Where one problem lies in its batch, and which of its rows and columns are not masked."""
+
     by_row: Any  # its index into the scores, and into results that have an entry for each row
-    by_col: Any  # its index into the others
-    rows: np.ndarray  # the numbers of the real ones
+    by_col: Any  # its index into results that have an entry for each column
+    rows: np.ndarray  # the numbers of the rows that are not masked
     cols: np.ndarray
 
     def real(self, matrix: np.ndarray, rows: slice = slice(None)) -> np.ndarray:
@@ -28,7 +30,7 @@ class HostProblem(NamedTuple):
 
 
 class HostBatch:
-    """Scores of `shape`, cut at `offsets` if there are any."""
+    """The problems in scores of `shape`, which are cut at `offsets` if there are any."""
 
     def __init__(
         self,
@@ -69,7 +71,7 @@ def _broadcast(mask: Tensor | None, shape: tuple[int, ...]) -> np.ndarray | None
 
 
 def as_array(score: Tensor) -> np.ndarray:
-    """In the dtype to compare in."""
+    """The scores as an array, with half precision widened to float32."""
     return (score if score.itemsize > 2 else score.float()).numpy(force=True)
 
 

@@ -11,12 +11,16 @@ from tkernels.ops.matching.host_problems import UNMATCHED, HostBatch, as_array, 
 from tkernels.runtime.groups import grouped
 
 SCALE = 2.0**-32
-"""Leaves room above the largest float64 for sums and for OUTWEIGHS. It is exact down to 1e-298."""
+"""Costs are multiplied by this, so that sums and OUTWEIGHS cannot overflow float64.
+
+The product is exact for costs down to 1e-298.
+"""
 
 OUTWEIGHS = -(2.0**14)
 """Times a problem's largest finite cost, this stands in for the infinity on the good side.
 
-Two totals of up to 8,192 finite costs differ by less. More would only take more of their digits.
+Two totals of up to 8,192 finite costs differ by less than that. A larger factor would only round
+away more digits of the finite costs.
 """
 
 
@@ -53,13 +57,20 @@ def linear_assignment(
 
 
 def _capped(cost: np.ndarray, limit: Any) -> np.ndarray:
-    """A limit that dwarfs the costs below it is lowered, which moves no optimum."""
+    """The costs, capped at the limit.
+
+    A limit that dwarfs the costs below it is lowered first, which keeps their digits and changes no
+    optimum.
+    """
     largest = np.abs(cost).max(where=(cost < limit) & (cost > -math.inf), initial=0) or 1
     return np.fmin(cost, min(float(limit), -OUTWEIGHS * float(largest)))
 
 
 def _largest_matching(cost: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The cheapest among the largest: each row that must go unmatched gets a column of zeros."""
+    """The cheapest among the matchings with the most pairs.
+
+    A column of zeros is added for each row that must go unmatched.
+    """
     from scipy.optimize import linear_sum_assignment
     from scipy.sparse import csgraph, csr_matrix
 

@@ -330,7 +330,7 @@ def assign_task_aligned(
 
 
 def _slots(topk: int) -> int:
-    """For the points that a box keeps in registers. Each size is a compilation."""
+    """The room in registers for a box's best points. Each size is compiled separately."""
     return 32 if topk <= 32 else MAX_TOPK
 
 
@@ -344,7 +344,7 @@ def linear_assignment(
     maximize: bool,
     limit: float | None,
 ) -> None:
-    """No stride is compiled in, which would multiply the compilations for the block sizes."""
+    """No stride is compiled in: each variant would be compiled again for every block size."""
     cost, offsets, row_mask, col_mask = matrices
     *batch, rows, cols = shape = cost.shape
     matrix = call.view(cost, layout.matrix(shape, cost.stride(), batch, 1, may_be_constant=False))
@@ -385,7 +385,7 @@ def linear_assignment(
 def _solve_in_tiles(
     call: Call, args: tuple[Any, ...], problems: Problems, fewest_rows: int
 ) -> None:
-    """Scratch is for each program, so there are no more than can run at once, or can have work."""
+    """Each program needs scratch, so there are only as many as can run at once and have work."""
     most = problems.n_rows // fewest_rows if fewest_rows else problems.count
     programs = min(problems.count, most, call.gpu.multiprocessors)
     fields = torch.float64, torch.float64, torch.int32, torch.int32, torch.int32

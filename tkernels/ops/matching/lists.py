@@ -20,7 +20,7 @@ HOST_MASK_ELEMENTS = 2**14
 
 
 def as_batch(gt: Any, anchors: Any, gt_mask: Any, anchor_mask: Any, fmt: Any) -> tuple[Any, ...]:
-    """The first four arguments, with no list among them."""
+    """`gt`, `anchors` and their masks, with any list of boxes turned into a batch and a mask."""
     gt_listed, anchors_listed = isinstance(gt, _LISTS), isinstance(anchors, _LISTS)
     numbers = checks.numbers_of(_FN, fmt) if gt_listed or anchors_listed else 0
     if gt_listed and anchors_listed and len(gt) != len(anchors):

@@ -29,7 +29,10 @@ ReadScores = Callable[[slice], np.ndarray]
 
 _BLOCK = 2**22  # scores at a time
 _COUNTDOWN = np.arange(255, 0, -1, dtype=np.uint8)[:, None]
-"""Numbers a block's rows in bytes, from the last. So a block has at most 255."""
+"""A block's row numbers, counted from its last row.
+
+They are bytes, so a block has at most 255 rows.
+"""
 
 Eligible = Callable[[np.ndarray], np.ndarray]
 """Which scores are high enough to be matched or forced. NaN never is."""
@@ -161,14 +164,17 @@ def _assign(
 
 
 def _column_maxima(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The first of each, NaN aside, and its row. `argmax` down columns is not vectorised."""
+    """Each column's maximum, NaN aside, and the first row that has it.
+
+    `argmax` down columns is not vectorised.
+    """
     marks = (block == np.fmax.reduce(block)) * _COUNTDOWN[-len(block) :]
     row = len(block) - marks.max(0, initial=1).astype(np.int64)
     return block[row, np.arange(block.shape[1])], row
 
 
 def _row_maxima(block: np.ndarray, eligible: Eligible) -> np.ndarray:
-    """As a column, with NaN for a row that has no eligible score."""
+    """Each row's maximum, as `[rows, 1]`, with NaN for a row that has no eligible score."""
     top = np.fmax.reduce(block, 1, keepdims=True)
     top[~eligible(top)] = math.nan
     return top
@@ -185,7 +191,8 @@ def _favourites(block: np.ndarray, at: slice, eligible: Eligible) -> list[Pair]:
 def _greedy(
     scores: ReadScores, favourites: list[Pair], eligible: Eligible, n_cols: int
 ) -> list[Pair]:
-    """The serial rule. Each open row has one pair in a heap, and replaces it if it comes too late.
+    """The serial rule. Each open row has one pair in a heap, and replaces it
+    if its column has been taken.
 
     A row is read again only on its first loss, and cannot lose more often than there are rows.
     """

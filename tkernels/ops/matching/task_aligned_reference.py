@@ -35,7 +35,11 @@ def mode_of(fmt: str) -> str:
 
 class _Measure(Measure):
     def angle(self, boxes: Boxes) -> Tensor:
-        """By NumPy: torch's last bit depends on a value's place, so equal boxes would not tie."""
+        """By NumPy.
+
+        The last bit of torch's `atan2` depends on where in the tensor a value lies, so equal boxes
+        would not tie.
+        """
         width, height = self.lengths(boxes.low, boxes.high).numpy()
         return torch.from_numpy(np.arctan2(np.where(height < 0, -width, width), np.abs(height)))
 
@@ -67,7 +71,7 @@ class _Image:
     min_side: np.floating
 
     def candidates(self, points: np.ndarray) -> Iterator[_Pairs]:
-        """Those among `points`, for each block of boxes."""
+        """Each box with each of `points` that lies inside it, a block of boxes at a time."""
         measure = _Measure(mode_of(self.fmt), None, CIOU_EPS, False)
         (boxes,) = measure.as_corners(self.fmt, self.boxes)
         if isinstance(boxes, Boxes):

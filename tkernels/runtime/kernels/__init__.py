@@ -8,7 +8,7 @@ from tkernels.runtime.layout import Divisor, Strided
 
 @triton.jit
 def program_index(like: tl.tensor) -> tl.tensor:
-    """The program's number, as wide as the launch's index arguments, of which `like` is one."""
+    """The program's number, in the integer type of `like`, which is any index argument."""
     return tl.program_id(0).to(like.dtype)
 
 

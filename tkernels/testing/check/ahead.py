@@ -12,7 +12,7 @@ from tkernels.testing.check.verdict import differentiable_inputs, outputs, seede
 from tkernels.tuning.pool import compile_in_parallel, spare_cores
 
 _TIMEOUT = 60
-_BYTES_EACH = 2**31  # of a GPU's memory for each process, whose CUDA context takes a quarter
+_BYTES_EACH = 2**31  # GPU memory allowed for each process; its CUDA context takes a quarter
 
 
 def _compile(number: int, n: int, dtype: torch.dtype, device: torch.device) -> None:
@@ -27,7 +27,7 @@ def _compile(number: int, n: int, dtype: torch.dtype, device: torch.device) -> N
 def compile_ahead(
     cases: Sequence[Case], device: torch.device, *, large: bool, full: bool, jobs: int | None
 ) -> None:
-    """What fails here is left for the check itself to meet, and to report."""
+    """Failures are ignored here: the check itself will meet them again, and report them."""
     trials = [
         (CASES.index(x), *trial, device) for x in cases for trial in trials_of(x, large, full)
     ]

@@ -34,13 +34,13 @@ def boxes(dtype: torch.dtype, *shape: int) -> Tensor:
 
 
 def rotated(dtype: torch.dtype, *shape: int) -> Tensor:
-    """Centres, sides and angles."""
+    """Rotated boxes, as centres, sides and angles."""
     low, high = boxes(torch.float32, *shape).chunk(2, -1)
     return torch.cat([(low + high) / 2, high - low, torch.randn(*shape, 1) * 60], -1).to(dtype)
 
 
 def quadrilaterals(dtype: torch.dtype, *shape: int) -> Tensor:
-    """Convex: a corner lies on each side of a box."""
+    """Convex quadrilaterals: one corner lies on each side of an upright box."""
     x1, y1, x2, y2 = boxes(torch.float32, *shape).unbind(-1)
     a, b, c, d = 0.1 + 0.8 * torch.rand(4, *shape)
     corners = x1.lerp(x2, a), y1, x2, y1.lerp(y2, b), x1.lerp(x2, c), y2, x1, y1.lerp(y2, d)

@@ -12,7 +12,10 @@ _SMALL, _LARGE = 37, 20_011  # less than a tile, and many tiles with a partial o
 
 
 def trials_of(case: Case, large: bool, full: bool) -> list[tuple[int, torch.dtype]]:
-    """Most of the time goes to compiling, so the lesser dtypes are shared out among operators."""
+    """The sizes and dtypes to try a case on.
+
+    Most of the time goes to compiling, so the rarer dtypes are shared out among operators.
+    """
     sizes = [_SMALL, min(_LARGE, case.largest)] if large else [_SMALL]
     if full:
         return [(n, dtype) for dtype in case.dtypes for n in sizes]

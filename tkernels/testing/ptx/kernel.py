@@ -203,7 +203,10 @@ def _no_spans(region: Region) -> np.ndarray:
 
 
 def _most_at_once(spans: Sequence[np.ndarray]) -> int:
-    """The most spans of programs that any one program lies in."""
+    """The most sectors in use at once.
+
+    A sector's span runs from the first program that sends it an atomic to the last.
+    """
     if not spans:
         return 0
     first, last = np.sort(np.concatenate([each[each[:, 0] > 0] for each in spans]), axis=0).T

@@ -145,7 +145,7 @@ def _form(op: _Opcode) -> Form:
 
 
 def _width(type_: str) -> int:
-    """In bits; of one element, if the type is a packed pair."""
+    """A type's width in bits. It is that of one element, if the type is a packed pair."""
     return 1 if type_ == "pred" else int(re.findall(r"\d+", type_)[0])
 
 

@@ -38,7 +38,11 @@ def _along_axis(
     d_hull: tl.tensor,
     measure: Measure,
 ) -> tl.tuple:
-    """From a box's own side, the intersection's and the hull's, to its two coordinates."""
+    """The gradients of a box's two coordinates along one axis.
+
+    They follow from the gradients of three lengths along it: the box's own, the intersection's and
+    the hull's.
+    """
     common = length(tl.maximum(low, other_low), tl.minimum(high, other_high), measure)
     d_common = tl.where(common <= 0, 0.0, d_common)
     d_side = tl.where(length(low, high, measure) <= 0, 0.0, d_side)
@@ -56,7 +60,10 @@ def _along_axis(
 def overlap_gradient(
     a: Box, b: Box, grad: tl.tensor, measure: Measure, A_IS_FIRST: tl.constexpr
 ) -> tl.tuple:
-    """The gradient for the corners of `a`, which may be either argument: only "iof" can tell."""
+    """The gradients of the corners of `a`.
+
+    It may be either argument of `box_iou`, since every mode but "iof" is symmetric.
+    """
     if measure.is_loss:
         grad = -grad
     width, height = length(a.x1, a.x2, measure), length(a.y1, a.y2, measure)

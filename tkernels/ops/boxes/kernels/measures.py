@@ -34,7 +34,7 @@ class Measure(NamedTuple):
 
 
 class Box(NamedTuple):
-    """Where the measure is rotated, a `Rotated` stands in its place."""
+    """An upright box. Functions that take one get a `Rotated` instead if `measure.is_rotated`."""
 
     x1: Any
     y1: Any
@@ -139,7 +139,7 @@ def common_sides(a: Box, b: Box, measure: Measure) -> tl.tuple:
 
 @triton.jit
 def hull_sides(a: Box, b: Box, measure: Measure) -> tl.tuple:
-    """Of the smallest box around both."""
+    """The width and height of the smallest box around both."""
     width = side(minimum(a.x1, b.x1), maximum(a.x2, b.x2), measure)
     return width, side(minimum(a.y1, b.y1), maximum(a.y2, b.y2), measure)
 
@@ -160,7 +160,10 @@ def _clipped(a: Rotated, b: Rotated, FMT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def common_area(a: Box, b: Box, measure: Measure) -> tl.tensor:
-    """Rotated boxes are looked at only if the bounds of some pair in the tile meet."""
+    """The area of the intersection.
+
+    Rotated boxes are clipped only if the upright bounds of some pair in the tile meet.
+    """
     width, height = common_sides(a, b, measure)
     common = width * height
     if measure.is_rotated:
@@ -175,7 +178,8 @@ def common_area(a: Box, b: Box, measure: Measure) -> tl.tensor:
 def overlap(a: Box, b: Box, measure: Measure, is_moderate: tl.tensor = None) -> tl.tensor:
     """The measure between boxes whose fields broadcast against each other.
 
-    `is_moderate` is one flag for all pairs. Where it is set, `moderate_share` may divide.
+    `is_moderate` is one flag for all pairs. Set it only if their coordinates pass `are_moderate`
+    and `a` has a positive area. The faster `moderate_share` then does the divisions.
     """
     if measure.mode == "probiou":
         value = probiou(a, b, measure.fmt)

@@ -36,6 +36,8 @@ class Chunk(NamedTuple):
 
 
 class DropRule(NamedTuple):
+    """A box drops a later one of its label if their overlap, by `measure`, exceeds `threshold`."""
+
     measure: Any
     threshold: Any
     must_touch: Any  # compiled in: whether only boxes that touch can exceed the threshold
@@ -43,7 +45,10 @@ class DropRule(NamedTuple):
 
 @triton.jit
 def _touch(corners: tl.tuple, box: Box) -> tl.tensor:
-    """True for every pair whose IoU is above 0. It is how the IoU begins, so nothing is lost."""
+    """True for every pair whose IoU is above 0.
+
+    The IoU starts with the same minima and maxima, so the test costs almost nothing extra.
+    """
     x1, y1, x2, y2 = corners
     across = maximum(x1, box.x1) < minimum(x2, box.x2)
     return across & (maximum(y1, box.y1) < minimum(y2, box.y2))
@@ -146,10 +151,13 @@ def compare_kernel(
 
 @triton.jit
 def _suppress_word(running: tl.tensor, dropped_by: tl.tensor) -> tl.tensor:
-    """The word of those that are kept, from each box's bit or 0. Each warp works it out alone.
+    """The serial rule within 32 boxes. Returns a word with a bit for each box that is kept.
+
+    `running` has each box's own bit, or 0 if it is already out, and `dropped_by` the bits of the
+    boxes that would drop it. Each warp works the result out alone.
 
     Keep what no kept box drops, until that is stable. Pass k decides bit k for good, so there are
-    at most 33, and seldom over three.
+    at most 33 passes, and seldom over three.
     """
     kept, before = tl.sum(running), tl.zeros([], tl.int32)
     while kept != before:
@@ -159,7 +167,7 @@ def _suppress_word(running: tl.tensor, dropped_by: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_word(row: tl.tensor, first: tl.tensor, lane: tl.tensor, end: tl.tensor) -> tl.tuple:
-    """The bits of the word from `first`: for the whole chunk, and for its own boxes."""
+    """Which of the 32 boxes from `first` would drop each box of the chunk, and each of the 32."""
     first = tl.multiple_of(first, WORD)
     bits = tl.load(row + lane, (lane >= first) & (lane < end), 0)
     return bits, tl.load(row + first + tl.arange(0, WORD), first < end, 0)
@@ -229,7 +237,7 @@ def suppress_kernel(ordered: SortedBoxes, out: Output, chunk: Chunk, CHUNK: tl.c
     upcoming = _load_word(row, first, lane, end)
     while first < end:
         running = tl.gather(alive, first + tl.arange(0, WORD), 0)
-        bits, own_bits = upcoming  # the next word's are on their way while this is decided
+        bits, own_bits = upcoming  # the next word loads while this one is decided
         row, first = step(row, chunk.bits.rows, 1), first + WORD
         upcoming = _load_word(row, first, lane, end)
         alive = tl.where((bits & _suppress_word(running, own_bits)) == 0, alive, 0)
@@ -243,8 +251,8 @@ def finish_kernel(
 ) -> None:
     """The serial rule itself, for the boxes from `start` on that none kept so far drops.
 
-    They are not grouped, so a position is a rank. Those kept here are listed where the first
-    ranks were, which is safe since `max_out` is below `start`.
+    These boxes are not grouped by label, so a position is a rank. The positions of those that are
+    kept here overwrite the first ranks in the scratch, which is safe: `max_out` is below `start`.
     """
     image = program_index(ordered.n_boxes)
     count = tl.load(out.counts_ptr + image).to(image.dtype)

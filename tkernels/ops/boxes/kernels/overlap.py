@@ -65,7 +65,8 @@ def iou_rows_kernel(
         lanes     0 1 2 3 4 5 6 7 8 9                          lead = 2
                       ---         ---                          fringe: stored one by one
 
-    With CHECKS_RANGE, one look at the boxes replaces the range check of each division in a row.
+    With CHECKS_RANGE, one test of the coordinates replaces the range check of each division in a
+    row: see `moderate_share`.
     """
     rest, col_tile = divide(program_index(n_cols), col_tiles)
     batch, group = divide(rest, row_groups)
@@ -117,7 +118,7 @@ def iou_pairs_kernel(
     """Aligned boxes, and matrices too narrow for a tile: each lane fetches its own two boxes."""
     first = program_index(n_pairs) * BLOCK
     pair = first + tl.arange(0, BLOCK)
-    source = tl.minimum(pair, n_pairs - 1)  # cheaper than a mask, and its zeros, for each load
+    source = tl.minimum(pair, n_pairs - 1)  # clamping is cheaper than masking each load
     a = load_whole_boxes(boxes1, 0, source, None, measure)
     b = load_whole_boxes(boxes2, 0, source, None, measure)
     value = convert(overlap(a, b, measure), out_ptr.dtype.element_ty)

@@ -33,7 +33,7 @@ def signed_area(xs: tl.tuple, ys: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _swapped(four: tl.tuple, swaps_middle: tl.tensor, swaps_last: tl.tensor) -> tl.tuple:
-    """As they are, or with the middle two exchanged, or else with the last two."""
+    """Four values as they are, or with the middle two exchanged, or with the last two exchanged."""
     a, b, c, d = four
     return (
         a,
@@ -54,7 +54,7 @@ def _without(four: tl.tuple, is_inner: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def hull(numbers: tl.tuple) -> tl.tuple:
-    """The x and the y of its corners in turn, and which of the given corners each one is.
+    """The convex hull of four points: the x and the y of its corners, and which point each one is.
 
     Of the three ways round four points, the one with the most area does not cross itself. If it
     turns backwards at some corner, that one lies inside the triangle of the others.
@@ -91,20 +91,26 @@ def from_numbers(numbers: tl.tuple) -> Rotated:
 
 @triton.jit
 def rolled(four: tl.tuple) -> tl.tuple:
-    """From the next corner on. A loop that takes the first edge and rolls need not be unrolled."""
+    """The four values, starting from the second.
+
+    A loop that always takes the first edge and then rolls the corners need not be unrolled.
+    """
     return four[1], four[2], four[3], four[0]
 
 
 @triton.jit
 def _edge(xs: tl.tuple, ys: tl.tuple, AT: tl.constexpr) -> tl.tuple:
-    """Where it starts, the y at which it ends, and dx / dy."""
+    """The edge from corner AT: the x and y of its start, the y of its end, and dx / dy."""
     end = ys[(AT + 1) % 4]
     return xs[AT], ys[AT], end, ratio(xs[(AT + 1) % 4] - xs[AT], end - ys[AT])
 
 
 @triton.jit
 def _area_between(edge_a: tl.tuple, edge_b: tl.tuple) -> tl.tensor:
-    """Negative if one edge rises and the other falls."""
+    """The area between two edges, over the heights that they share.
+
+    It is negative if one edge rises and the other falls.
+    """
     a_x, a_y, a_end, a_run = edge_a
     b_x, b_y, b_end, b_run = edge_b
     low, high = minimum(b_y, b_end), maximum(b_y, b_end)
@@ -118,7 +124,10 @@ def _area_between(edge_a: tl.tuple, edge_b: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def common_area(a: tl.tuple, b: tl.tuple) -> tl.tensor:
-    """Exactly 0, or the whole of the smaller, where only the terms' roundings say otherwise."""
+    """The area that two quadrilaterals share.
+
+    A result that is within rounding error of 0, or of the smaller one's area, becomes exactly that.
+    """
     xs, ys, _given = hull(b)
     edges_b = _edge(xs, ys, 0), _edge(xs, ys, 1), _edge(xs, ys, 2), _edge(xs, ys, 3)
     area_b = tl.abs(signed_area(xs, ys))

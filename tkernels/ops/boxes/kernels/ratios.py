@@ -46,8 +46,13 @@ def _magnitude_key(x: tl.tensor) -> tl.tensor:
 def moderate_share(part: tl.tensor, whole: tl.tensor) -> tl.tensor:
     """`share` without a branch, on an NVIDIA GPU, for areas from moderate coordinates. `whole` > 0.
 
-    These are the six instructions of the assembler's own correctly rounded division. It follows
-    them with a check of the operands' range and a branch, so that no two divisions can overlap.
+    These are the six instructions of the assembler's own correctly rounded division. The assembler
+    follows them with a check of the operands' range and a branch, which keeps one division from
+    overlapping the next. `are_moderate` replaces that check.
+
+    An error of one ulp in the first reciprocal is not enough for a proof. The quotient is correctly
+    rounded if the refined reciprocal is, and on NVIDIA GPUs it is: the same three instructions are
+    what `rcp.rn.f32` compiles to. `tests/ops/boxes/test_division.py` holds both facts.
     """
     inverse = tl.inline_asm_elementwise(
         "rcp.approx.ftz.f32 $0, $1;", "=f,f", [whole], tl.float32, is_pure=True, pack=1

@@ -25,7 +25,11 @@ QUARTER_HIGH, QUARTER_MIDDLE, QUARTER_LOW = map(tl.constexpr, rotated_reference.
 
 
 class Rotated(NamedTuple):
-    """It begins as a `Box` does, with upright bounds. Those and the area keep any NaN."""
+    """A rotated box.
+
+    Its first fields are those of a `Box`, and hold its upright bounds. A NaN among its numbers
+    shows in the bounds and in the area.
+    """
 
     x1: Any
     y1: Any
@@ -97,7 +101,11 @@ def _from_corner(
     cos: tl.tensor,
     sin: tl.tensor,
 ) -> Rectangle:
-    """By way of float64: the centre of a long box would be out by a part of its width."""
+    """A rectangle that is given by a corner.
+
+    Its centre is found in float64: in float32, that of a long, thin box could be wrong by a
+    noticeable part of its width.
+    """
     wide_cos, wide_sin = _direction(angle.to(tl.float64), "xywhr")
     wide_x = x + (wide_cos * half_w - wide_sin * half_h)
     wide_y = y + (wide_sin * half_w + wide_cos * half_h)
@@ -145,7 +153,7 @@ def _around(centre: tl.tensor, of_width: tl.tensor, of_height: tl.tensor) -> tl.
 
 @triton.jit
 def corners(box: Rectangle, at: Placement) -> tl.tuple:
-    """The four x and the four y. Edges 0 and 2 run along the width."""
+    """The x and the y of the four corners. Edges 0 and 2 run along the width."""
     xs = _around(at.x, at.cos * box.half_w, -(at.sin * box.half_h))
     return xs, _around(at.y, at.sin * box.half_w, at.cos * box.half_h)
 
@@ -176,7 +184,11 @@ def _along_edge(
 
 @triton.jit
 def common_area(a: Rectangle, b: Rectangle, FMT: tl.constexpr) -> tl.tensor:
-    """Exactly 0 where the terms cancel but for their roundings, as for boxes that lie apart."""
+    """The area that two rectangles share.
+
+    It is exactly 0 where the terms cancel to within rounding error, as they do for boxes that lie
+    apart.
+    """
     at = placed(a, b, FMT)
     xs, ys = corners(b, at)
     tan, cot = ratio(at.sin, at.cos), ratio(at.cos, at.sin)

@@ -45,13 +45,16 @@ def _stretches(across: tl.tuple, along: tl.tuple, scale: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _total(four: tl.tuple) -> tl.tensor:
-    """In pairs, since Triton 3.8 may reorder a chain of four."""
+    """The sum, taken in pairs, since Triton 3.8 may reorder a chain of four."""
     return (four[0] + four[1]) + (four[2] + four[3])
 
 
 @triton.jit
 def _of_corners(own: tl.tuple, other: tl.tuple, d_common: tl.tensor, d_area: tl.tensor) -> tl.tuple:
-    """For x and y of each corner of `own` in turn. Both polygons may run in either direction."""
+    """The gradients of x and y of each corner of `own` in turn.
+
+    Both polygons may run in either direction.
+    """
     xs, ys = own
     turn = sign(signed_area(xs, ys))
     d_common, d_area = turn * d_common * sign(signed_area(other[0], other[1])), turn * d_area
@@ -72,7 +75,7 @@ def _of_corners(own: tl.tuple, other: tl.tuple, d_common: tl.tensor, d_area: tl.
 def _of_areas(
     a: Rotated, b: Rotated, grad: tl.tensor, measure: Measure, A_IS_FIRST: tl.constexpr
 ) -> tl.tuple:
-    """For the common area, and for that of `a`."""
+    """The gradients of the common area and of the area of `a`."""
     common = common_area(a, b, measure)
     if measure.mode == "iof":
         inverse = inverse_of(denominator(a.area if A_IS_FIRST else b.area, measure))
@@ -91,7 +94,7 @@ def _of_areas(
 def _of_rectangle(
     a: Rectangle, b: Rectangle, d_common: tl.tensor, d_area: tl.tensor, FMT: tl.constexpr
 ) -> tl.tuple:
-    """For the centre of `a` along its own axes, its sides, and its angle in radians."""
+    """The gradients of `a`: its centre along its own axes, its sides, its angle in radians."""
     zero = tl.zeros_like(a.x)
     own = rectangles.corners(a, Placement(zero, zero, zero + 1, zero))
     d = _of_corners(own, rectangles.corners(b, rectangles.placed(a, b, FMT)), d_common, d_area)
@@ -102,7 +105,7 @@ def _of_rectangle(
 
 @triton.jit
 def _of_quadrilateral(a: tl.tuple, b: tl.tuple, d_common: tl.tensor, d_area: tl.tensor) -> tl.tuple:
-    """For the corners of `a` as they were given. One inside its hull gets nothing."""
+    """The gradients of the corners of `a`, in the given order. One inside the hull gets 0."""
     xs, ys, given = quadrilaterals.hull(a)
     other = quadrilaterals.hull(b)
     d = _of_corners((xs, ys), (other[0], other[1]), d_common.to(tl.float64), d_area.to(tl.float64))
@@ -154,7 +157,7 @@ def _in_format(d: tl.tuple, box: Rectangle, FMT: tl.constexpr) -> tl.tuple:
 def rotated_gradient(
     a: Rotated, b: Rotated, grad: tl.tensor, measure: Measure, A_IS_FIRST: tl.constexpr
 ) -> tl.tuple:
-    """For each of the numbers that `a` was given by. A quadrilateral's are in float64."""
+    """The gradient of each number that describes `a`. For a quadrilateral they are in float64."""
     if measure.is_loss:
         grad = -grad
     if measure.mode == "probiou":

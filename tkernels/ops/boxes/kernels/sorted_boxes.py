@@ -15,7 +15,7 @@ from tkernels.runtime.kernels import address, convert, divide, program_index
 from tkernels.runtime.layout import Divisor, Strided
 
 WORD = tl.constexpr(32)
-"""Boxes to a word of bits."""
+"""The boxes in one word, which has a bit for each."""
 
 OUT = tl.constexpr(-1)
 """In place of the rank of a box that takes no part, or was dropped by one of an earlier chunk."""
@@ -25,7 +25,7 @@ GROUPS = tl.constexpr(2**16)
 
 
 class SortedBoxes(NamedTuple):
-    """Once a chunk is settled, its kept boxes move up behind those kept before."""
+    """The scratch. Once a chunk is decided, its kept boxes move up behind those kept before."""
 
     corners: Any  # a Strided, [images, positions, 4], with each coordinate contiguous
     rotated: Any  # likewise, the numbers of rotated boxes, whose `corners` are bounds; or None
@@ -57,7 +57,10 @@ def load_labels(
 
 @triton.jit
 def takes_part(ordered: SortedBoxes, image: tl.tensor, rank: tl.tensor) -> tl.tensor:
-    """Boxes that take no part sort last in their chunk, so a position will do for `rank`."""
+    """Whether the box of this rank is unmasked and has a score that is not NaN.
+
+    The other boxes sort last in their chunk, grouped or not, so a position may be given for `rank`.
+    """
     inside = rank < ordered.n_boxes
     key = tl.load(ordered.key_ptr + image * ordered.n_boxes + rank, inside, 0.0).to(tl.float32)
     return inside & (key == key)
@@ -77,7 +80,10 @@ def sort_key_kernel(
     total: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Keys that sort upwards. All zeros and all NaNs get one sign, since a radix sort sees bits."""
+    """Negated scores, to sort in ascending order.
+
+    All zeros and all NaNs get one sign, since a radix sort sees bits.
+    """
     at = program_index(total) * BLOCK + tl.arange(0, BLOCK)
     image, index = divide(at, n_boxes)
     real = at < total

@@ -12,10 +12,10 @@ _LANES_GO_DOWN = tl.constexpr(triton.__version__.startswith(("3.6.", "3.7.")))
 
 @triton.jit
 def _in_lanes(x: Strided, tile: tl.tensor) -> tl.tensor:
-    """A tile of pointers into `x`, or of what goes with them, in the shape to access it in.
+    """`tile`, flattened if `x` is better accessed so. It holds pointers, a mask or values.
 
     Where neither axis is contiguous, Triton before 3.8 lays a warp's lanes down the rows, though
-    columns are the closer. A flattened tile has them along the columns.
+    neighbouring columns are closer in memory. A flattened tile has its lanes along the columns.
     """
     if _LANES_GO_DOWN and len(x.rows) > 0 and len(x.cols) > 0:
         if isinstance(x.rows[0].stride, tl.tensor) and isinstance(x.cols[0].stride, tl.tensor):
@@ -25,7 +25,10 @@ def _in_lanes(x: Strided, tile: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _read(x: Strided, at: tl.tuple, inside: tl.tuple, MASKED: tl.constexpr) -> tl.tensor:
-    """An operand's part of a tile, loaded once along the axes on which it is broadcast."""
+    """An operand's part of a tile, loaded once along the axes on which it is broadcast.
+
+    `at` is the tile's (batch, rows, columns), and `inside` the masks of its (rows, columns).
+    """
     if not x.ptr.dtype.is_ptr():
         value = x.ptr  # a number
     else:
@@ -56,6 +59,7 @@ def _tile(
     FUNCTION: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> None:
+    """Load, compute and store one tile. `at` and `inside` are as in `_read`."""
     ptr = address(out, at[0], at[1], at[2])
     # Triton computes in the layout of the last load. If that were a transposed operand's, the
     # other operand and the result would both be turned through shared memory, instead of it alone.

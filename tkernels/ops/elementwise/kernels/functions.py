@@ -175,7 +175,7 @@ def bitwise_xor(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _shift_count(b: tl.tensor) -> tl.tuple:
-    """A count that the hardware defines, and whether it is the one asked for."""
+    """A shift count within the width, as the hardware needs, and whether `b` was within it."""
     LAST: tl.constexpr = b.dtype.primitive_bitwidth - 1
     fits = (b & LAST) == b
     return tl.where(fits, b, LAST), fits
@@ -253,7 +253,7 @@ def _rescale(code: tl.tensor, by: Rescale) -> tl.tensor:
     """
     scaled = (code << 10) + by.zero_point * -1024
     upper = tl.umulhi(scaled.to(tl.uint32), tl.cast(by.multiplier, tl.uint32)).to(tl.int32)
-    shift = tl.minimum(by.shift, 29)  # all that is left by then is 0
+    shift = tl.minimum(by.shift, 29)  # any larger shift gives 0 too
     halves = (1 << shift) | 1
     if_negative = halves - by.multiplier - 2 * tl.minimum(shift, 1)
     return (upper + tl.where(scaled < 0, if_negative, halves)) >> (shift + 1)

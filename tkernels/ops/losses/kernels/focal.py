@@ -19,11 +19,11 @@ BAD_LABEL = tl.constexpr("focal_loss: labels must be classes of logits, -1 or -2
 
 
 class LogitBatch(NamedTuple):
-    logits: Any  # a Strided: images, and for columns all the logits of one
+    logits: Any  # a Strided, whose batch is the images and whose columns are an image's logits
     labels: Any  # a Strided
     size: Any  # logits in an image
     classes: Any  # a Divisor
-    tiles: Any  # a Divisor: in an image
+    tiles: Any  # a Divisor: the tiles in an image
 
 
 class Weighting(NamedTuple):
@@ -44,7 +44,7 @@ class Terms(NamedTuple):
 
 @triton.jit
 def _terms(batch: LogitBatch, weighting: Weighting, image: tl.tensor, at: tl.tensor) -> Terms:
-    """Lanes beyond the image count as left out."""
+    """The factors of the loss of each logit `at`. Lanes beyond the image get the label IGNORED."""
     anchor, its_class = divide(at, batch.classes)
     label = tl.load(address(batch.labels, image, 0, anchor), at < batch.size, IGNORED)
     logit = tl.load(address(batch.logits, image, 0, at), at < batch.size, 0)

@@ -42,12 +42,13 @@ SPAN = tl.constexpr(256)
 
 
 class Forcing(NamedTuple):
-    """What the launches of one rule tell each other. Those that it does not need are None."""
+    """The scratch that the launches for one value of `force` share.
+
+    What they do not need is None.
+    """
 
     tile_best_ptr: Any = None  # [rows of the batch, tiles]: the row's best score in the tile
-    row_best_ptr: Any = (
-        None  # "ties": each row's best eligible score; NaN, which ties with none, if none
-    )
+    row_best_ptr: Any = None  # "ties": each row's best score, or NaN if not above `force_above`
     revisit_ptr: Any = None  # "ties": [problems, tiles], nonzero where some row has that score
     row_col_ptr: Any = None  # "best": each row's first column with that score, or NONE
     holder_ptr: Any = None  # "bipartite": the row that holds each column
@@ -65,7 +66,10 @@ class ColumnTile(NamedTuple):
 
 @triton.jit
 def _top(score: tl.tensor, counts: tl.tensor) -> tl.tensor:
-    """Along the columns. `tl.max` passes over NaN, unless there is nothing else."""
+    """The best score among the columns where `counts`.
+
+    `tl.max` passes over NaN, unless there is nothing else.
+    """
     return tl.max(tl.where(counts, score, LOWEST), -1, keep_dims=True)
 
 
@@ -115,7 +119,7 @@ def _near_rows(
     hull = hull_of(tile.columns, tile.real)
     best = tl.full(tile.real.shape, LOWEST, DTYPE)
     best_row, tied = tl.full(best.shape, NONE, tl.int32), tl.zeros(best.shape, tl.int1)
-    first_far = tl.full([GROUP], NONE, tl.int32)
+    first_far = tl.full([GROUP], NONE, tl.int32)  # each lane's lowest row that misses the hull
     for first in range((problems.n_rows - 1) // GROUP * GROUP, -1, -GROUP):
         rows = tl.cast(first, tl.int32) + tl.arange(0, GROUP)
         present = real_rows(problems, tile.problem, rows, problems.n_rows)
@@ -162,10 +166,14 @@ def assign_kernel(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> None:
-    """Each column's best row, thresholded or forced. A program keeps COLS while the rows go by.
+    """Each column's best row, thresholded or forced. A program keeps COLS columns as rows go by.
 
-    PASS is "none", "note" for the first of two passes, "ties" or "bipartite".
-    ROWS is None for boxes.
+    ROWS is how many rows of a matrix are loaded at once, or None if the scores are IoUs. PASS is:
+
+        "none"        thresholds only
+        "note"        the same, and it notes each row's best score in this tile, for later launches
+        "ties"        again, and a column whose score is some row's best passes the thresholds
+        "bipartite"   a column that `bid_kernel` has given to a row goes to that row
     """
     # Last to first: detectors list their largest anchors last, and those meet the most boxes.
     program = problems.count * tiles.value - 1 - program_index(problems.n_cols)
@@ -209,7 +217,7 @@ def row_best_kernel(
     n_tiles: tl.tensor,
     COLS: tl.constexpr,
 ) -> None:
-    """One program a row: from its best score in each tile, where its best of all lies."""
+    """One program a row: it finds where the row's best score lies, from its best in each tile."""
     flat_row = program_index(n_tiles)
     problem, row = locate(problems, flat_row, rows_each, 1)
     first_row, end = row_range(problems, problem)

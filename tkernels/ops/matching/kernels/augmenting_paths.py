@@ -8,9 +8,9 @@ makes `label - price` a distance that never falls along a chain, so Dijkstra's s
 
 If forbidden pairs leave no free task in reach, the matching cannot grow. The newcomer then enters
 only if a chain that ends by dismissing some holder lowers the total. This is what a huge cost for
-going unmatched would give, without the digits that it would take from the real costs.
+going unmatched would give, but adding such a cost would round away digits of the real ones.
 
-A huge cost that is held for a while and then *shed* by a dismissal takes those digits too. So if
+A huge cost that is paid for a while and then *shed* by a dismissal also rounds those away. So if
 what was shed dwarfs all that is still paid, there is another *round*, in which the agents that
 were left out come last.
 
@@ -41,8 +41,8 @@ NOBODY = tl.constexpr(2**14 - 1)  # the holder of a free task, and the task of a
 HELD = tl.constexpr(2**28)
 NO_MOVE = tl.constexpr(2**31 - 1)  # NOBODY in both fields
 
-LATE = tl.constexpr(2**13)
-NEXT_ROUND = tl.constexpr(2**14)
+LATE = tl.constexpr(2**13)  # added to the turn of an agent that the last round left out
+NEXT_ROUND = tl.constexpr(2**14)  # added to the turn of an agent that has had it in this round
 NEVER = tl.constexpr(2**31 - 1)  # the turn of a lane with no agent
 
 INF = tl.constexpr(float("inf"))
@@ -86,14 +86,20 @@ def holder_of(move: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def signed(cost: tl.tensor, objective: Objective) -> tl.tensor:
-    """To minimise, unscaled and no wider than need be."""
+    """The cost with the sign that is minimised.
+
+    It is not scaled, and is float64 only if it came so.
+    """
     cost = convert(cost, tl.float64 if cost.dtype == tl.float64 else tl.float32)
     return cost * tl.where(objective.scale < 0, -1.0, 1.0)
 
 
 @triton.jit
 def load_costs(costs: Costs, agent: tl.tensor, offset: tl.tensor) -> tl.tensor:
-    """In float64. A forbidden pair is NaN or +inf, and neither is ever less than a label."""
+    """An agent's scaled costs, in float64.
+
+    A forbidden pair is NaN or +inf, and neither is ever less than a label.
+    """
     cost, objective = tl.load(costs.ptr + (agent * costs.agent_stride + offset)), costs.objective
     if objective.limit is None:
         cost = convert(cost, tl.float64) * objective.scale

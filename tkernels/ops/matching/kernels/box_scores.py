@@ -33,7 +33,10 @@ def anchor_columns(pairs: BoxPairs, problem: tl.tensor, col: tl.tensor, mask: tl
 def iou_scores(
     pairs: BoxPairs, anchors: Box, problem: tl.tensor, row: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
-    """`row` is a scalar, which is always valid, or one row for each column, which `mask` guards."""
+    """The IoU of the true box `row` with each anchor.
+
+    `row` is a scalar, which is always valid, or one row for each anchor, which `mask` guards.
+    """
     row = tl.cast(row, problem.dtype)
     gt = load_boxes(pairs.gt, problem, row, mask if len(row.shape) > 0 else None, pairs.measure)
     return overlap(gt, anchors, pairs.measure)
@@ -41,7 +44,10 @@ def iou_scores(
 
 @triton.jit
 def hull_of(anchors: Box, real: tl.tensor) -> Box:
-    """A box around the anchors. It is NaN if one of them is, or if none is real."""
+    """A box around the anchors.
+
+    It is NaN if one of them is, or if none is real, and then no row is passed over.
+    """
     # The maximum is 0 if none is real, and 2 if one is NaN.
     is_sound = tl.max(tl.where(anchors.area == anchors.area, real.to(tl.int32), 2)) == 1
     x1 = tl.where(is_sound, tl.min(anchors.x1), float("nan"))

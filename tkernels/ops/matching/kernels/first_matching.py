@@ -6,12 +6,12 @@ import triton.language as tl
 from tkernels.ops.matching.kernels.augmenting_paths import INF, NOBODY, Costs, signed
 
 PRICE_RANGE = tl.constexpr(2.0**24)
-"""A first price over this many times the smallest cost would take too many of its digits."""
+"""A first price over this many times the smallest cost would round away too much of that cost."""
 
 
 @triton.jit
 def _signed(costs: Costs, ptr: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Within the limit, and NaN where masked."""
+    """The costs to minimise, capped at the limit, and NaN where masked."""
     cost = signed(tl.load(ptr, mask, float("nan")), costs.objective)
     if costs.objective.limit is not None:
         cost = tl.where(mask, tl.minimum(cost, costs.objective.limit), cost)
@@ -20,7 +20,7 @@ def _signed(costs: Costs, ptr: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _count(real: tl.tensor) -> tl.tensor:
-    """Lanes up to the last that is real."""
+    """The number of lanes up to and including the last real one."""
     return tl.max(tl.where(real, tl.arange(0, real.shape[0]) + 1, 0))
 
 

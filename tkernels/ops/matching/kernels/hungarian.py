@@ -35,7 +35,10 @@ from tkernels.runtime.layout import Strided
 MAX_SIDE = tl.constexpr(checks.MAX_SIDE)
 TOO_TALL = tl.constexpr(f"linear_assignment: a problem must have at most {checks.MAX_SIDE} rows")
 FEW_PAIRS = tl.constexpr(3)
-"""Where a limit leaves a task fewer, as in tracking, most agents can just claim their nearest."""
+"""If some task has fewer pairs than this below the limit, as in tracking, first prices are skipped.
+
+Most agents can then just claim their nearest task.
+"""
 
 
 class Results(NamedTuple):
@@ -45,8 +48,10 @@ class Results(NamedTuple):
 
 
 class OrientedProblem(NamedTuple):
+    """One problem of the batch, and which of its sides are the agents."""
+
     number: Any
-    first: Any  # row
+    first: Any  # its first row
     n_rows: Any
     tall: Any  # it has more real rows than columns, so the columns are the agents
 
@@ -135,7 +140,8 @@ def _match(
     """
     price = tl.where(tasks, 0.0, -INF).to(tl.float64)
     holders, placed = tl.full(tasks.shape, NOBODY, tl.int32), tl.zeros(tasks.shape, tl.int1)
-    # -inf is raised to `floor`. Even if no real cost is, a masked one may be: it must stay finite.
+    # `floor` replaces a cost of -inf. It is needed even if no real cost is -inf: a masked one may
+    # be.
     is_priced, floor = False, tl.full([], -(2.0**1000), tl.float64)
     if may_price:
         least, _, is_priced = survey(costs, agents, tasks)
@@ -182,7 +188,8 @@ def hungarian_kernel(
     costs = Costs(ptr, agent_stride, task_stride, lanes, objective, None)
     moves = _match(costs, agents, tasks, (excess == 0) & (not is_sparse), GROUP)
 
-    out, task = _results_of(out, problems, problem), task_of(moves)  # `lane`, in their layout
+    # `task` equals `lane`, but has the register layout of `moves`.
+    out, task = _results_of(out, problems, problem), task_of(moves)
     _store_unmatched(out, task, n_rows, problems.n_cols)
     tl.debug_barrier()  # the matched pairs overwrite that, from other threads
     _store_pairs(out, cost, objective, problem, task, holder_of(moves))

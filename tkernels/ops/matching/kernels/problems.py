@@ -55,7 +55,7 @@ def matrix_scores(
 
 @triton.jit
 def score_at(scores: Scores, problem: tl.tensor, row: tl.tensor, col: tl.tensor) -> tl.tensor:
-    """Of one pair."""
+    """The score of one row and column."""
     wanted = tl.full([], True, tl.int1)
     column = scores.of_columns(scores.source, problem, col, wanted)
     return scores.in_row(scores.source, column, problem, row, wanted)
@@ -63,7 +63,7 @@ def score_at(scores: Scores, problem: tl.tensor, row: tl.tensor, col: tl.tensor)
 
 @triton.jit
 def _offset(problems: Problems, problem: tl.tensor) -> tl.tensor:
-    """Clamped, because offsets on the GPU have not been validated."""
+    """A problem's first row. It is clamped, because offsets on the GPU have not been validated."""
     offset = tl.load(address(problems.offsets, 0, 0, problem))
     return tl.minimum(tl.maximum(offset, 0), problems.n_rows).to(problems.n_rows.dtype)
 

@@ -54,7 +54,7 @@ class MetricRule(NamedTuple):
 
 
 class Peaks(NamedTuple):
-    """For each box of the batch, the highest among its own points."""
+    """For each box of the batch, the highest overlap and metric among its own points."""
 
     overlap_ptr: Any
     metric_ptr: Any
@@ -69,7 +69,7 @@ class Cuts(NamedTuple):
 
 @triton.jit
 def _load_points(scene: Scene, rule: MetricRule, point: tl.tensor, mask: tl.tensor) -> tl.tuple:
-    """NaN, which is inside nothing, where masked."""
+    """The points' x and y. Where masked, x is NaN, which lies inside no box."""
     ptr = address(scene.points, 0, point[:, None], tl.arange(0, 2)[None, :])
     x, y = tl.split(convert(tl.load(ptr, mask[:, None], 0), rule.alpha.dtype))
     return tl.where(mask, x, float("nan")), y
@@ -85,7 +85,7 @@ def _within(x: tl.tensor, low: tl.tensor, high: tl.tensor, min_side: tl.tensor) 
 
 @triton.jit
 def _in_rotated(gt: Rotated, x: tl.tensor, y: tl.tensor, min_side: tl.tensor) -> tl.tensor:
-    """Its edges count as inside."""
+    """Whether a point lies in a rotated box. Its edges count as inside."""
     box, least = gt.outline, min_side * 0.5
     dx, dy = x - box.x, y - box.y
     along = tl.abs(dx * box.cos + dy * box.sin) <= maximum(box.half_w, least)
@@ -116,7 +116,7 @@ def _label(scene: Scene, image: tl.tensor, row: tl.tensor, mask: tl.tensor) -> t
 
 @triton.jit
 def _overlap(gt: Box, pred: Box, rule: MetricRule) -> tl.tensor:
-    """At least 0, also for NaN."""
+    """The overlap, with 0 for a negative value or NaN."""
     return tl.maximum(overlap(gt, pred, rule.measure), 0.0)
 
 
@@ -130,7 +130,7 @@ def _metric(
     iou: tl.tensor,
     mask: tl.tensor,
 ) -> tl.tensor:
-    """0 where it is NaN or masked."""
+    """`score**alpha * iou**beta`, or 0 where that is NaN or masked."""
     score = convert(tl.load(address(scene.pred_scores, image, point, label), mask, 0), iou.dtype)
     metric = libdevice.pow(score, rule.alpha) * libdevice.pow(iou, rule.beta)
     return tl.where(mask & (metric > 0), metric, 0.0)
@@ -138,7 +138,11 @@ def _metric(
 
 @triton.jit
 def _free_slots(count: tl.tensor, rule: MetricRule, SLOTS: tl.constexpr) -> tl.tuple:
-    """A free slot has metric 0 and a negative point of its own. Spare ones can never be beaten."""
+    """The metrics and points of an empty top-`count`.
+
+    Each slot starts with metric 0 and a negative point of its own. Slots beyond `count` get an
+    infinite metric, so nothing ever replaces them.
+    """
     slot = tl.arange(0, SLOTS)
     return tl.where(slot < count, 0.0, float("inf")).to(rule.alpha.dtype), -1 - slot
 

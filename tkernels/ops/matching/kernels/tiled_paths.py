@@ -35,7 +35,7 @@ FIRST, LAST, ABSENT = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 
 class State(NamedTuple):
-    """Each has an entry for every task, or for `turn_ptr` every agent, up to a whole tile."""
+    """The search's arrays, padded to whole tiles. `turn_ptr` is by agent, the others by task."""
 
     label_ptr: Any
     price_ptr: Any  # -inf where there is no task, which puts it out of reach
@@ -80,7 +80,7 @@ def _held(costs: Costs, task: tl.tensor, holder: tl.tensor) -> tl.tensor:
 def _lesser(
     values: tl.tensor, moves: tl.tensor, others: tl.tensor, other_moves: tl.tensor
 ) -> tl.tuple:
-    """Lane by lane, in the order of `least`."""
+    """The lesser value in each lane, with its move. As in `least`, the lesser move wins a tie."""
     is_less = (others < values) | ((others == values) & (other_moves < moves))
     return tl.where(is_less, others, values), tl.where(is_less, other_moves, moves)
 
@@ -89,7 +89,10 @@ def _lesser(
 def largest_finite(
     costs: Costs, state: State, n_agents: tl.tensor, n_tasks: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
-    """The magnitude, among real pairs below any limit. Under one, it marks their agents PAIRED."""
+    """The largest finite magnitude among the real costs.
+
+    Under a limit only the costs below it count, and their agents are marked PAIRED.
+    """
     objective = costs.objective
     largest = tl.zeros([TILE], signed(tl.load(costs.ptr, False), objective).dtype)
     for start in range(0, n_tasks, TILE):
