@@ -20,6 +20,7 @@ def gradient(focal_loss_backward: Callable[..., Tensor]) -> Gradient:
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # With `create_graph`, torch's own operators give the higher derivatives.
         run = reference.gradient if torch.is_grad_enabled() else focal_loss_backward
-        return first_gradients(ctx, run(grad, *ctx.saved_tensors, ctx.alpha, ctx.gamma))
+        logits, labels = ctx.saved_tensors
+        return first_gradients(ctx, run(grad, logits, labels, ctx.alpha, ctx.gamma))
 
     return Gradient(setup_context(save), backward)
