@@ -356,6 +356,21 @@ def test_rows_and_columns_with_nothing_below_the_limit(solver, shape):
         assert total(problem, pairs) - 3 * len(pairs) == best_gain(problem, 3)
 
 
+@pytest.mark.parametrize("shape", [(40, 40), (34, 45), (45, 34)])
+def test_ties_under_a_limit_fall_alike_under_every_configuration(kernels, shape):
+    """Rows and columns that are set aside change the shorter side, and how the search starts."""
+    below = torch.tensor([0.03, 0.1, 0.5, 1])[:, None, None]
+    cost = torch.randint(2, (4, *shape)).float().where(torch.rand(4, *shape) < below, 2)
+    cost[:, :11:2], cost[:, :, 3:9] = 2, 5
+    results = []
+    for warps in (1, 4):
+        with kernels.using(augment={"num_warps": warps}):
+            results.append(kernels(linear_assignment, cost, limit=2))
+    assert_equal(*results)
+    for problem, pairs in each_problem(results[0], cost):
+        assert total(problem, pairs) - 2 * len(pairs) == best_gain(problem, 2)
+
+
 def test_a_limit_leaves_masked_entries_out(solver):
     cost = torch.tensor([[[-9.0, -9, -9], [-9, 5, 1], [-9, NAN, 0]]])
     real = torch.tensor([[False, True, True]])
