@@ -20,7 +20,7 @@ from .inputs import Inputs
 
 
 @dataclass(frozen=True)
-class Call:
+class CaughtCall:
     case: Case
     operator: str
     planner: mode.Planner
@@ -31,11 +31,14 @@ class Call:
         return StoredCall.of(self.operator, self.args)
 
     def plans(self, gpu: Gpu, configs: list[Config]) -> list[Plan]:
-        """The other spaces take their heuristics, so that no cache or table has a say."""
+        """The call's plan under each configuration.
+
+        The other spaces take their heuristics, so that no cache or table has a say.
+        """
         return [self.planner(gpu, **UNTUNED, **{self.case.space: config}) for config in configs]
 
 
-def make(case: Case, device: torch.device) -> Call:
+def make(case: Case, device: torch.device) -> CaughtCall:
     """Run the case's recipe in the current mode."""
     with mode.use(_Catching(case)) as catching, warnings.catch_warnings():
         warnings.simplefilter("ignore", TuningWarning)  # about a cache that has no say here
@@ -45,8 +48,8 @@ def make(case: Case, device: torch.device) -> Call:
     return catching.calls[0]
 
 
-def sketch(case: Case) -> Call:
-    """On meta tensors: enough to plan and to compile."""
+def sketch(case: Case) -> CaughtCall:
+    """The case's call on meta tensors, which are enough to plan and to compile it."""
     with tkernels.testing.record(compile=False):
         return make(case, torch.device("meta"))
 
@@ -55,10 +58,10 @@ class _Catching:
     """An observer that keeps the calls which reach a case."""
 
     def __init__(self, case: Case) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[CaughtCall] = []
         self._case = case
 
     def notice(self, planner: mode.Planner, device: torch.device, args: tuple[Any, ...]) -> None:
         plan = planner(gpus.target_for(device).gpu, **UNTUNED)
         if self._case in map(Case.of, plan.choices):
-            self.calls.append(Call(self._case, plan.name, planner, args))
+            self.calls.append(CaughtCall(self._case, plan.name, planner, args))

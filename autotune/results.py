@@ -12,7 +12,7 @@ from .log import RACE, SCREEN, Record, Subject
 
 
 @dataclass
-class Result:
+class CaseResult:
     subject: Subject
     screened: list[Outcome] = field(default_factory=list)
     raced: list[Outcome] = field(default_factory=list)
@@ -26,7 +26,7 @@ class Result:
 
     @property
     def heuristic(self) -> Config:
-        """Today's, which need not be that of the day of the sweep."""
+        """What the heuristic gives now, which may differ from what it gave in the sweep."""
         return self.subject.problem.heuristic
 
     @property
@@ -38,7 +38,10 @@ class Result:
         return [outcome.config for outcome in self.raced]
 
     def slowdown(self, config: Config) -> float:
-        """Its time over the best of the last stage that it ran in. Stages are never compared."""
+        """The time of `config` over the best time, in the last stage that it ran in.
+
+        Times from different stages are never compared.
+        """
         stage = self.raced if config in self.finalists else self.screened
         times = [(each.config, each.microseconds) for each in stage if each.samples]
         return next(time for each, time in times if each == config) / min(t for _, t in times)
@@ -63,16 +66,16 @@ def _launch_hash_now(subject: Subject) -> str | None:
     return fingerprint(plan)
 
 
-def gather(records: Iterable[Record]) -> dict[Subject, Result]:
-    results: dict[Subject, Result] = {}
+def gather(records: Iterable[Record]) -> dict[Subject, CaseResult]:
+    results: dict[Subject, CaseResult] = {}
     for record in records:
-        results.setdefault(record.subject, Result(record.subject)).add(record)
+        results.setdefault(record.subject, CaseResult(record.subject)).add(record)
     return results
 
 
-def finished(records: Iterable[Record]) -> dict[tuple[str, str], list[Result]]:
+def finished(records: Iterable[Record]) -> dict[tuple[str, str], list[CaseResult]]:
     """The current results that have had their race, by GPU model and Triton version."""
-    grouped: dict[tuple[str, str], list[Result]] = {}
+    grouped: dict[tuple[str, str], list[CaseResult]] = {}
     for subject, result in gather(records).items():
         if result.is_current:
             grouped.setdefault((subject.gpu, subject.triton), []).append(result)

@@ -28,7 +28,7 @@ leaves and by where the constants stand, and would otherwise mistake a row for a
 
 MEMO_SIZE = 1024
 memoised = functools.lru_cache(maxsize=MEMO_SIZE)
-"""For functions of sizes or strides. They have to be quick on a miss too."""
+"""Caches a function of sizes or strides. Shapes change often, so it must be quick on a miss too."""
 
 new = tuple.__new__
 """`new(Axis, (size, stride))` makes a named tuple in half the time of its constructor."""
@@ -61,8 +61,9 @@ class Strided(NamedTuple):
 class Indices(Strided):
     """A `Strided` whose alignment is not compiled in.
 
-    Indices are loaded one by one, so it would gain nothing. And that of `edge_index[1]` changes
-    with the number of edges, which would compile every kernel again in mid-training.
+    Indices are loaded one by one, so knowing it would gain nothing. And the alignment of
+    `edge_index[1]` changes with the number of edges, which would compile every kernel again in
+    mid-training.
     """
 
     __slots__ = ()
@@ -108,7 +109,11 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
 def broadcast_strides(
     shape: Sequence[int], strides: Sequence[int], to: Sequence[int]
 ) -> Sequence[int]:
-    """Unlike `expand`, this keeps the stride of a lone element, and so its compiled kernel."""
+    """The strides of a tensor that is broadcast to the shape `to`.
+
+    Unlike `expand`, this keeps the stride of an axis whose size stays 1, so that such a size needs
+    no kernel of its own.
+    """
     if shape == to:
         return strides
     missing = len(to) - len(shape)
@@ -138,9 +143,12 @@ UNIT_STRIDE, _ = single_axis(1, 1)
 
 
 def composite(
-    shape: Sequence[int], strides: Sequence[int], axes: Sequence[int],
-    vector: int = 1, may_be_constant: bool = True,
-) -> tuple[Axes, str]:  # fmt: skip
+    shape: Sequence[int],
+    strides: Sequence[int],
+    axes: Sequence[int],
+    vector: int = 1,
+    may_be_constant: bool = True,
+) -> tuple[Axes, str]:
     """One composite axis, and its class. Pass `vector` where the kernel streams through it."""
     if len(axes) < 2:
         return single_axis(strides[axes[0]] if axes else 0, vector, may_be_constant)
@@ -165,10 +173,14 @@ def composite(
 
 
 def strided(
-    shape: Sequence[int], strides: Sequence[int],
-    batch: Sequence[int], rows: Sequence[int], cols: Sequence[int], vector: int = 1,
-) -> Layout:  # fmt: skip
-    """Group a tensor's axes into the three."""
+    shape: Sequence[int],
+    strides: Sequence[int],
+    batch: Sequence[int],
+    rows: Sequence[int],
+    cols: Sequence[int],
+    vector: int = 1,
+) -> Layout:
+    """The layout in which the tensor's axes `batch`, `rows` and `cols` are each one axis."""
     batch_axes, batch_class = composite(shape, strides, batch, vector)
     row_axes, row_class = composite(shape, strides, rows, vector)
     col_axes, col_class = composite(shape, strides, cols, vector)
@@ -183,9 +195,12 @@ def row_major(stride: int, vector: int) -> Layout:
 
 
 def matrix(
-    shape: Sequence[int], strides: Sequence[int], batch: Sequence[int],
-    vector: int = 1, may_be_constant: bool = True,
-) -> Layout:  # fmt: skip
+    shape: Sequence[int],
+    strides: Sequence[int],
+    batch: Sequence[int],
+    vector: int = 1,
+    may_be_constant: bool = True,
+) -> Layout:
     """`[..., rows, cols]` broadcast to `batch`. A single row or column compiles as any other."""
     step = 1 if shape[-1] == 1 else strides[-1]
     rows, row_class = single_axis(strides[-2], vector, False)
@@ -204,7 +219,7 @@ def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
 
 
-def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+def has_no_gaps(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether the elements fill their extent, in any order of axes."""
     step = 1
     for stride, size in sorted((s, n) for s, n in zip(strides, shape, strict=True) if n != 1):

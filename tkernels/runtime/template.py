@@ -21,9 +21,9 @@ from tkernels.runtime.layout import Divisor
 from tkernels.runtime.plan import Launch, Operand, Plan
 
 History = tuple[Any, ...]
-"""What one thing has been in each example."""
+"""The values that one number or kernel argument has had, one for each example."""
 
-_NO_PROFILER = None, None, None  # its metadata and two hooks, in the arguments of `start`
+_NO_PROFILER = None, None, None  # in place of a profiler's metadata and its two hooks
 
 _FUNCTION = """def run(numbers, args, stream):
     if len(numbers) != {count}: return None
@@ -74,8 +74,8 @@ class Template:
             if isinstance(first := steps[0], Launch):
                 function, *handles = launcher.prepare(first)
                 grid = self._items([(x.programs, 1, 1) for x in steps])
-                rest = self._items([(*handles, *_NO_PROFILER, *x.args) for x in steps])
-                passed = f"{grid} stream, {rest}"
+                kernel_args = self._items([(*handles, *_NO_PROFILER, *x.args) for x in steps])
+                passed = f"{grid} stream, {kernel_args}"
             else:
                 function = launcher.torch_step(first.fn, len(first.writes))
                 passed = self._items([(*x.writes, *x.reads) for x in steps])
@@ -125,7 +125,7 @@ def _listed(names: Iterable[str]) -> str:
 
 
 def _typed(history: History) -> tuple[bool, History]:
-    """A threshold may equal a size, but cannot take its place."""
+    """A key that tells floats from integers, lest a threshold replace a size that it equals."""
     return isinstance(history[0], float), history
 
 

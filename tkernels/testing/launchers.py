@@ -47,7 +47,7 @@ class Watched(Launcher):
     ) -> None:
         super().__init__(device, gpu, triton_driver)
         self.overrides, self.launches = configs or None, Launches[Any]()
-        self._thread = threading.local()  # `tensors` are those of the call that it is making
+        self._thread = threading.local()  # its `tensors` are those of the thread's current call
         self._allocate, self.allocate = self.allocate, self._new_buffer
 
     def run(
@@ -70,10 +70,10 @@ class Watched(Launcher):
     def prepare(self, launch: Launch) -> Loaded:
         start, function, metadata = super().prepare(launch)
 
-        def noted(programs: int, *rest: Any) -> None:
-            given = self._as_given(launch, programs, rest)
+        def noted(programs: int, *passed: Any) -> None:
+            given = self._as_given(launch, programs, passed)
             self.launches.append(RecordedLaunch(given, self.gpu.arch))
-            start(programs, *rest)
+            start(programs, *passed)
 
         return noted, function, metadata
 
@@ -104,7 +104,7 @@ class Watched(Launcher):
         self._thread.tensors.values.append(buffer := self._allocate(shape, strides, dtype))
         return buffer
 
-    def _as_given(self, launch: Launch, programs: int, rest: tuple[Any, ...]) -> Launch:
+    def _as_given(self, launch: Launch, programs: int, passed: tuple[Any, ...]) -> Launch:
         """The kernel of `launch`, with the grid and the arguments that it is being started on."""
 
         def described(wanted: Any, value: Any) -> Any:
@@ -121,12 +121,12 @@ class Watched(Launcher):
                 return dataclasses.replace(value, dtype=wanted.dtype, aligned=wanted.aligned)
             return type(wanted)(value)
 
-        args = described(launch.args, rest[_BEFORE_ARGUMENTS:])
+        args = described(launch.args, passed[_BEFORE_ARGUMENTS:])
         return dataclasses.replace(launch, programs=programs, args=args)
 
 
 def _unmet(wanted: Any, value: Any, indices: torch.iinfo) -> str | None:
-    """What a kernel that is compiled for `wanted` assumes, if `value` is not that."""
+    """What a kernel that is compiled for `wanted` assumes and `value` breaks, or None."""
     if isinstance(wanted, Number):
         is_number = isinstance(value, int | float if isinstance(wanted, float) else int)
         return None if is_number else f"a number of {wanted.dtype}"
@@ -153,12 +153,12 @@ class OnCpu(Watched):
         self._rng = None if seed is None else random.Random(seed)
 
     def start(self, launch: Launch, regions: dict[int, Region]) -> None:
-        """Run one launch and note it. `regions` has those of its tensors, by number."""
+        """Run one launch and note it. `regions` has a region for each tensor, by number."""
         raise NotImplementedError
 
     def prepare(self, launch: Launch) -> Loaded:
-        def start(programs: int, *rest: Any) -> None:
-            given, tensors = self._as_given(launch, programs, rest), self._thread.tensors
+        def start(programs: int, *passed: Any) -> None:
+            given, tensors = self._as_given(launch, programs, passed), self._thread.tensors
             numbers = [x.number for x in leaves(given.args) if isinstance(x, Operand)]
             self.start(given, {number: tensors.region(number) for number in numbers})
 

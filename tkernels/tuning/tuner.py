@@ -71,7 +71,7 @@ class _Tuning:
                 self._tune(planner, target, args)
 
     def _tune(self, planner: mode.Planner, target: mode.Target, args: tuple[Any, ...]) -> None:
-        """Each of the call's spaces in turn, with the others at their best so far."""
+        """Tune each of the call's spaces in turn, with the others at their best so far."""
         plan = planner(target.gpu, **target.configs)
         if not plan.launches or timing.is_capturing(plan):
             return
@@ -103,16 +103,20 @@ class _Tuning:
 
 
 def _search(
-    planner: mode.Planner, target: mode.Target, args: tuple[Any, ...], plan: Plan, choice: Choice,
+    planner: mode.Planner,
+    target: mode.Target,
+    args: tuple[Any, ...],
+    plan: Plan,
+    choice: Choice,
     deadline: float,
-) -> Entry:  # fmt: skip
+) -> Entry:
     space = choice.space
     if catalog.spaces().get(space.name) is not space or not provenance.is_all_ours(plan):
         raise NotImplementedError("only the kernels and spaces of tkernels itself can be tuned")
     heuristic = space.heuristic(plan.gpu, choice.dtype, **choice.sizes)
     trial = Trial(planner, target, args, space.name, heuristic)
     screened, untried, required = [], space.candidates(), [heuristic]
-    if choice.entry and choice.source == "cache":  # carry on from it, and let it defend its place
+    if choice.entry and choice.source == "cache":  # resume that search, and race its winner too
         untried = untried[-choice.entry.untried :]
         required += [choice.config] * (choice.config != heuristic)
     while untried and monotonic() < deadline:

@@ -11,12 +11,12 @@ from tkernels.ops.boxes.kernels.measures import (
     ASPECT_WEIGHT,
     Box,
     Measure,
+    aspect_angle_gap,
     centre_gap,
     common_sides,
     denominator,
     hull_sides,
     length,
-    turn,
 )
 from tkernels.ops.boxes.kernels.ratios import inverse_of, ratio
 
@@ -29,10 +29,20 @@ def _if_above(x: tl.tensor, y: tl.tensor, d: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _along_axis(
-    low: tl.tensor, high: tl.tensor, other_low: tl.tensor, other_high: tl.tensor,
-    d_side: tl.tensor, d_common: tl.tensor, d_hull: tl.tensor, measure: Measure,
-) -> tl.tuple:  # fmt: skip
-    """From a box's own side, the intersection's and the hull's, to its two coordinates."""
+    low: tl.tensor,
+    high: tl.tensor,
+    other_low: tl.tensor,
+    other_high: tl.tensor,
+    d_side: tl.tensor,
+    d_common: tl.tensor,
+    d_hull: tl.tensor,
+    measure: Measure,
+) -> tl.tuple:
+    """The gradients of a box's two coordinates along one axis.
+
+    They follow from the gradients of three lengths along it: the box's own, the intersection's and
+    the hull's.
+    """
     common = length(tl.maximum(low, other_low), tl.minimum(high, other_high), measure)
     d_common = tl.where(common <= 0, 0.0, d_common)
     d_side = tl.where(length(low, high, measure) <= 0, 0.0, d_side)
@@ -50,7 +60,10 @@ def _along_axis(
 def overlap_gradient(
     a: Box, b: Box, grad: tl.tensor, measure: Measure, A_IS_FIRST: tl.constexpr
 ) -> tl.tuple:
-    """The gradient for the corners of `a`, which may be either argument: only "iof" can tell."""
+    """The gradients of the corners of `a`.
+
+    It may be either argument of `box_iou`, since every mode but "iof" is symmetric.
+    """
     if measure.is_loss:
         grad = -grad
     width, height = length(a.x1, a.x2, measure), length(a.y1, a.y2, measure)
@@ -101,7 +114,7 @@ def overlap_gradient(
             d_y2 + d_gap * dy,
         )
     if measure.mode == "ciou":
-        angle = turn(a, b, measure)
+        angle = aspect_angle_gap(a, b, measure)
         aspect = ASPECT_WEIGHT * (angle * angle)
         weight = ratio(aspect, 1 - iou + aspect + measure.eps)  # a constant, as in torchvision
         d_angle = (
