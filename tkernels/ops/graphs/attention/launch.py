@@ -26,7 +26,7 @@ _SKIPPED_EDGES, _SKIPPED_COLS = 128, 32
 def _sorted_by_target(
     call: Call, edges: Edges, n_targets: int, order: Tensor, offsets: Tensor
 ) -> Edges:
-    slots = slots_of(call, edges.pair, n_targets, edges.target_range)
+    slots = slots_of(call, edges.target, n_targets, edges.target_range)
     segments.sort_into(call, slots, order, offsets)
     return edges._replace(target_order=order, target_offsets=offsets)
 
