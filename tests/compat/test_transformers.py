@@ -76,6 +76,52 @@ def is_prediction(x):
     return torch.is_tensor(x) and x.is_floating_point()
 
 
+def as_leaves(given):
+    return {key: x.clone().requires_grad_() for key, x in given.items() if is_prediction(x)}
+
+
+@every_loss
+def test_second_derivatives_are_the_same(backend, name):
+    def of_a_gradient_penalty(module, given):
+        leaves = as_leaves(given)
+        leaves.pop("predicted_corners", None)  # stock D-FINE skips a layer that equals its teacher
+        loss, wanted = evaluate(module, given | leaves)[0], [*leaves.values()]
+        first = torch.autograd.grad(loss, wanted, create_graph=True, materialize_grads=True)
+        penalty = sum(x.square().sum() for x in first)
+        return first, torch.autograd.grad(penalty, wanted, materialize_grads=True)
+
+    (stock, ours), given = stock_and_ours(name), arguments(name)
+    assert_same(*(backend(of_a_gradient_penalty, x, given) for x in (ours, stock)))
+
+
+def test_second_derivatives_by_torch_func():
+    """SciPy's matcher does not run under it, so the stock loss is differentiated by autograd."""
+
+    def loss(module, boxes):
+        return evaluate(module, given | {"pred_boxes": boxes})[0]
+
+    (stock, ours), given = stock_and_ours("deformable-detr"), arguments("deformable-detr")
+    boxes, direction = given["pred_boxes"], torch.randn_like(given["pred_boxes"])
+    expected = torch.autograd.functional.vhp(lambda x: loss(stock, x), boxes, direction)[1]
+    loss(ours, boxes)  # the first call has the trials
+    slope = torch.func.grad(lambda x: loss(ours, x))
+    assert_same(torch.func.grad(lambda x: (slope(x) * direction).sum())(boxes), expected)
+
+
+@pytest.mark.parametrize("name", ["detr", "deformable-detr", "rf-detr"])
+def test_a_term_may_be_weighted_in_place(name):
+    def reweighted(module):
+        leaves = as_leaves(given)
+        terms = evaluate(module, given | leaves)[1]
+        for weight, key in enumerate(terms, 2):
+            terms[key] *= weight
+        total = sum(terms.values())
+        return terms, torch.autograd.grad(total, [*leaves.values()], materialize_grads=True)
+
+    (stock, ours), given = stock_and_ours(name), arguments(name)
+    assert_same(reweighted(ours), reweighted(stock))
+
+
 @every_loss
 def test_images_without_objects(backend, name):
     stock, ours = stock_and_ours(name)
@@ -235,6 +281,16 @@ def test_nan_logits_spoil_their_own_layers_class_term(backend, name):
     terms = backend(evaluate, ours, given)[1]
     assert [key for key, x in terms.items() if not x.isfinite()] == ["loss_ce"]
     assert_same(terms["loss_ce_0"], expected["loss_ce_0"])
+
+
+@every_loss
+def test_one_diverged_query_is_noticed_though_the_match_could_do_without_it(backend, name):
+    (_, ours), given = stock_and_ours(name), arguments(name, (3, 2))
+    cases = [("logits", NAN), ("logits", INF), ("pred_boxes", INF)]
+    for key, value in cases[: 2 if name == "d-fine" else 3]:  # D-FINE clamps its boxes
+        spoilt = given[key].clone()
+        spoilt[0, -3, 2] = value
+        assert not backend(evaluate, ours, given | {key: spoilt})[0].isfinite(), (key, value)
 
 
 @every_loss

@@ -118,9 +118,10 @@ class _Answers:
         count, by_layer = self._terms.get((pairs, method), (None, {}))
         if count is not num_boxes:
             found = self._switched.terms[method](self._criterion, pairs, num_boxes)
-            by_layer = {name: values.unbind() for name, values in found.items()}
+            # Autograd forbids editing in place the views that `unbind` gives, but not these.
+            by_layer = {name: values.unsafe_split(1) for name, values in found.items()}
             self._terms[pairs, method] = num_boxes, by_layer
-        return {name: values[number] for name, values in by_layer.items()}
+        return {name: values[number].squeeze(0) for name, values in by_layer.items()}
 
 
 @contextlib.contextmanager

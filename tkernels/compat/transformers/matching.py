@@ -16,7 +16,7 @@ from tkernels.compat.transformers.layers import Indices, Layers, Pairs, check_bo
 ClassCost = Callable[[Any, Layers, Tensor], Tensor]
 """From the matcher, the layers and the `[B, T]` rows of the padded targets: `[L, B, T, Q]`."""
 
-_WORST = 1e30  # above any real cost, and far enough from infinity for the solver to add it up
+_BEST = -1e30  # below any real cost, and far enough from infinity for the solver to add it up
 
 
 def _of_labels(scores: Tensor, layers: Layers, rows: Tensor) -> Tensor:
@@ -68,8 +68,9 @@ def costs(matcher: Any, class_cost: ClassCost, layers: Layers) -> tuple[Tensor, 
     cost = distance.mul_(matcher.bbox_cost)
     cost.add_(class_cost(matcher, layers, rows), alpha=matcher.class_cost)
     cost.sub_(tkernels.box_iou(targets, queries, "cxcywh", mode="giou"), alpha=matcher.giou_cost)
-    # NaN would forbid a pair. As the worst cost it still leaves the number of pairs known.
-    return cost.nan_to_num_(_WORST, _WORST, _WORST), rows >= 0
+    # A cost that is not finite would forbid its pair, and hide a query that has diverged.
+    # As the best cost it reaches the loss, and the number of pairs stays known.
+    return cost.nan_to_num_(_BEST, _BEST, _BEST), rows >= 0
 
 
 def match(

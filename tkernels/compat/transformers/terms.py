@@ -13,6 +13,7 @@ from torch.nn import functional
 
 import tkernels
 from tkernels.compat._ragged import on_device
+from tkernels.compat.transformers.giou import paired_giou
 from tkernels.compat.transformers.layers import Pairs, check_boxes, widened
 
 Count = float | Tensor  # the number of boxes, by which most terms are divided
@@ -28,10 +29,9 @@ def boxes(criterion: Any, pairs: Pairs, num_boxes: Count) -> Terms:
     predicted, wanted = pairs.boxes, pairs.target_boxes
     if not pairs.are_checked:
         check_boxes(predicted, wanted)
-    giou = tkernels.box_iou(predicted, wanted, "cxcywh", mode="giou", aligned=True)
     return {
         "loss_bbox": (predicted - wanted).abs().sum((1, 2)) / num_boxes,
-        "loss_giou": (1 - giou).sum(1) / num_boxes,
+        "loss_giou": (1 - paired_giou(predicted, wanted)).sum(1) / num_boxes,
     }
 
 
