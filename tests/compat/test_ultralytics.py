@@ -15,6 +15,7 @@ from tests.compat import habits, yolos
 from tests.compat.yolos import assert_close, batch, loss_and_gradients, predictions
 from tests.support import INF, NAN, assert_equal, dtypes
 from tkernels.compat.ultralytics import accelerate, restore, targets
+from tkernels.compat.ultralytics.stock import warn_of_change
 
 ultralytics, as_on_a_gpu = yolos.ultralytics, yolos.as_on_a_gpu
 pytestmark = pytest.mark.usefixtures("ultralytics")
@@ -178,6 +179,17 @@ def test_what_the_background_predicts_is_never_used(plain):
     torch.testing.assert_close(ours, plain.init_criterion().bbox_loss(*given))
 
 
+@pytest.mark.parametrize("name", ["yolo11n", "yolo26n", "yolo26n-obb", "yolo11n-seg"])
+@pytest.mark.parametrize("value", [NAN, INF])
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_boxes_that_have_diverged_make_the_loss_nan(backend, name, value):
+    """The trainer looks for that, to go back to its last checkpoint."""
+    given, inputs = yolos.outputs(name, 3), batch(name=name)
+    given.get("one2one", given)["boxes"][:, 1] = value
+    for criterion in criteria(yolos.detector(name)):
+        assert backend(loss_and_gradients, criterion, given, inputs)[0].isnan()
+
+
 @pytest.mark.parametrize("name", ["yolo11n", "yolo26n-obb"])
 def test_copies_stay_accelerated_and_restore_undoes_it(name):
     plain = yolos.detector(name)
@@ -300,6 +312,16 @@ def test_a_patch_after_accelerate_is_honoured(ultralytics, plain, monkeypatch, o
     actual, expected = (loss_and_gradients(criterion, *given) for criterion in pair)
     assert_close(actual, expected)
     assert not torch.allclose(torch.stack(expected[:3]), torch.stack(before[:3]), rtol=1e-3)
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_a_patch_after_accelerate_is_logged_once(ultralytics, plain, monkeypatch, caplog):
+    warn_of_change.cache_clear()
+    (ours, _), loss = criteria(plain), ultralytics.utils.loss
+    monkeypatch.setattr(loss, "bbox_iou", as_diou(loss.bbox_iou))
+    for _ in range(2):
+        ours(predictions(3), batch())
+    assert caplog.messages == ["BboxLoss is no longer switched: it has its own bbox_iou"]
 
 
 @pytest.mark.parametrize(

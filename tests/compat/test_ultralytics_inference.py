@@ -307,6 +307,14 @@ def slim(folder, task="", settings="reg_max: 4"):
     return str(path)
 
 
+def untrained(ultralytics, folder, task=""):
+    model = ultralytics.YOLO(slim(folder, task))
+    with torch.no_grad():
+        for _ in range(100):  # sets the statistics of its batch norms, or all anchors would tie
+            model.model.train()(torch.rand(2, 3, 64, 64))
+    return model
+
+
 @pytest.mark.parametrize("task", HEADS)
 @pytest.mark.usefixtures("as_on_a_gpu")
 def test_predict_and_val_of_each_task(ultralytics, shapes, tmp_path, monkeypatch, task):
@@ -318,10 +326,7 @@ def test_predict_and_val_of_each_task(ultralytics, shapes, tmp_path, monkeypatch
         options = {"conf": 1e-4, "plots": False, "project": tmp_path, **SMALL}
         return found, model.val(data=shapes / task / "data.yaml", **options).results_dict
 
-    model, calls = ultralytics.YOLO(slim(tmp_path, task)), {}
-    with torch.no_grad():
-        for _ in range(100):  # sets the statistics of its batch norms, or all anchors would tie
-            model.model.train()(torch.rand(2, 3, 64, 64))
+    model, calls = untrained(ultralytics, tmp_path, task), {}
     expected, metrics = run(model)
     for module, name in ((suppression, "_suppressed"), (tkernels, "bipartite_match")):
         calls[name] = mock.Mock(wraps=getattr(module, name))
@@ -338,6 +343,59 @@ def test_predict_and_val_of_each_task(ultralytics, shapes, tmp_path, monkeypatch
     assert metrics["metrics/mAP50(B)"] > 0
     run(restore(model))
     assert batches() == [4, 2]
+
+
+@pytest.fixture
+def suppressions(monkeypatch, as_on_a_gpu):
+    """Counts the calls of our NMS at `conf=1e-4`, which no trial scene has."""
+    noted = mock.Mock(wraps=suppression._suppressed)
+    monkeypatch.setattr(suppression, "_suppressed", noted)
+    return lambda: sum(x.args[1].conf_thres == 1e-4 for x in noted.call_args_list)
+
+
+def tracked(model, folder, frames=3, **options):
+    """The boxes of a still scene with their identities, from a call for each frame."""
+    from ultralytics.utils import ROOT, YAML
+
+    settings = YAML.load(ROOT / "cfg/trackers/tracktrack.yaml")
+    settings |= {"track_high_thresh": 1e-4, "track_low_thresh": 0, "new_track_thresh": 1e-4}
+    YAML.save(path := folder / "tracker.yaml", settings | {"gmc_method": "none"})
+    frame = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
+    options |= {"tracker": path, "conf": 1e-4, "persist": True, "stream": True, "project": folder}
+    return [next(model.track(frame, **options, **SMALL)).boxes.data for _ in range(frames)]
+
+
+def test_tracks_persist_with_a_users_predictor(ultralytics, tmp_path, suppressions, caplog):
+    """`track` builds another predictor, with new trackers, if the last has not the class given."""
+    pytest.importorskip("lap")
+
+    class Own(ultralytics.models.yolo.detect.DetectionPredictor):
+        pass
+
+    stock = untrained(ultralytics, tmp_path)
+    ours, expected = accelerate(copy.deepcopy(stock)), tracked(stock, tmp_path, predictor=Own)
+    assert expected[-1][0, 4] == 1  # the first track
+    with caplog.at_level(logging.INFO, LOGGER):
+        actual = tracked(ours, tmp_path, predictor=Own)
+    assert ours.predictor.trackers[0].frame_id == 3
+    assert_equal(actual, expected)
+    assert suppressions() == 2 * 3  # this tracker also runs a looser NMS
+    assert [x.split(".")[0] for x in caplog.messages] == ["NMS is switched in Own"]
+
+
+def test_a_tracker_that_holds_the_predictors_method(ultralytics, tmp_path, suppressions, caplog):
+    """It keeps `postprocess` as that was at the first frame."""
+    pytest.importorskip("lap")
+    model = accelerate(untrained(ultralytics, tmp_path))
+    tracked(model, tmp_path, 1)
+    assert suppressions() == 2
+    tracked(restore(model), tmp_path, 1)
+    assert suppressions() == 2
+
+    tracked(model := untrained(ultralytics, tmp_path), tmp_path, 1)
+    tracked(accelerate(model), tmp_path, 1)
+    assert "NMS is not switched" in caplog.text
+    assert suppressions() == 2
 
 
 def test_the_callbacks_reach_the_processes_of_several_gpus(ultralytics):

@@ -9,7 +9,7 @@ import tkernels
 from tkernels.compat._ragged import rows_at
 from tkernels.compat._replacing import eagerly, takes_cpu_path
 from tkernels.compat._switching import Mixin
-from tkernels.compat.ultralytics.stock import changed_part
+from tkernels.compat.ultralytics.stock import changed_part, has_changed
 from tkernels.ops.matching.checks import MAX_TOPK
 
 _LAST_BIN_MARGIN = 0.01  # keeps a distance below the last bin, so that it lies between two
@@ -47,6 +47,9 @@ def assigned(
         topk2=None if assigner.topk2 == assigner.topk else assigner.topk2,
         fmt="cxcywha" if is_rotated else "xyxy",
     )
+    # No point is picked for a box that is not finite, so the loss of a diverged head would look
+    # sound. 0 times such a box is NaN, which the target scores carry into every term.
+    targets.add_(boxes.sum(-1), alpha=0)
     rows = indices.clamp(min=0)
     labels = rows_at(gt_labels.long().clamp(min=0), rows)
     by_class = targets.new_zeros(scores.shape).scatter_(2, labels, targets[..., None])
@@ -79,7 +82,7 @@ class Assigner(Mixin):
         **extra: Tensor,
     ) -> tuple[Tensor, ...]:
         given = pd_scores, pd_bboxes, anc_points, gt_labels, gt_bboxes, mask_gt
-        if gt_bboxes.shape[1] == 0 or extra or eagerly(Assigner.customised)(self):
+        if gt_bboxes.shape[1] == 0 or extra or eagerly(has_changed)(Assigner, self):
             return super().forward(*given, **extra)
         return assigned(self, *given)
 
@@ -172,7 +175,7 @@ class BoxLoss(Mixin):
         targets = target_bboxes, target_scores, target_scores_sum, fg_mask
         is_stock = (
             takes_cpu_path(pred_dist)
-            or eagerly(BoxLoss.customised)(self)
+            or eagerly(has_changed)(BoxLoss, self)
             or pred_dist.shape[-1] != 4 * getattr(self.dfl_loss, "reg_max", 1)
         )
         run: Any = super().forward if is_stock else box_losses

@@ -3,13 +3,14 @@
 import functools
 import inspect
 import logging
+import weakref
 from types import SimpleNamespace
 from typing import Any
 
 from tkernels.compat import _switching
 from tkernels.compat._switching import Mixin
 from tkernels.compat.ultralytics import suppression, trial
-from tkernels.compat.ultralytics.stock import ULTRALYTICS, changed_suppression
+from tkernels.compat.ultralytics.stock import ULTRALYTICS, changed_suppression, warn_of_change
 from tkernels.compat.ultralytics.validation import Layer, Matching
 
 _log = logging.getLogger(__package__)
@@ -17,6 +18,9 @@ _ON_THE_CPU = {
     "NMS": "On the CPU Ultralytics' own runs, without its time limit",
     "matching": "On the CPU Ultralytics' own runs",
 }
+
+_Places = tuple[tuple[type, type], ...]  # layers, each with the class before which it goes
+_chosen: weakref.WeakKeyDictionary[Any, _Places] = weakref.WeakKeyDictionary()  # by runner
 
 
 @functools.cache
@@ -46,8 +50,12 @@ class _Suppression(Layer):
     """Runs Ultralytics' own `postprocess`, which finds our function in its module `nms`."""
 
     def postprocess(self, *args: Any, **kwargs: Any) -> Any:
-        stock = ULTRALYTICS.own_method(_suppressing_class(self), "postprocess")
-        if stock is None or _suppression_obstacle(stock):
+        base: Any = _suppressing_class(self)
+        if not isinstance(self, _Suppression):  # a tracker has kept this method beyond `restore`
+            return base.postprocess(self, *args, **kwargs)
+        stock: Any = ULTRALYTICS.own_method(base, "postprocess")
+        if obstacle := _suppression_obstacle(stock):
+            warn_of_change(f"The NMS of {type(self).__name__}", obstacle)
             return super().postprocess(*args, **kwargs)
         module = SimpleNamespace(**vars(stock.__globals__["nms"]))
         ours = functools.partial(suppression.non_max_suppression, module.non_max_suppression)
@@ -70,7 +78,7 @@ def _passes_postprocess_on(runner: Any, stock: type) -> bool:
 
 
 @functools.cache
-def _with_layers(cls: type, places: tuple[tuple[type, type], ...]) -> type:
+def _with_layers(cls: type, places: _Places) -> type:
     """A subclass of `cls` in whose order of methods each layer comes just before its base class.
 
     The classes for masks, keypoints and rotated boxes reach that base through `super()`.
@@ -88,23 +96,43 @@ def _report(runner: Any, part: str, obstacle: str | None) -> None:
         _log.info("%s is switched in %s. %s", part, type(runner).__name__, _ON_THE_CPU[part])
 
 
-def switch(runner: Any) -> None:
-    """The callback for the start of a prediction or a validation."""
+def _places(runner: Any) -> _Places:
+    """Of the parts that can be switched. The log names them, and the others."""
     from ultralytics.models.yolo.detect import DetectionValidator
     from ultralytics.models.yolo.obb import OBBValidator
 
     stock = _suppressing_class(runner)
-    if isinstance(runner, Mixin) or not isinstance(runner, stock):
-        return
-    places: list[tuple[type, type]] = [(_Suppression, stock)]
+    if not isinstance(runner, stock):
+        return ()
     postprocess = ULTRALYTICS.own_method(stock, "postprocess")
     is_reached = _passes_postprocess_on(runner, stock)
-    _report(runner, "NMS", _suppression_obstacle(postprocess if is_reached else None))
+    _report(runner, "NMS", obstacle := _suppression_obstacle(postprocess if is_reached else None))
+    places: _Places = () if obstacle else ((_Suppression, stock),)
     if stock is DetectionValidator:
         is_rotated = isinstance(runner, OBBValidator)
         base = OBBValidator if is_rotated else DetectionValidator
         _report(runner, "matching", obstacle := _matching_obstacle(runner, base, is_rotated))
         if obstacle is None:
-            places.insert(0, (Matching, base))
-    cls: Any = type(runner)
-    _switching.switch(runner, [_with_layers(cls, tuple(places))])
+            places = (Matching, base), *places
+    return places
+
+
+def switch(runner: Any) -> None:
+    """The callback for the start of a validation, of a prediction and of each predicted batch."""
+    if isinstance(runner, Mixin):
+        return
+    if runner not in _chosen:
+        _chosen[runner] = _places(runner)
+    if places := _chosen[runner]:
+        cls: Any = type(runner)
+        _switching.switch(runner, [_with_layers(cls, places)])
+
+
+def switch_back(predictor: Any) -> None:
+    """The callback for the end of a predicted batch.
+
+    Given a predictor's class, `predict` and `track` keep the last predictor, and so its tracks,
+    only if it has exactly that class.
+    """
+    if isinstance(predictor, Mixin):
+        _switching.switch(predictor, ())

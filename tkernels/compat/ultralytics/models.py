@@ -99,7 +99,9 @@ def _accelerate_trained(trainer: Any) -> None:
 
 _CALLBACKS = {
     "on_train_start": _accelerate_trained,
-    "on_predict_start": inference.switch,
+    "on_predict_start": inference.switch,  # before a tracker wraps its `postprocess`
+    "on_predict_batch_start": inference.switch,
+    "on_predict_batch_end": inference.switch_back,
     "on_val_start": inference.switch,
 }
 

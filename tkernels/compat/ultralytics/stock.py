@@ -3,6 +3,8 @@
 Each `changed_` function names the first thing that has been changed, or returns None.
 """
 
+import functools
+import logging
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +16,7 @@ from tkernels.compat._patches import Library
 from tkernels.compat._replacing import takes_cpu_path
 from tkernels.compat._switching import own_class
 
+_log = logging.getLogger(__package__)
 _UTILITIES = "loss", "metrics", "nms", "ops", "tal"
 
 ULTRALYTICS = Library(
@@ -59,6 +62,19 @@ def changed_suppression(module: Any) -> str | None:
         or ULTRALYTICS.changed_method(getattr(module, "TorchNMS", object), ("nms", "fast_nms"))
         or (_TORCHVISION.changed_function(torchvision.ops.nms, "nms") if torchvision else None)
     )
+
+
+@functools.cache
+def warn_of_change(part: str, obstacle: str) -> None:
+    """Once, for a part that the log has named as switched."""
+    _log.warning("%s is no longer switched: it %s", part, obstacle)
+
+
+def has_changed(mixin: Any, part: Any) -> bool:
+    """Whether the user has changed `part` since it was switched to `mixin`."""
+    if own := mixin.customised(part):
+        warn_of_change(type(part).__name__, f"has its own {own}")
+    return bool(own)
 
 
 def has_kernels(x: Tensor) -> bool:

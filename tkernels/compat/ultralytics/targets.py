@@ -98,12 +98,15 @@ def _padded(
     centres, sides = boxes[:, :2], boxes[:, 2:4]
     if boxes.shape[1] == 4:
         columns = [centres.sub(sides, alpha=0.5), centres.add(sides, alpha=0.5)]
+        numbers = centres
     else:
-        columns = [boxes.where(sides.amin(1, keepdim=True) >= _SHORTEST_ROTATED_SIDE, 0)]
-    objects = torch.cat([labels.reshape(-1, 1), *columns], 1)
+        numbers = boxes.where(sides.amin(1, keepdim=True) >= _SHORTEST_ROTATED_SIDE, 0)
+        columns = [numbers]
+    is_real = numbers.sum(1) > 0  # YOLO takes any other box for padding
+    objects = torch.cat([labels.reshape(-1, 1), *columns, is_real[:, None]], 1)
 
     images = images.flatten().long()
     so_far = (images == torch.arange(n_images, device=images.device)[:, None]).cumsum(1)
     table = objects.new_zeros(n_images, int(so_far.max()) if len(images) else 0, objects.shape[1])
     table[images, so_far.gather(0, images[None])[0] - 1] = objects
-    return Targets(table[..., :1], table[..., 1:], table[..., 1:].sum(2, keepdim=True).gt_(0))
+    return Targets(table[..., :1], table[..., 1:-1], table[..., -1:])

@@ -14,7 +14,7 @@ from tkernels.compat._replacing import eagerly
 from tkernels.compat._switching import Mixin
 from tkernels.compat.ultralytics import targets
 from tkernels.compat.ultralytics.criterion import BoxLoss
-from tkernels.compat.ultralytics.stock import changed_methods
+from tkernels.compat.ultralytics.stock import changed_methods, has_changed
 
 _ASPECT_SPREAD = 3  # of the Gaussian, over the log of a box's aspect, that weighs its angle
 
@@ -95,7 +95,7 @@ class UprightTerms(Mixin):
     def get_assigned_targets_and_loss(
         self, preds: Tensors, batch: Tensors, **assign_kwargs: Tensor
     ) -> tuple[Any, ...]:
-        if batch["bboxes"].shape[1:] != (4,) or eagerly(UprightTerms.customised)(self):
+        if batch["bboxes"].shape[1:] != (4,) or eagerly(has_changed)(UprightTerms, self):
             return super().get_assigned_targets_and_loss(preds, batch, **assign_kwargs)
         return eagerly(upright_terms)(self, preds, batch, **assign_kwargs)
 
@@ -111,7 +111,7 @@ class RotatedTerms(Mixin):
         return changed_methods(part, "v8OBBLoss", RotatedTerms.replaces)
 
     def loss(self, preds: Tensors, batch: Tensors) -> tuple[Tensor, dict[str, Tensor]]:
-        if batch["bboxes"].shape[1:] != (5,) or eagerly(RotatedTerms.customised)(self):
+        if batch["bboxes"].shape[1:] != (5,) or eagerly(has_changed)(RotatedTerms, self):
             return super().loss(preds, batch)
         return eagerly(rotated_terms)(self, preds, batch)
 

@@ -13,7 +13,7 @@ from tkernels.compat._ragged import padded_rows
 from tkernels.compat._switching import own_class
 from tkernels.compat.ultralytics import suppression
 from tkernels.compat.ultralytics.criterion import with_positive_sides
-from tkernels.compat.ultralytics.stock import ULTRALYTICS, has_kernels
+from tkernels.compat.ultralytics.stock import ULTRALYTICS, has_changed, has_kernels
 from tkernels.runtime.host import send
 
 Image = dict[str, Any]  # its detections or its objects: "bboxes" and "cls", among other things
@@ -89,7 +89,7 @@ class Matching(Layer):
         return next(filter(None, changed), None)
 
     def update_metrics(self, preds: list[Image], batch: dict[str, Any]) -> None:
-        if not preds or not has_kernels(preds[0]["bboxes"]) or Matching.customised(self):
+        if not preds or not has_kernels(preds[0]["bboxes"]) or has_changed(Matching, self):
             return super().update_metrics(preds, batch)
         prepare = super()._prepare_batch
         objects = [prepare(image, batch) for image in range(len(preds))]
