@@ -1,6 +1,8 @@
 """PyG's layers and small graphs, for the tests of its adapter."""
 
 import copy
+import functools
+import logging
 
 import pytest
 import torch
@@ -20,7 +22,17 @@ FUSED = {
     "graph": lambda **k: nn.GraphConv(4, 8, **k),
     "gat": lambda **k: nn.GATConv(4, 4, heads=2, **k),
 }
+ATTENTION = {
+    "gat": FUSED["gat"],
+    "gatv2": lambda **k: nn.GATv2Conv(4, 4, heads=2, **k),
+    "transformer": lambda **k: nn.TransformerConv(4, 4, heads=2, **k),
+}
 fused_layers = pytest.mark.parametrize("name", FUSED)
+
+
+def operator(name):
+    """The one that a layer is fused into, with its default options."""
+    return "graph_attention" if name in (*ATTENTION, "agnn") else "gather_scatter"
 
 
 class Operators(TorchDispatchMode):
@@ -47,6 +59,23 @@ def results(layer, *args, **kwargs):
     leaves = [*tree_leaves((args, kwargs)), *layer.parameters()]
     leaves = [x for x in leaves if torch.is_tensor(x) and x.requires_grad]
     return out, torch.autograd.grad(out.sin().sum(), leaves, materialize_grads=True)
+
+
+def logged(caplog, model):
+    caplog.clear()
+    with caplog.at_level(logging.INFO, "tkernels"):
+        accelerate(model)
+    *lines, last = caplog.messages
+    assert last.startswith("On the CPU, PyG's code runs for messages of under")
+    return lines
+
+
+def doubled(function):
+    @functools.wraps(function)
+    def patch(*args, **kwargs):
+        return 2 * function(*args, **kwargs)
+
+    return patch
 
 
 def compare(layer, *args, **kwargs):

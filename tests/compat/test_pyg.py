@@ -1,7 +1,6 @@
 """An accelerated layer beside PyG's own."""
 
 import copy
-import logging
 
 import pytest
 import torch
@@ -15,7 +14,9 @@ from tests.compat.graph_layers import (
     edges,
     features,
     fused_layers,
+    logged,
     nn,
+    operator,
     pyg,
     results,
 )
@@ -32,7 +33,8 @@ interpreted = pytest.mark.interpreted
 @pytest.mark.parametrize("flow", ["source_to_target", "target_to_source"])
 def test_fused_layers(backend, name, aggr, flow):
     layer, on = FUSED[name](aggr=aggr, flow=flow).to(backend.device), {"device": backend.device}
-    assert "gather_scatter" in compare(layer, features(**on), edges(**on))
+    expected = operator(name) if aggr == "add" else "gather_scatter"
+    assert expected in compare(layer, features(**on), edges(**on))
 
 
 @pytest.mark.parametrize("name", ["gcn", "graph"])
@@ -62,34 +64,15 @@ def test_rows_that_cancel_are_summed_before_the_linear_map(backend, cls):
 @pytest.mark.parametrize("name", ["sage", "gin", "graph", "gat"])
 def test_bipartite_graphs(name):
     x, pairs = features(), edges(NODES, 5)
-    assert "gather_scatter" in compare(FUSED[name](), (x, features(5, 4)), pairs)
-    assert "gather_scatter" in compare(FUSED[name](), (x, None), pairs, size=(NODES, 5))
-    compare(FUSED[name](flow="target_to_source"), (x, features()), edges())
+    assert operator(name) in compare(FUSED[name](), (x, features(5, 4)), pairs)
+    assert operator(name) in compare(FUSED[name](), (x, None), pairs, size=(NODES, 5))
+    assert operator(name) in compare(FUSED[name](flow="target_to_source"), (x, features()), edges())
     with pytest.raises(ValueError, match="expected size 7"):
         accelerate(FUSED[name]())((x, x), pairs, size=(7, NODES))
 
 
 def test_a_lazy_layer():
     assert "gather_scatter" in compare(nn.SAGEConv(-1, 2), features(), edges())
-
-
-def test_attention_with_dropout_and_edge_features():
-    layer, args = FUSED["gat"](edge_dim=3, dropout=0.3), (features(), edges(), features(EDGES, 3))
-    names = compare(layer, *args, return_attention_weights=True)
-    assert {"scatter_exp", "gather_scatter", "edge_dot"} <= {*names}
-
-
-@fused_layers
-def test_no_edges(name):
-    assert "gather_scatter" in compare(FUSED[name](), features(), edges()[:, :0])
-
-
-@pytest.mark.parametrize("make", FUSED.values())
-def test_autocast(make):
-    layer, args = make(), (features(), edges())
-    with torch.autocast("cpu"):
-        expected = layer(*args)
-        torch.testing.assert_close(accelerate(layer)(*args), expected, rtol=0.03, atol=0.05)
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
@@ -112,12 +95,10 @@ def test_edge_index_objects(backend, name, order):
 
 
 OTHERS = {
-    "gatv2": (lambda: nn.GATv2Conv(4, 4, heads=2), "scatter_exp"),
-    "transformer": (lambda: nn.TransformerConv(4, 4, heads=2), "scatter_exp"),
+    "general": (lambda: nn.GeneralConv(4, 4, heads=2, attention=True), "scatter_exp"),
     "edge": (lambda: nn.EdgeConv(torch.nn.Linear(8, 4)), "scatter"),
     "gen": (lambda: nn.GENConv(4, 4, learn_t=True, norm=None), "scatter_exp"),
     "several": (lambda: nn.SAGEConv(4, 4, aggr=["mean", "max", "std"]), "scatter"),
-    "cheb": (lambda: nn.ChebConv(4, 4, 3), "scatter"),
 }
 
 
@@ -290,25 +271,16 @@ def test_it_is_undone_and_copied_and_changes_nothing_else():
     for each in (copy.deepcopy(model), model, other):
         with Operators() as operators:
             torch.testing.assert_close(each(*args), before)
-        counts = [operators.names.count(name) for name in ("gather_scatter", "scatter_exp")]
-        assert counts == [0 if each is other else 2] * 2
+        assert operators.names.count("graph_attention") == (0 if each is other else 2)
     assert [type(x) for x in restore(model).modules()] == [type(x) for x in other.modules()]
     assert_equal(model(*args), before)
 
 
-def logged(caplog, model):
-    with caplog.at_level(logging.INFO, "tkernels"):
-        accelerate(model)
-    *lines, last = caplog.messages
-    assert last.startswith("On the CPU, PyG's code runs for messages of under")
-    return lines
-
-
 def test_it_logs_what_it_switched(caplog):
-    layers = {"a": FUSED["gcn"](), "b": OTHERS["gatv2"][0](), "pool": nn.MaxAggregation()}
+    layers = {"a": FUSED["gcn"](), "b": OTHERS["general"][0](), "pool": nn.MaxAggregation()}
     assert logged(caplog, torch.nn.ModuleDict(layers | {"lstm": nn.LSTMAggregation(4, 4)})) == [
         "a (GCNConv): fused",
-        "b (GATv2Conv): scatter and softmax",
+        "b (GeneralConv): scatter and softmax",
         "pool (MaxAggregation): scatter and softmax",
         "lstm (LSTMAggregation): PyG's code",
     ]
@@ -363,10 +335,20 @@ def test_refusals_change_nothing(monkeypatch):
     with pytest.raises(TypeError, match="must have a MessagePassing layer or an Aggregation"):
         accelerate(torch.nn.Linear(1, 1))
     model = torch.nn.ModuleList([FUSED["sage"](), FUSED["gcn"]()])
-    monkeypatch.setattr(nn.GCNConv.message, "__code__", nn.GATConv.message.__code__)
-    with pytest.raises(TypeError, match=r"GCNConv.message must take \(x_j, edge_weight\), got"):
+    monkeypatch.setattr(pyg.utils.softmax, "__code__", pyg.utils.scatter.__code__)
+    with pytest.raises(TypeError, match=r"softmax must take \(src, index, ptr, num_nodes, dim\)"):
         accelerate(model)
     assert type(model[0]) is nn.SAGEConv
+
+
+def test_a_layer_whose_message_is_another_in_this_release_is_not_fused(monkeypatch, caplog):
+    model = torch.nn.ModuleList([FUSED["sage"](), FUSED["gcn"]()])
+    monkeypatch.setattr(nn.GCNConv.message, "__code__", nn.GATConv.message.__code__)
+    assert logged(caplog, model) == ["0 (SAGEConv): fused", "1 (GCNConv): scatter and softmax"]
+
+
+def test_a_subclass_within_pyg_is_a_layer_of_its_own(caplog):
+    assert logged(caplog, nn.FastRGCNConv(4, 4, 2)) == ["model (FastRGCNConv): scatter and softmax"]
 
 
 def test_a_bad_edge_is_an_index_error():
@@ -374,7 +356,7 @@ def test_a_bad_edge_is_an_index_error():
         accelerate(FUSED["sage"]())(features(), torch.tensor([[NODES], [0]]))
 
 
-@pytest.mark.parametrize("name", ["sage", "graph", "gat", "gatv2"])
+@pytest.mark.parametrize("name", ["sage", "graph", "gat", "edge"])
 def test_compiled_it_is_one_graph_that_fuses_or_leaves_the_scatter_to_inductor(name):
     layer = (FUSED.get(name) or OTHERS[name][0])()
     layer.add_self_loops = False  # removing the old ones depends on values
@@ -389,7 +371,9 @@ def test_compiled_it_is_one_graph_that_fuses_or_leaves_the_scatter_to_inductor(n
         args = features(), edges()[:, :n].clone()
         torch.testing.assert_close(results(layer, *args), results(stock, *args))
     (code,) = graphs
-    assert code.count("ops.tkernels.") == code.count("tkernels.gather_scatter") == (name in FUSED)
+    assert (
+        code.count("ops.tkernels.") == code.count(f"tkernels.{operator(name)}") == (name in FUSED)
+    )
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")

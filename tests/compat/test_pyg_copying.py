@@ -7,7 +7,7 @@ import pickletools
 import pytest
 import torch
 
-from tests.compat.graph_layers import FUSED, NODES, Operators, edges, features, nn
+from tests.compat.graph_layers import FUSED, NODES, Operators, edges, features, nn, operator
 from tests.support import assert_equal
 from tkernels.compat.pyg import accelerate, restore
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("any_size")
 def is_fused(model, *args):
     with Operators() as operators:
         model(*args)
-    return "gather_scatter" in operators.names
+    return bool({"gather_scatter", "graph_attention"} & {*operators.names})
 
 
 @pytest.mark.parametrize("explained", [False, True])
@@ -47,18 +47,32 @@ def test_a_pickle_that_names_our_classes_opens(mixin):
     assert is_fused(loaded, *args)
 
 
-@pytest.mark.parametrize("make_copy", [copy.copy, copy.deepcopy])
-def test_copies_stay_accelerated(make_copy):
-    layer, args = accelerate(FUSED["gcn"]()), (features(), edges())
+def test_a_pickle_of_a_gat_from_before_its_scores_were_fused_opens():
+    stock, args = FUSED["gat"](), (features(), edges())
+    saved = pickle.dumps(accelerate(copy.deepcopy(stock)), 3)
+    assert b"pyg.attention\nAttending" in saved
+    loaded = pickle.loads(saved.replace(b"pyg.attention\nAttending", b"pyg.fusing\nFused"))
+    torch.testing.assert_close(loaded(*args), stock(*args))
+    assert is_fused(loaded, *args)
+
+
+@pytest.mark.parametrize("name", ["gcn", "gat"])
+@pytest.mark.parametrize(
+    "make_copy", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_copies_stay_accelerated(name, make_copy):
+    layer, args = accelerate(FUSED[name]()), (features(), edges())
     twin = make_copy(layer)
     assert (twin.bias is layer.bias) == (make_copy is copy.copy)
-    assert_equal(twin(*args), layer(*args))
-    assert is_fused(twin, *args)
+    with Operators() as operators:
+        assert_equal(twin(*args), layer(*args))
+    assert operators.names.count(operator(name)) == 2
 
 
+@pytest.mark.parametrize("name", ["gcn", "gat"])
 @pytest.mark.parametrize("first", [False, True])
-def test_a_parametrized_layer_is_copied(first):
-    layer, args = FUSED["gcn"](), (features(), edges())
+def test_a_parametrized_layer_is_copied(name, first):
+    layer, args = FUSED[name](), (features(), edges())
     layer = accelerate(layer) if first else layer
     torch.nn.utils.parametrize.register_parametrization(layer, "bias", torch.nn.Sigmoid())
     twin = copy.deepcopy(layer if first else accelerate(layer))

@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from tests.compat.graph_layers import (
+    ATTENTION,
     FUSED,
     NODES,
     Operators,
@@ -22,11 +23,7 @@ from tkernels.compat.pyg import accelerate, functions
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
-LAYERS = FUSED | {
-    "gatv2": lambda **k: nn.GATv2Conv(4, 4, heads=2, **k),
-    "transformer": lambda **k: nn.TransformerConv(4, 4, heads=2, **k),
-}
-ATTENTION = "gat", "gatv2", "transformer"
+LAYERS = FUSED | ATTENTION
 PRECISIONS = [torch.float32, torch.float64, torch.float16, torch.bfloat16, "autocast"]
 WEIGHTS = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64, torch.bool]
 
@@ -45,7 +42,8 @@ def draw(name, seed, device):
     precision = choose(PRECISIONS)
     dtype = torch.float32 if precision == "autocast" else precision
     flow = choose(["source_to_target"] * 2 + ["target_to_source"])
-    options = {"aggr": choose(["sum", "mean", "max", "min"]), "flow": flow}
+    sums = ["sum"] * (3 if name in ATTENTION else 1)
+    options = {"aggr": choose([*sums, "mean", "max", "min"]), "flow": flow}
     if name == "gcn":
         options |= {"normalize": choose([False, True]), "cached": choose([False, True])}
     if name in ("gat", "gatv2"):
@@ -74,10 +72,14 @@ def draw(name, seed, device):
 
 
 def run(layer, args, precision):
-    """The result, the aggregated rows within it, and the arguments' gradients."""
+    """The result, the aggregated rows within it, and the arguments' gradients.
+
+    Attention layers are not watched, since that would keep them from being fused.
+    """
     device, seen = args[1].device.type, []
-    inner = layer.propagate
-    layer.propagate = lambda *a, **k: seen.append(inner(*a, **k)) or seen[-1]
+    if not hasattr(layer, "heads"):
+        inner = layer.propagate
+        layer.propagate = lambda *a, **k: seen.append(inner(*a, **k)) or seen[-1]
     with torch.autocast(device, torch.bfloat16, enabled=precision == "autocast"):
         out = layer(*args)
     leaves = [x for x in tree_leaves(args) if x.requires_grad]
@@ -106,7 +108,7 @@ def compare_draws(name, seeds, device):
         is_saturated = name in ATTENTION and max(map(largest, tree_leaves(args[0]))) > 10
         for place, (found, theirs) in enumerate(zip(actual, expected, strict=True)):
             assert (found.dtype, found.shape) == (theirs.dtype, theirs.shape), seed
-            if is_saturated and place >= 2:  # either's gradient is rounding, times a large key
+            if is_saturated and place >= 1:  # either's gradient is rounding, times a large key
                 assert found.isfinite().all(), seed
             else:  # by the largest value, since sums cancel
                 allowed = (0.06 if is_half else 1e-5) * max(largest(theirs), 1)

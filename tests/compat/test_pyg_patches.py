@@ -7,18 +7,22 @@ import pkgutil
 import pytest
 import torch
 
-from tests.compat.graph_layers import FUSED, Operators, compare, edges, features, nn, pyg, results
+from tests.compat.graph_layers import (
+    ATTENTION,
+    FUSED,
+    Operators,
+    compare,
+    doubled,
+    edges,
+    features,
+    nn,
+    operator,
+    pyg,
+    results,
+)
 from tkernels.compat.pyg import accelerate
 
 pytestmark = pytest.mark.usefixtures("any_size")
-
-
-def doubled(function):
-    @functools.wraps(function)
-    def patch(*args, **kwargs):
-        return 2 * function(*args, **kwargs)
-
-    return patch
 
 
 def reversed_rows(function):
@@ -33,6 +37,7 @@ def doubled_neighbours(collect):
     return patch
 
 
+LAYERS = FUSED | ATTENTION | {"agnn": nn.AGNNConv, "eg": lambda: nn.EGConv(4, 8)}
 PATCHES = {
     "nn.SAGEConv.message": ("sage", doubled),
     "nn.SAGEConv.propagate": ("sage", doubled),
@@ -50,6 +55,19 @@ PATCHES = {
     "nn.GATConv.edge_update": ("gat", doubled),
     "nn.conv.gat_conv.softmax": ("gat", doubled),
     "utils._softmax.scatter": ("gat", doubled),
+    "nn.GATConv.forward": ("gat", doubled),
+    "nn.GATConv.message": ("gat", doubled),
+    "nn.GATv2Conv.edge_updater": ("gatv2", doubled),
+    "nn.GATv2Conv.edge_collect": ("gatv2", doubled_neighbours),
+    "nn.GATv2Conv.propagate": ("gatv2", doubled),
+    "nn.conv.gatv2_conv.F.leaky_relu": ("gatv2", doubled),
+    "nn.conv.gatv2_conv.softmax": ("gatv2", doubled),
+    "nn.TransformerConv.message": ("transformer", doubled),
+    "nn.conv.transformer_conv.softmax": ("transformer", doubled),
+    "nn.conv.transformer_conv.F.dropout": ("transformer", doubled),
+    "nn.conv.agnn_conv.softmax": ("agnn", doubled),
+    "nn.EGConv.aggregate": ("eg", doubled),
+    "nn.conv.eg_conv.scatter": ("eg", doubled),
 }
 
 
@@ -57,7 +75,7 @@ PATCHES = {
 @pytest.mark.parametrize("path", PATCHES)
 def test_a_patched_class_or_module(path, when):
     (name, change), (owner, _, attribute) = PATCHES[path], path.rpartition(".")
-    owner, stock = pkgutil.resolve_name(f"torch_geometric.{owner}"), FUSED[name]()
+    owner, stock = pkgutil.resolve_name(f"torch_geometric.{owner}"), LAYERS[name]()
     ours, args = copy.deepcopy(stock), (features(), edges())
     unpatched = results(stock, *args)
     if when == "after":
@@ -71,18 +89,18 @@ def test_a_patched_class_or_module(path, when):
         )
     with Operators() as operators:
         torch.testing.assert_close(results(ours, *args), unpatched)
-    assert "gather_scatter" in operators.names
+    assert operator(name) in operators.names
 
 
 def test_a_class_that_was_patched_when_first_met(monkeypatch):
-    class Layer(nn.GATv2Conv):
+    class Layer(nn.GeneralConv):
         pass
 
-    layer = Layer(4, 4)
+    layer = Layer(4, 4, attention=True)
     with monkeypatch.context() as patches:
-        patches.setattr(Layer, "edge_update", doubled(Layer.edge_update))
+        patches.setattr(Layer, "message", doubled(Layer.message))
         assert "scatter_exp" not in compare(layer, features(), edges())
-    assert "scatter_exp" in compare(Layer(4, 4), features(), edges())
+    assert "scatter_exp" in compare(Layer(4, 4, attention=True), features(), edges())
 
 
 def test_a_patch_to_one_aggregation_or_to_a_switched_class(monkeypatch):

@@ -19,16 +19,36 @@ _REDUCTIONS = ("sum", "add", "mean", "mul", "max", "min", "amax", "amin")
 FEWEST_CPU_VALUES = 2**23
 NARROWEST_CPU_ROW = 16
 
+FREE_SCRATCH = 2**20
+"""Bytes that are not counted as a cost, so that pooling keeps its float32 sums of many rows."""
 
-def is_dense_float(x: Any) -> bool:
-    """What our operators treat as PyG's do.
 
-    Its mean of integers is a float, it has `jvp`, and a subclass of Tensor knows only torch's.
-    """
+def is_dense_real(x: Any) -> bool:
+    """What our operators take. They lack `jvp`, and a subclass of Tensor knows only torch's."""
     if not (isinstance(x, Tensor) and guard.are_plain([x])) or guard.is_forward_mode():
         return False
     is_dense = x.layout == torch.strided and not x.is_nested and x.ndim <= MAX_RANK
-    return is_dense and x.dtype in dtypes.FLOATS and x.device.type in ("cuda", "cpu", "meta")
+    return is_dense and not x.is_complex() and x.device.type in ("cuda", "cpu", "meta")
+
+
+def is_dense_float(x: Any) -> bool:
+    """What our operators treat as PyG's do: its mean of integers is a float."""
+    return is_dense_real(x) and x.dtype in dtypes.FLOATS
+
+
+def softmax_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """On a GPU, autocast runs the `exp` in PyG's softmax in float32."""
+    is_autocast = device.type == "cuda" and torch.is_autocast_enabled("cuda")
+    return torch.float32 if is_autocast and dtype in dtypes.HALVES else dtype
+
+
+def writable(out: Tensor) -> Tensor:
+    """For a result that backward reads, and that a layer or its caller may write in place."""
+    return out.clone() if out.requires_grad else out
+
+
+def _width(x: Tensor, dim: int) -> int:
+    return x.numel() // max(x.size(dim), 1)
 
 
 def is_small_for_the_cpu(x: Tensor, dim: int, n_rows: int) -> bool:
@@ -39,8 +59,20 @@ def is_small_for_the_cpu(x: Tensor, dim: int, n_rows: int) -> bool:
     """
     if not takes_cpu_path(x):
         return False
-    width = x.numel() // max(x.size(dim), 1)
+    width = _width(x, dim)
     return width < NARROWEST_CPU_ROW or n_rows * width < FEWEST_CPU_VALUES
+
+
+def costs_memory(x: Tensor, dim: int, n_slots: int, spared_rows: int = 0) -> bool:
+    """Whether our accumulators for rows like those of `x` outweigh the rows that we do not store.
+
+    Half-precision atomics go to 32-bit scratch, where PyG's go to the result itself. Deterministic
+    sums are sorted, and need none. A compiled graph must not depend on the number of edges.
+    """
+    if x.dtype not in dtypes.HALVES or torch.compiler.is_compiling():
+        return False
+    excess = (4 * n_slots - 2 * spared_rows) * _width(x, dim)
+    return excess > FREE_SCRATCH and not torch.are_deterministic_algorithms_enabled()
 
 
 def _is_index(index: Any) -> bool:
@@ -51,6 +83,11 @@ def _with_size(index: Tensor, dim_size: Any) -> tuple[Any, int | None]:
     if dim_size is None:
         return indices.plain(index), None
     return indices.prepared(index, int(dim_size)), int(dim_size)
+
+
+def _n_slots(src: Tensor, dim: int, dim_size: Any) -> int:
+    """Without `dim_size`, a guess that does not wait for the GPU."""
+    return src.shape[dim] if dim_size is None else int(dim_size)
 
 
 def _suits(src: Any, dim: int) -> bool:
@@ -70,6 +107,8 @@ def _is_ours(reduce: str, src: Tensor) -> bool:
 def scatter(src: Any, index: Any, dim: int = 0, dim_size: Any = None, reduce: str = "sum") -> Any:
     if not (_lies_along(index, src, dim) and _is_ours(reduce, src)):
         return NotImplemented
+    if costs_memory(src, dim, _n_slots(src, dim, dim_size)):
+        return NotImplemented
     index, dim_size = _with_size(index, dim_size)
     return tkernels.scatter(src, index, dim, dim_size, reduce)
 
@@ -80,16 +119,16 @@ def softmax(
     if _is_index(ptr) and _suits(src, dim):
         index, num_nodes = indices.of_offsets(ptr, src.size(dim)), None
     elif ptr is None and _lies_along(index, src, dim):
+        if costs_memory(src, dim, _n_slots(src, dim, num_nodes), src.shape[dim]):
+            return NotImplemented
         index, num_nodes = _with_size(index, num_nodes)
     else:
         return NotImplemented
-    if src.is_cuda and src.dtype in dtypes.HALVES and torch.is_autocast_enabled("cuda"):
-        src = src.float()  # as autocast does to PyG's exp
+    src = src.to(softmax_dtype(src.dtype, src.device))
     if ptr is not None:  # only then does PyG give 0, and not NaN, where all entries are masked
         out = tkernels.scatter_softmax(src.clamp(min=torch.finfo(src.dtype).min), index, dim)
         return out.masked_fill(src.isneginf(), 0)
-    out = tkernels.scatter_softmax(src, index, dim, num_nodes)
-    return out.clone() if out.requires_grad else out  # backward reads it, and a layer may write it
+    return writable(tkernels.scatter_softmax(src, index, dim, num_nodes))
 
 
 def segment(src: Any, ptr: Any, reduce: str = "sum") -> Any:

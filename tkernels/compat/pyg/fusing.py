@@ -1,4 +1,4 @@
-"""The layers whose message is a neighbour's row, perhaps times a weight: one `gather_scatter`."""
+"""A layer's `propagate` as one recipe of `layers.py`, wherever that does what PyG's would."""
 
 import inspect
 from typing import Any, ClassVar
@@ -6,22 +6,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-import tkernels
 from tkernels.compat._replacing import takes_cpu_path
 from tkernels.compat._switching import is_traced
-from tkernels.compat.pyg import indices, stock
-from tkernels.compat.pyg.functions import is_dense_float, is_small_for_the_cpu
+from tkernels.compat.pyg import functions, layers, stock
+from tkernels.compat.pyg.graph import Graph
+from tkernels.compat.pyg.layers import Recipe
 from tkernels.compat.pyg.scattering import Layer
+from tkernels.ops.graphs.attention.checks import MAX_FEATURES
 from tkernels.runtime import dtypes, guard
-
-_WEIGHTS = {
-    "GCNConv": ["edge_weight"],
-    "GraphConv": ["edge_weight"],
-    "GATConv": ["alpha"],
-    "SAGEConv": [],
-    "GINConv": [],
-}
-"""The arguments of each known layer's `message` after `x_j`."""
 
 _INHERITED = "aggregate", "update", "_collect", "_lift", "_index_select", "_index_select_safe"
 """The methods of `MessagePassing` that its `propagate` calls, and ours does not."""
@@ -33,136 +25,201 @@ _HOOKS = [
 ]
 
 
-def _known_base(cls: type) -> type | None:
-    pygs = (x for x in cls.__mro__ if x.__module__.startswith("torch_geometric.nn.conv."))
-    return next((x for x in pygs if x.__name__ in _WEIGHTS), None)
+def pygs_class(cls: type) -> Any:
+    """The nearest of PyG's classes that it is or derives from."""
+    return next((x for x in cls.__mro__ if x.__module__.startswith("torch_geometric.")), object)
 
 
-def can_fuse(cls: type) -> bool:
-    """Whether it is, or derives from, a known layer. `obstacle` looks at its methods."""
-    base: Any = _known_base(cls)
-    if base is None:
+def has_recipe(cls: type, table: dict[str, Recipe]) -> bool:
+    """Not in a release of PyG whose methods take other arguments. A user's patch may take any."""
+    base = pygs_class(cls)
+    if base.__name__ not in table:
         return False
-    name = f"{base.__name__}.message"
-    wanted = ["x_j", *_WEIGHTS[base.__name__]]
-    if stock.is_pygs(base.message, name):
-        _, *found = inspect.signature(base.message).parameters
-        if found != wanted:
-            raise TypeError(
-                f"accelerate: in this release of PyG, {name} must take ({', '.join(wanted)}), "
-                f"got ({', '.join(found)})"
-            )
+    for name, wanted in table[base.__name__].methods.items():
+        if (method := vars(base).get(name)) is None:
+            return False
+        is_stock = stock.is_pygs(method, f"{base.__name__}.{name}")
+        if is_stock and [*inspect.signature(method).parameters] != ["self", *wanted.split()]:
+            return False
     return True
 
 
-def obstacle(layer: Any) -> str | None:
+def changed(part: Any, passed_by: dict[str, str]) -> str | None:
+    for name, qualified in passed_by.items():
+        if not stock.is_pygs(stock.method(part, name), qualified):
+            return f"{qualified} is not PyG's"
+    return None
+
+
+def changed_driver(layer: Any, function: Any, name: str, collect: str) -> str | None:
+    """`propagate` and `edge_updater` are PyG's general ones, or those it wrote for the class."""
+    if not stock.is_generated(function, name):
+        return None if stock.is_pygs(function, f"MessagePassing.{name}") else f"{name} is not PyG's"
+    is_stock = stock.is_generated(stock.method(layer, collect), collect)
+    return None if is_stock else f"{collect} is not PyG's"
+
+
+def obstacle(layer: Any, recipe: Recipe) -> str | None:
     """What would read or change a `Fused` layer's messages, or reduce them in another way."""
     aggregation = layer.aggr_module
-    if getattr(aggregation, "basic_reduction", None) is None:
+    reduce = getattr(aggregation, "basic_reduction", None)
+    if reduce is None:
         return "its aggregation is no plain sum, mean, max or min"
+    if recipe.is_attention and reduce != "sum":
+        return "its aggregation is no sum"
     if layer.explain:
         return "it is being explained"
     if stock.has_hooks(aggregation) or any(getattr(layer, hooks) for hooks in _HOOKS):
         return "it has a hook"
-    propagate = layer.own_class.propagate
-    if stock.is_generated(propagate, "propagate"):
-        if not stock.is_generated(stock.method(layer, "collect"), "collect"):
-            return "collect is not PyG's"
-    elif not stock.is_pygs(propagate, "MessagePassing.propagate"):
-        return "propagate is not PyG's"
-    for part in (layer, aggregation):
-        for name, qualified in part.passed_by.items():
-            if not stock.is_pygs(stock.method(part, name), qualified):
-                return f"{qualified} is not PyG's"
-    return None
+    return (
+        changed_driver(layer, layer.own_class.propagate, "propagate", "collect")
+        or changed(layer, layer.passed_by)
+        or changed(aggregation, aggregation.passed_by)
+    )
 
 
-def is_edge_list(edges: Any) -> bool:
+def bypassed(layer: Any) -> str | None:
+    """Why a call of the layer's `propagate` would not come straight to ours."""
+    if layer.explain:
+        return "it is being explained"
+    if layer.decomposed_layers > 1:
+        return "it has decomposed_layers"
+    method = stock.method(layer, "propagate")
+    return (
+        None if getattr(method, "__func__", method) is Fused.propagate else "propagate is not PyG's"
+    )
+
+
+def _is_edge_list(edges: Any) -> bool:
     is_dense = isinstance(edges, Tensor) and edges.layout == torch.strided
     return is_dense and edges.dtype in dtypes.INDICES
 
 
-def _per_edge(name: str, weight: Any, n_edges: int, x: Tensor, axis: int) -> Tensor | None:
-    """As `gather_scatter` takes it once `axis` comes first, or None if it broadcasts otherwise."""
-    if not isinstance(weight, Tensor) or weight.is_complex() or not guard.are_plain([weight]):
+def _is_for_pyg(layer: Any, edge_index: Any, x: Tensor, others: list[Any]) -> bool:
+    """Whether PyG serves this call as well as we would, or reads it in another way."""
+    is_small = functions.is_small_for_the_cpu(x, layer.node_dim, edge_index.numel() // 2)
+    is_sorted = getattr(edge_index, "is_sorted_by_col", False)
+    if not (is_sorted and layer.fuse and layer.SUPPORTS_FUSED_EDGE_INDEX):
+        return is_small
+    # PyG takes these edges for a sparse matrix, and multiplies by it whatever the flow is.
+    if layer.flow != "source_to_target":
+        return True
+    if not takes_cpu_path(x) or edge_index.dtype != torch.int64:
+        return False
+    is_plain_sum = layer.aggr in ("sum", "add", "mean") and x.ndim == 2
+    return is_small or (is_plain_sum and not guard.wants_gradient(others))
+
+
+def _argument(operand: str) -> str:
+    """`propagate` takes an `x`, of which `message` gets the rows `x_j` and `x_i`."""
+    return operand[:-2] if operand.endswith(("_i", "_j")) else operand
+
+
+def _is_pair(nodes: Any) -> bool:
+    return isinstance(nodes, tuple | list) and len(nodes) == 2
+
+
+def _is_generated(layer: Any, recipe: Recipe) -> bool:
+    names = ["propagate", "edge_updater"] if "edge_update" in recipe.methods else ["propagate"]
+    return all(stock.is_generated(getattr(layer.own_class, name), name) for name in names)
+
+
+def _operands(layer: Any, recipe: Recipe, given: dict[str, Any]) -> list[Any] | None:
+    """Of a pair of node sets, the sources come first.
+
+    With the flow reversed, PyG's general code takes them second, and what it generates does not.
+    """
+    if {*given} != {_argument(name) for name in recipe.operands}:
         return None
-    if name == "alpha":
-        fits = axis == 0 and weight.shape == (n_edges, *x.shape[1:-1])
-    elif fits := axis == x.ndim - 2 and weight.numel() == n_edges:
-        weight = weight.view(n_edges, *[1] * axis).expand(n_edges, *x.shape[:axis])
-    return (weight if weight.is_floating_point() else weight.to(x.dtype)) if fits else None
+    found = []
+    for name in recipe.operands:
+        operand = given[_argument(name)]
+        if name != _argument(name) and _is_pair(operand):
+            is_reversed = layer.flow != "source_to_target" and operand[0] is not operand[1]
+            if is_reversed and not _is_generated(layer, recipe):
+                return None
+            operand = operand[1 if name.endswith("_i") else 0]
+        if operand is not None and not functions.is_dense_real(operand):
+            return None
+        found.append(operand)
+    return found
+
+
+def _graph(
+    layer: Any, recipe: Recipe, edge_index: Any, size: Any, given: dict[str, Any], x: Tensor
+) -> Graph:
+    """PyG's own methods find the sizes, and refuse those that do not agree."""
+    start, end = (0, 1) if layer.flow == "source_to_target" else (1, 0)
+    sizes = layer._check_input(edge_index, size)
+    for name in recipe.operands:
+        if name != _argument(name):
+            nodes, side = given[_argument(name)], end if name.endswith("_i") else start
+            for place, each in enumerate(nodes) if _is_pair(nodes) else [(side, nodes)]:
+                if isinstance(each, Tensor):
+                    layer._set_size(sizes, place, each)
+    n_targets = sizes[start] if sizes[end] is None else sizes[end]
+    return Graph(
+        edge_index[start],
+        edge_index[end],
+        int(n_targets) if isinstance(n_targets, Tensor) else n_targets,
+        layer.node_dim % x.ndim,
+        getattr(layer, "cached", False) or getattr(edge_index, "is_sorted", False),
+    )
+
+
+def _costs_memory(graph: Graph, x: Tensor, others: list[Any]) -> bool:
+    """On a graph with few edges for each node, there are few messages to spare."""
+    n_slots, spared_rows = graph.n_targets, graph.n_edges
+    if guard.wants_gradient([x]):
+        n_slots = torch.sym_max(n_slots, x.shape[graph.axis])
+        if all(other is None for other in others):
+            spared_rows -= graph.n_targets  # PyG frees the result's gradient once it is gathered
+    return functions.costs_memory(x, graph.axis, n_slots, spared_rows)
+
+
+def fused(
+    layer: Any, recipe: Recipe, /, edge_index: Any, size: Any = None, **given: Any
+) -> Tensor | None:
+    """For a layer that has no obstacle. None if this call must be PyG's."""
+    operands = _operands(layer, recipe, given) if _is_edge_list(edge_index) else None
+    if operands is None:
+        return None
+    x, *others = operands
+    if not functions.is_dense_float(x) or x.ndim < 2 or _is_for_pyg(layer, edge_index, x, others):
+        return None
+    graph = _graph(layer, recipe, edge_index, size, given, x)
+    if _costs_memory(graph, x, others):
+        return None
+    if recipe.is_attention and (graph.axis != 0 or x.shape[-1] > MAX_FEATURES):
+        return None
+    for name, operand in zip(recipe.operands, operands, strict=True):
+        is_at_target = name.endswith("_i") and operand is not None
+        if is_at_target and operand.shape[graph.axis] != graph.n_targets:
+            return None
+    return recipe.run(layer, graph, *operands)
 
 
 class Fused(Layer):
     replaces = (*Layer.replaces, "_check_input", "_set_size")
-    weight_names: ClassVar[list[str]]
+    recipe: ClassVar[Recipe | None] = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if base := _known_base(cls):
-            cls.weight_names = _WEIGHTS[base.__name__]
-            cls.passed_by = {name: f"MessagePassing.{name}" for name in _INHERITED}
-            cls.passed_by["message"] = f"{base.__name__}.message"
-            if "message_and_aggregate" in vars(base):
-                cls.passed_by["message_and_aggregate"] = f"{base.__name__}.message_and_aggregate"
+        if "own_class" not in vars(cls):  # a further mixin, or a subclass of a switched class
+            return
+        base = pygs_class(cls)
+        cls.recipe = layers.PROPAGATE.get(base.__name__)
+        cls.passed_by = {name: f"MessagePassing.{name}" for name in _INHERITED}
+        own = ["message_and_aggregate"] if "message_and_aggregate" in vars(base) else []
+        for name in (*(cls.recipe.methods if cls.recipe else ()), *own):
+            cls.passed_by[name] = f"{base.__name__}.{name}"
 
     def propagate(self, /, *args: Any, **kwargs: Any) -> Any:
         """A subclass's own may take any arguments."""
         is_known = len(args) + ("edge_index" in kwargs) == 1 and not is_traced()
-        out = self._fused(*args, **kwargs) if is_known else None
+        out = None
+        if is_known and self.recipe is not None and not obstacle(self, self.recipe):
+            out = fused(self, self.recipe, *args, **kwargs)
         return super().propagate(*args, **kwargs) if out is None else out
 
     _jinja_propagate = propagate  # which PyG puts back when it has done explaining
-
-    def _is_for_pyg(self, edge_index: Any, x: Tensor, weights: dict[str, Any]) -> bool:
-        """Whether PyG serves this call as well as we would, or reads it in another way."""
-        is_small = is_small_for_the_cpu(x, self.node_dim, edge_index.numel() // 2)
-        is_sorted = getattr(edge_index, "is_sorted_by_col", False)
-        if not (is_sorted and self.fuse and self.SUPPORTS_FUSED_EDGE_INDEX):
-            return is_small
-        # PyG takes these edges for a sparse matrix, and multiplies by it whatever the flow is.
-        if self.flow != "source_to_target":
-            return True
-        if not takes_cpu_path(x) or edge_index.dtype != torch.int64:
-            return False
-        is_plain_sum = self.aggr in ("sum", "add", "mean") and x.ndim == 2
-        return is_small or (is_plain_sum and not guard.wants_gradient(weights.values()))
-
-    def _fused(self, /, edge_index: Any, x: Any = None, size: Any = None, **weights: Any) -> Any:
-        """None if this call must be PyG's."""
-        if not is_edge_list(edge_index):
-            return None
-        start, end = (0, 1) if self.flow == "source_to_target" else (1, 0)
-        is_pair = isinstance(x, tuple | list) and len(x) == 2
-        x, at_end = x if is_pair else (x, x)
-        if start == 1 and x is not at_end:  # PyG's two `propagate`s read this pair differently
-            return None
-        if [*weights] != self.weight_names or not is_dense_float(x) or x.ndim < 2:
-            return None
-        if self._is_for_pyg(edge_index, x, weights) or obstacle(self):
-            return None
-
-        sizes = self._check_input(edge_index, size)
-        if is_pair and isinstance(at_end, Tensor):
-            self._set_size(sizes, end, at_end)
-        self._set_size(sizes, start, x)
-        n_sources, axis, weight = sizes[start], self.node_dim % x.ndim, None
-        n_targets = n_sources if sizes[end] is None else sizes[end]
-        n_targets = int(n_targets) if isinstance(n_targets, Tensor) else n_targets
-        for name, given in weights.items():
-            weight = _per_edge(name, given, edge_index.shape[1], x, axis)
-            if weight is None and given is not None:
-                return None
-
-        reduce = self.aggr_module.basic_reduction
-        is_static = getattr(self, "cached", False) or getattr(edge_index, "is_sorted", False)
-        target = indices.prepared(edge_index[end], n_targets, is_static)
-        if x.requires_grad and torch.is_grad_enabled():
-            source = indices.prepared(edge_index[start], x.shape[axis], is_static)
-        else:
-            source = indices.plain(edge_index[start])
-        if axis == 0:
-            return tkernels.gather_scatter(x, source, target, n_targets, reduce, weight=weight)
-        x = x.movedim(axis, 0)
-        out = tkernels.gather_scatter(x, source, target, n_targets, reduce, weight=weight)
-        return out.movedim(0, axis).contiguous()

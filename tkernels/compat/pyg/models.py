@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from tkernels.compat import _switching
-from tkernels.compat.pyg import functions, fusing, scattering, stock
+from tkernels.compat.pyg import attention, functions, fusing, layers, scattering, stock
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _log = logging.getLogger("tkernels.compat.pyg")
@@ -43,7 +43,11 @@ def _mixin(cls: type) -> type[_switching.Mixin]:
         return (
             scattering.Fusable if cls in FusedAggregation.FUSABLE_AGGRS else scattering.Scattering
         )
-    mixin = fusing.Fused if fusing.can_fuse(cls) else scattering.Layer
+    mixin: type[_switching.Mixin] = scattering.Layer
+    if fusing.has_recipe(cls, layers.FORWARD):
+        mixin = attention.Attending
+    elif fusing.has_recipe(cls, layers.PROPAGATE):
+        mixin = fusing.Fused
     _switching.check_interface("PyG", mixin, MessagePassing)
     return mixin
 
@@ -73,20 +77,21 @@ def _outcome(part: Any) -> str:
     outcome = "scatter and softmax" if _has_stand_ins(part) else "PyG's code"
     if not isinstance(part, fusing.Fused):
         return outcome
-    if part.decomposed_layers > 1:
-        obstacle: str | None = "it has decomposed_layers"
-    elif "propagate" in vars(part):
-        obstacle = "propagate is not PyG's"
-    else:
-        obstacle = fusing.obstacle(part)
+    obstacle = None
+    if part.recipe is not None:
+        obstacle = fusing.bypassed(part) or fusing.obstacle(part, part.recipe)
+        outcome = outcome if obstacle else "fused but for its attention scores"
+    if isinstance(part, attention.Attending):
+        obstacle = obstacle or attention.obstacle(part)
     return f"{outcome}, since {obstacle}" if obstacle else "fused"
 
 
 def accelerate(model: _Model) -> _Model:
     """Switch a PyTorch Geometric model, or a single layer, in place, and return it.
 
-    `GCNConv`, `SAGEConv`, `GINConv`, `GraphConv` and `GATConv` then store no messages. Other layers
-    and the aggregations get our scatter and softmax. Which is which is logged at level INFO.
+    `GCNConv`, `SAGEConv`, `GINEConv`, `GATv2Conv`, `TransformerConv` and about thirty more layers
+    then store no messages. Other layers and the aggregations get our scatter and softmax. Which is
+    which is logged at level INFO.
     """
     parts = _parts("accelerate", model)
     _check_functions()

@@ -57,7 +57,7 @@ def stand_ins(method: Any) -> dict[str, Callable[..., Any]]:
     return {} if found and _assigns_a_global(method.__code__) else found
 
 
-def _redirection(cls: type, name: str) -> Callable[..., Any]:
+def redirection(cls: type, name: str) -> Callable[..., Any]:
     """It looks the method up at each call, since the class or its module may be patched later."""
 
     @functools.wraps(getattr(cls, name))
@@ -76,7 +76,7 @@ def redirect(switched: Any) -> None:
     """Give the stand-ins to each method of a switched class that has a use for them now."""
     for name in {*dir(switched.own_class)} - {*vars(switched)}:
         if stand_ins(inspect.getattr_static(switched, name, None)):
-            switched.redirections[name] = _redirection(switched.own_class, name)
+            switched.redirections[name] = redirection(switched.own_class, name)
             setattr(switched, name, switched.redirections[name])
 
 

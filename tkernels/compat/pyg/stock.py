@@ -13,6 +13,12 @@ _CALLS = {
     "segment": ("_torch_segment",),
     "softmax": ("scatter", "segment", "maybe_num_nodes"),
     "Aggregation.reduce": ("scatter", "segment", "expand_left"),
+    "EGConv.aggregate": ("scatter",),
+    "GATConv.edge_update": ("softmax",),
+    "GATv2Conv.edge_update": ("softmax",),
+    "TransformerConv.message": ("softmax",),
+    "HANConv.message": ("softmax",),
+    "AGNNConv.message": ("softmax",),
 }
 """The functions that each of these calls, by the names that they have in its module."""
 
@@ -27,9 +33,16 @@ def is_pygs(function: Any, name: str) -> bool:
     scope = getattr(function, "__globals__", {})
     if not scope.get("__name__", "").startswith("torch_geometric."):
         return False
-    return function.__qualname__ == name and all(
-        is_pygs(scope.get(callee), callee) for callee in _CALLS.get(name, ())
-    )
+    callees = _CALLS.get(name, ())
+    if "softmax" in callees and "F" in scope and not _has_torchs_functions(scope["F"]):
+        return False
+    return function.__qualname__ == name and all(is_pygs(scope.get(x), x) for x in callees)
+
+
+def _has_torchs_functions(functional: Any) -> bool:
+    """The two that attention layers call around their softmax."""
+    functions = (getattr(functional, name, None) for name in ("leaky_relu", "dropout"))
+    return all(getattr(x, "__globals__", None) is vars(torch.nn.functional) for x in functions)
 
 
 def is_generated(function: Any, name: str) -> bool:
