@@ -5,12 +5,12 @@ the figure as last committed, for one release of Triton, so that nothing gets wo
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
 from .. import documents
-from .figures import Figures, RivalFigures, Values
+from .figures import Figures, RivalFigures, Values, Work
 
 FOLDER = Path(__file__).parents[1] / "budgets"
 
@@ -18,8 +18,8 @@ UNIVERSAL = {"syncs": 0, "spilled_bytes": 0}
 """The limits of every workload."""
 
 _LEEWAY = {
-    **dict.fromkeys(("registers", "code", "instructions", "issued", "path"), 1.05),
-    **dict.fromkeys(("sectors_read", "sectors_written", "atomics_issued"), 1.05),
+    **dict.fromkeys(("registers", "code", "instructions", "issued", "path", "chain"), 1.05),
+    **dict.fromkeys(("sectors_read", "sectors_written", "atomics_issued", "atomic_bytes"), 1.05),
 }
 """Registers, scheduling and the order of programs move a little with edits of no substance."""
 
@@ -31,6 +31,7 @@ class Budgets:
 
     triton: str  # major.minor
     workloads: dict[str, Figures]
+    rival_work: dict[str, dict[str, Work]] = field(default_factory=dict)  # by workload and rival
 
     @property
     def release(self) -> list[int]:
@@ -88,7 +89,8 @@ def beyond_recorded(values: Values, recorded: Values) -> Iterator[str]:
 
 def beyond_budget(figures: Figures, budget: Figures) -> Iterator[str]:
     """Kernel by kernel, so that a good one cannot hide a bad one."""
-    own = {name: getattr(figures, name) for name in ("instructions", "atomics", "hot_atomics")}
+    overall = "instructions", "atomics", "hot_atomics", "atomic_bytes"
+    own = {name: getattr(figures, name) for name in overall}
     own |= figures.work.values() if figures.work else {}
     yield from beyond_recorded(asdict(figures.counts) | own, budget.values())
     names, budgeted = ([kernel.name for kernel in each.kernels] for each in (figures, budget))

@@ -17,6 +17,7 @@ from tests.perf.samples import workload
 
 pytest.importorskip("triton")
 
+from perf.static import atomics, work
 from perf.static.analysis import Recording
 from perf.static.paths import Flow
 from tkernels.runtime.plan import Tracer
@@ -118,6 +119,23 @@ def test_a_scatter_that_combines_nothing_is_beyond_its_limit():
     assert list(faults) == ["atomics is 1.0, and the limit is 0.125"]
 
 
+@pytest.mark.parametrize(
+    ("is_sorted", "slabs", "share"), [(False, 1, 1), (False, 2, 1 / 2), (True, 1, 1 / 32)]
+)
+def test_atomic_bytes_from_a_sample_of_programs(is_sorted, slabs, share, monkeypatch):
+    def inputs():
+        index = torch.randint(5000, (200_000,))
+        return torch.ones(200_000, 32), index.sort().values if is_sorted else index
+
+    def run(src, index):
+        return [tkernels.scatter(x, index, 0, 5000) for x in src.chunk(slabs, 1)]
+
+    monkeypatch.setattr(atomics, "_PROGRAMS", 256)
+    found = atomics.bytes_at_once(dataclasses.replace(workload(run), inputs=inputs))
+    whole = 5000 * 32 * 4
+    assert 0 < found <= whole * share if is_sorted else found == whole * share
+
+
 def test_assignment_that_skips_no_tile_is_beyond_its_limit():
     ordered, shuffled = (DECLARED[f"assign_boxes/retinanet{x}:float32"] for x in ("", "-shuffled"))
     figures = Recording(dataclasses.replace(ordered, inputs=shuffled.inputs)).figures()
@@ -213,6 +231,14 @@ def test_torchvision_is_published_as_it_runs_on_a_gpu(name, operators, syncs):
 def test_every_rival_that_was_counted_is_still_declared():
     for key, counted in budgets.Rivals.load().workloads.items():
         assert set(counted) <= {rival.name for rival in DECLARED[key].rivals}, "use --recount"
+
+
+@pytest.mark.parametrize("name", ["graph_attention/uniform", "linear_assignment/batch-300x100"])
+def test_the_published_work_of_rivals_is_what_their_kernels_do(name, recorded):
+    each = DECLARED[f"{name}:float32"]
+    pytest.importorskip(each.rivals[-1].needs)
+    (published,) = (x.rival_work[each.key] for x in KNOWN if x.triton == triton_version())
+    assert work.of_rivals(each) == published, "use --recount"
 
 
 def test_the_model_names_the_largest_cost():
