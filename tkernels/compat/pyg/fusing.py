@@ -171,7 +171,7 @@ def _costs_memory(graph: Graph, x: Tensor, others: list[Any]) -> bool:
     """On a graph with few edges for each node, there are few messages to spare."""
     n_slots, spared_rows = graph.n_targets, graph.n_edges
     if guard.wants_gradient([x]):
-        n_slots = torch.sym_max(n_slots, x.shape[graph.axis])
+        n_slots = max(n_slots, x.shape[graph.axis])
         if all(other is None for other in others):
             spared_rows -= graph.n_targets  # PyG frees the result's gradient once it is gathered
     return functions.costs_memory(x, graph.axis, n_slots, spared_rows)
