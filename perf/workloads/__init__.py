@@ -10,6 +10,7 @@ from . import (
     boxes,
     detection,
     elementwise,
+    graph_layers,
     graphs,
     host,
     matching,
@@ -27,6 +28,7 @@ _FAMILIES = (
     scatter,
     graphs,
     attention,
+    graph_layers,
     elementwise,
     host,
 )

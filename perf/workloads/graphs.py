@@ -10,24 +10,21 @@ import torch
 from torch import Tensor
 
 import tkernels
-from tkernels.compat import pyg
 from tkernels.runtime import mode
 
 from .. import excerpts
 from ..rivals import graphs as rivals
 from ..targets import Goal, Leaner, Speedup
-from ..workload import BOTH, GPU, Contender, Inputs, Workload, and_compiled
+from ..workload import BOTH, GPU, Inputs, Workload, and_compiled
 from . import scenes
 
 _workload = functools.partial(Workload, family="graphs", sums=True, backward=1)
 
 NODES, EDGES = 169_343, 2_315_598  # each citation in both directions
-_HEADS = 8
 
 _AGAINST_PYG = Speedup(3, ("PyG",)), Leaner(3, "PyG")
 EDGE_LIST = Goal("`gather_scatter` with backward, edge list", _AGAINST_PYG)
 SORTED = Goal("`gather_scatter` with backward, sorted", (Speedup(1.2, (rivals.SPARSE_MM.name,)),))
-GAT = Goal("`GATConv` with backward", _AGAINST_PYG)
 
 _Ends = Callable[[int, int], Tensor]
 _GRAPHS: dict[str, _Ends] = {
@@ -46,8 +43,6 @@ def workloads() -> Iterator[Workload]:
     for is_sorted, edges in itertools.product((False, True), (2000, 20_000, 200_000)):
         each = summed("uniform", is_sorted, 64, torch.float32, edges // 10, edges)
         yield replace(each, size=edges, quick=() if is_sorted else BOTH)
-    for graph in _GRAPHS:
-        yield replace(attention(graph), goal=GAT, quick=GPU if graph == "uniform" else ())
 
 
 def _eighths(*shape: int) -> Tensor:
@@ -80,38 +75,4 @@ def summed(
         rivals=(*and_compiled(rivals.PYG), rivals.SPARSE_MM),
         excerpt=excerpts.of_features,
         limits={"launches": 4 if dtype == torch.float32 and not is_sorted else 6},
-    )
-
-
-@functools.cache
-def _gat(width: int, is_accelerated: bool) -> Any:
-    from torch_geometric.nn import GATConv
-
-    layer = GATConv(width, width // _HEADS, _HEADS, add_self_loops=False, bias=False)
-    return pyg.accelerate(layer) if is_accelerated else layer
-
-
-def attention(graph: str, nodes: int = NODES, edges: int = EDGES, width: int = 256) -> Workload:
-    """The whole layer. A user who wants speed adds the self-loops once, and not in each call."""
-
-    def inputs() -> Inputs:
-        pairs = torch.stack([_GRAPHS[graph](edges, nodes) for _ in range(2)])
-        # Exact scores: one that is rounded across 0 would change the slope of the leaky ReLU.
-        parameters = {"lin.weight": _eighths(width, width) / 8}
-        parameters |= {f"att_{x}": _eighths(1, _HEADS, width // _HEADS) / 2 for x in ("src", "dst")}
-        return _eighths(nodes, width), parameters, pairs, _eighths(nodes, width)
-
-    def call(x: Tensor, parameters: dict[str, Tensor], pairs: Tensor, layer: Any) -> Tensor:
-        return torch.func.functional_call(layer, parameters, (x, pairs))
-
-    def with_stock(*inputs: Any) -> Inputs:
-        return *inputs[:-1], _gat(width, False), inputs[-1]
-
-    return _workload(
-        name=f"gat/{graph}",
-        inputs=inputs,
-        run=lambda *inputs: call(*inputs, _gat(width, True)),  # type: ignore[call-arg]
-        rivals=and_compiled(Contender("PyG", call, "torch_geometric", with_stock)),
-        judged_by_cpu_path=True,
-        is_step=True,
     )

@@ -13,6 +13,7 @@ SAME_LOSS = r"accelerate: ([\d.]+)\nrestore: \1\n"
 EXAMPLES = {
     "detr": (["transformers", "timm"], SAME_LOSS),
     "graph_network": (["torch_geometric"], r"PyG: loss (0\.\d+)\ntkernels: loss \1\n"),
+    "own_graph_layer": (["torch_geometric"], r"Convolution: the same\nAttention: the same\n"),
     "own_kernel": (
         ["triton"],
         r"right: True\ntranspose_kernel\[4, 3\] .*\nload out of bounds.*x_ptr",

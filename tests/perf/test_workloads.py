@@ -14,6 +14,7 @@ from perf.workloads import (
     attention,
     boxes,
     detection,
+    graph_layers,
     graphs,
     host,
     matching,
@@ -78,7 +79,10 @@ SMALL = [
     rotated.suppression(2000),
     graphs.summed("uniform", False, 4, torch.float32, 9, 200),
     graphs.summed("power-law", True, 4, torch.float32, 9, 200),
-    dataclasses.replace(graphs.attention("power-law", 9, 200, 16), judged_by_cpu_path=False),
+    *(
+        dataclasses.replace(each("power-law", 9, 200, 16), judged_by_cpu_path=False)
+        for each in graph_layers.LAYERS
+    ),
     *IN_TRITON,
     boxes._from_lists("small", FEW_ANCHORS, 3, own_anchors=True),
     *(
