@@ -161,6 +161,7 @@ CATALOGUE = {
         lambda g, layer: (g.x(), g.pairs(), g.edge_attr(g.width if layer.lin is None else 3)),
         GIN | {"edge_dim": (None, 3)},
         True,
+        "gather_add_scatter",
     ),
     "CFConv": Entry(
         lambda width: models.schnet.CFConv(width, width, width, torch.nn.Linear(3, width), 5.0),

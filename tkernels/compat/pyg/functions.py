@@ -19,8 +19,8 @@ _REDUCTIONS = ("sum", "add", "mean", "mul", "max", "min", "amax", "amin")
 FEWEST_CPU_VALUES = 2**23
 NARROWEST_CPU_ROW = 16
 
-FREE_SCRATCH = 2**20
-"""Bytes that are not counted as a cost, so that pooling keeps its float32 sums of many rows."""
+FREE_BYTES = 2**20
+"""So much is not counted as a cost, so that pooling keeps its float32 sums of many rows."""
 
 
 def is_dense_real(x: Any) -> bool:
@@ -63,16 +63,21 @@ def is_small_for_the_cpu(x: Tensor, dim: int, n_rows: int) -> bool:
     return width < NARROWEST_CPU_ROW or n_rows * width < FEWEST_CPU_VALUES
 
 
-def costs_memory(x: Tensor, dim: int, n_slots: int, spared_rows: int = 0) -> bool:
-    """Whether our accumulators for rows like those of `x` outweigh the rows that we do not store.
+def costs_memory(x: Tensor, dim: int, extra_rows: int) -> bool:
+    """Whether to leave a call to PyG, if ours would hold that many more rows like those of `x`.
 
-    Half-precision atomics go to 32-bit scratch, where PyG's go to the result itself. Deterministic
-    sums are sorted, and need none. A compiled graph must not depend on the number of edges.
+    Never while compiling, since a compiled graph must not depend on the number of edges.
     """
-    if x.dtype not in dtypes.HALVES or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
         return False
-    excess = (4 * n_slots - 2 * spared_rows) * _width(x, dim)
-    return excess > FREE_SCRATCH and not torch.are_deterministic_algorithms_enabled()
+    return extra_rows * _width(x, dim) * x.itemsize > FREE_BYTES
+
+
+def scratch_rows(x: Tensor, n_slots: int) -> int:
+    """Our half-precision atomics go to 32-bit scratch, where PyG's go to the result itself."""
+    if x.dtype not in dtypes.HALVES or torch.compiler.is_compiling():
+        return 0
+    return 0 if torch.are_deterministic_algorithms_enabled() else 2 * n_slots  # a sort needs none
 
 
 def _is_index(index: Any) -> bool:
@@ -107,7 +112,7 @@ def _is_ours(reduce: str, src: Tensor) -> bool:
 def scatter(src: Any, index: Any, dim: int = 0, dim_size: Any = None, reduce: str = "sum") -> Any:
     if not (_lies_along(index, src, dim) and _is_ours(reduce, src)):
         return NotImplemented
-    if costs_memory(src, dim, _n_slots(src, dim, dim_size)):
+    if costs_memory(src, dim, scratch_rows(src, _n_slots(src, dim, dim_size))):
         return NotImplemented
     index, dim_size = _with_size(index, dim_size)
     return tkernels.scatter(src, index, dim, dim_size, reduce)
@@ -119,7 +124,8 @@ def softmax(
     if _is_index(ptr) and _suits(src, dim):
         index, num_nodes = indices.of_offsets(ptr, src.size(dim)), None
     elif ptr is None and _lies_along(index, src, dim):
-        if costs_memory(src, dim, _n_slots(src, dim, num_nodes), src.shape[dim]):
+        scratch = scratch_rows(src, _n_slots(src, dim, num_nodes))
+        if costs_memory(src, dim, scratch - src.shape[dim]):  # PyG's has one more temporary
             return NotImplemented
         index, num_nodes = _with_size(index, num_nodes)
     else:

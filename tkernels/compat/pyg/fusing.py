@@ -167,14 +167,23 @@ def _graph(
     )
 
 
-def _costs_memory(graph: Graph, x: Tensor, others: list[Any]) -> bool:
-    """On a graph with few edges for each node, there are few messages to spare."""
-    n_slots, spared_rows = graph.n_targets, graph.n_edges
-    if guard.wants_gradient([x]):
-        n_slots = max(n_slots, x.shape[graph.axis])
-        if all(other is None for other in others):
-            spared_rows -= graph.n_targets  # PyG frees the result's gradient once it is gathered
-    return functions.costs_memory(x, graph.axis, n_slots, spared_rows)
+def _extra_rows(recipe: Recipe, graph: Graph, x: Tensor, others: list[Any]) -> int:
+    """How many more rows we would hold than PyG, which has one for each edge. Usually negative.
+
+    Ours have one for each node: accumulators, and the operands that backward reads.
+    """
+    n_sources, n_targets = x.shape[graph.axis], graph.n_targets
+    rows = 0 if recipe.is_attention else functions.scratch_rows(x, n_targets)
+    if guard.wants_gradient([x]) and (scratch := functions.scratch_rows(x, n_sources)):
+        # We hold the result's gradient too, which PyG frees once it has gathered it. That counts
+        # only for plain messages: for any others, PyG's backward has a second row for each edge.
+        is_plain = all(each is None for each in others)
+        rows = max(rows, scratch + (n_targets if is_plain else 0))
+    if recipe.is_attention and guard.wants_gradient([x, *others]):
+        rows = max(rows, n_sources + n_targets)
+    elif guard.wants_gradient(others):
+        rows = max(rows, n_sources)
+    return rows - graph.n_edges
 
 
 def fused(
@@ -188,7 +197,7 @@ def fused(
     if not functions.is_dense_float(x) or x.ndim < 2 or _is_for_pyg(layer, edge_index, x, others):
         return None
     graph = _graph(layer, recipe, edge_index, size, given, x)
-    if _costs_memory(graph, x, others):
+    if functions.costs_memory(x, graph.axis, _extra_rows(recipe, graph, x, others)):
         return None
     if recipe.is_attention and (graph.axis != 0 or x.shape[-1] > MAX_FEATURES):
         return None
