@@ -89,7 +89,7 @@ gat, gatv2, transformer, gine = (
 def transformer_attention(graph: str, nodes: int, edges: int, width: int) -> Workload:
     """The layer's `propagate`, and the call that the adapter makes in its place."""
 
-    def inputs() -> Inputs:
+    def inputs(nodes: int, edges: int) -> Inputs:
         query, key, value, grad = (_eighths(nodes, _HEADS, width // _HEADS) for _ in range(4))
         return query, key, value, _pairs(graph, nodes, edges), grad
 
@@ -103,7 +103,8 @@ def transformer_attention(graph: str, nodes: int, edges: int, width: int) -> Wor
 
     return _workload(
         name=f"transformer/attention-{graph}",
-        inputs=inputs,
+        inputs=functools.partial(inputs, nodes, edges),
+        sample=functools.partial(inputs, 300, 300 * edges // nodes),
         run=lambda query, key, value, pairs: tkernels.graph_attention(query, key, value, *pairs),
         rivals=and_compiled(Contender("PyG", propagate, "torch_geometric", with_stock)),
         backward=3,
