@@ -39,6 +39,7 @@ def _beyond_budget(key: str, figures: Figures, recorded: Budgets) -> Iterator[st
 
 
 def _of_declared(by_key: dict[str, Any], declared: list[Workload]) -> dict[str, Any]:
+    """In the order of declaration, and without the workloads that no longer exist."""
     return {each.key: by_key[each.key] for each in declared if each.key in by_key}
 
 
@@ -57,6 +58,9 @@ def run(args: argparse.Namespace) -> int:
     found, problems, rival_work = {}, [], dict(recorded.rival_work)
     for workload in terminal.track(chosen, [workload.key for workload in chosen]):
         key = workload.key
+        if lack := workload.ours.lacks():
+            print(f"{key} is left out: it {lack}")
+            continue
         figures = found[key] = Recording(workload).figures()
         if args.recount or key not in rivals.workloads:
             rivals.workloads[key] = census.of_rivals(workload)

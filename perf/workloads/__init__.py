@@ -9,6 +9,7 @@ from . import (
     attention,
     boxes,
     detection,
+    detr,
     elementwise,
     graph_layers,
     graphs,
@@ -17,6 +18,7 @@ from . import (
     rotated,
     scatter,
     training,
+    yolo,
 )
 
 _FAMILIES = (
@@ -25,6 +27,8 @@ _FAMILIES = (
     rotated,
     matching,
     detection,
+    detr,
+    yolo,
     scatter,
     graphs,
     attention,
@@ -33,6 +37,26 @@ _FAMILIES = (
     host,
 )
 _HINT = "`perf run --list` shows them"
+_SIZE_UNITS = {
+    "elementwise": "elements",
+    "box_iou": "boxes",
+    "box_iou_loss": "pairs of boxes",
+    "nms": "boxes",
+    "assign_boxes": "images",
+    "assign_boxes/retinanet-boxes": "boxes",
+    "argmax_match": "rows",
+    "bipartite_match": "rows",
+    "linear_assignment": "rows",
+    "linear_assignment/detr-batch": "problems",
+    "scatter": "rows",
+    "gather_scatter": "edges",
+}
+
+
+def size_unit(family: str, name: str) -> str | None:
+    """What a workload's size counts: as listed for its name, its operator or its family."""
+    labels = name, name.partition("/")[0], family
+    return next((_SIZE_UNITS[label] for label in labels if label in _SIZE_UNITS), None)
 
 
 def declared() -> list[Workload]:

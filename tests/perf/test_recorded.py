@@ -1,13 +1,14 @@
 """From a script's calls to a report."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
 
 import tkernels
 from autotune.record import recording
-from perf import documents
+from perf import documents, results
 from perf.commands import main
 from perf.commands import run as run_command
 from perf.results import Run
@@ -21,6 +22,7 @@ from tkernels.testing.check.verdict import outputs
 WITHOUT_RIVAL = {
     *("box_iou/aligned", "box_iou/rotated", "box_iou_loss/quadrilaterals", "box_iou_loss/probiou"),
     *("assign_boxes/bipartite", "assign_boxes/rotated", "assign_task_aligned", "quantized_compare"),
+    "assign_task_aligned/rotated",
     *("bipartite_match/ragged", "linear_assignment/ragged", "linear_assignment/limit"),
     *("argmax_match/ragged", "argmax_match/bipartite"),
     *(f"scatter_nd/{reduce}" for reduce in ("sub", "mul", "max", "min")),
@@ -42,6 +44,7 @@ def test_every_call_is_timed_beside_a_rival_that_agrees(case, tmp_path):
 
 def test_the_report_adds_up_the_scripts_calls(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(run_command, "Bench", BriefBench)
+    monkeypatch.setattr(results, "MAX_SPREAD", math.inf)  # or a busy machine would change the sum
     shapes, out = tmp_path / "shapes.json", tmp_path / "run.json"
     with recording(shapes):
         for _ in range(3):

@@ -14,6 +14,7 @@ from perf.workloads import (
     attention,
     boxes,
     detection,
+    detr,
     graph_layers,
     graphs,
     host,
@@ -21,6 +22,7 @@ from perf.workloads import (
     rotated,
     scatter,
     scenes,
+    yolo,
 )
 from tests.perf.samples import BriefBench
 from tkernels.inputs.boxes import random_boxes
@@ -50,6 +52,7 @@ SMALL = [
             "assign_boxes/ssd300-lists@8",
             "linear_assignment/detr-batch@8",
             "linear_assignment/detr-trained",
+            "linear_assignment/tracks-half-lost",
             "nms/one-image@100",
             "bipartite_match/map",
             "bipartite_match/uniform@16",
@@ -70,7 +73,7 @@ SMALL = [
     *(detection.training(name, 64, (3, 1)) for name in headless.ARCHITECTURES),
     detection.training("ssdlite", 320),  # has boxes whose best anchor is another in float64
     *(detection.inference(name, 64, 2) for name in headless.ARCHITECTURES),
-    detection.detr_matching((2, 5)),
+    *(detr.loss(each._replace(layers=2, queries=26), (2, 0, 5)) for each in detr.MODELS),
     detection.task_aligned("small", 96, (2, 9)),
     detection.focal_loss(20, torch.float32),
     rotated.matrix("small", 40, 3000),
@@ -103,8 +106,8 @@ SMALL = [
 @pytest.mark.parametrize("workload", SMALL, ids=lambda each: each.key)
 def test_rivals_compute_what_we_do(workload):
     """Code that is meant for `torch.compile` runs eagerly here."""
-    if workload.name == "detr/matching":  # which has no other rival
-        pytest.importorskip("transformers")
+    if workload.needs:
+        pytest.importorskip(workload.needs)
     rivals = tuple(
         dataclasses.replace(rival, name="uncompiled") if rival.name == COMPILED else rival
         for rival in workload.rivals
@@ -148,6 +151,23 @@ def test_the_fast_rivals_take_part(key, rivals, target):
     each = DECLARED[f"{key}:float32"]
     assert set(rivals) <= {rival.name for rival in each.rivals}
     assert list(map(str, each.goal.targets)) == [target]
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        *(yolo.loss(model, 160, (2, 0, 5)) for model in yolo.STOCK_OPERATORS),
+        yolo.nms("predict", 900, 2, conf_thres=0.25),
+        yolo.nms("val", 100, 2, conf_thres=0.001, multi_label=True),
+    ],
+    ids=lambda each: each.key,
+)
+def test_yolo_computes_what_we_do(workload, monkeypatch):
+    """With the code that a GPU runs, which the CPU would leave to Ultralytics."""
+    pytest.importorskip("ultralytics")
+    monkeypatch.setattr("tkernels.runtime.mode.cpu_is_ordinary", lambda: False)
+    found = contest.measure(workload, BriefBench(), rounds=1)
+    assert [(each.status, each.note) for each in found.timings] == [("ok", "")] * 2
 
 
 def test_deterministic_torch_is_not_charged_for_filling_empty_memory():

@@ -26,6 +26,7 @@ from tkernels.ops.scatter.kernels.stages import (
     Segments,
     Stage,
     count_below,
+    is_idle,
     job_of,
     slot_of_segment,
 )
@@ -85,6 +86,7 @@ def _take_terms(state: tl.tuple, context: _Terms, rows: tl.tuple, sources: tl.tu
                 context.of_slot,
                 context.tiling,
                 COLS,
+                (),
             )
         else:
             mask = is_there & (col < context.tiling.n_cols)
@@ -127,6 +129,8 @@ def segment_kernel(
     first, col = tile(tiling, ROWS, COLS)
     _, col_tile = tile_numbers(tiling)
     job = job_of(stage, first + tl.arange(0, ROWS)[:, None])
+    if is_idle(stage, job):
+        return
     slot = slot_of_segment(stage.segments, job.segment, job.real)
     mask = (job.real & (job.n_rows > 0) if OUT == "target" else job.real) & (col < tiling.n_cols)
     if OUT == "target" and REDUCE != "mean" and stage.name == "segments":
@@ -167,7 +171,7 @@ def _take_exponentials(
     state: tl.tuple, context: _Logits, rows: tl.tuple, sources: tl.tuple
 ) -> tl.tuple:
     peak, total = state
-    values = ()
+    values: tl.tuple = ()
     for i in tl.static_range(len(rows)):
         ptr, mask = address(context.src, 0, rows[i], context.col), rows[i] != DROPPED
         values += (terms.widen(tl.load(ptr, mask & context.in_cols, float("-inf"))),)
