@@ -28,7 +28,7 @@ _workload = functools.partial(Workload, family="graphs", sums=True, judged_by_cp
 def workloads() -> Iterator[Workload]:
     for make, goal in LAYERS.items():
         for graph in _GRAPHS if goal else ["power-law"]:
-            is_quick = graph == "uniform" and make in (gat, transformer_attention)
+            is_quick = graph == "uniform"
             yield replace(
                 make(graph, NODES, EDGES, _WIDTH), goal=goal, quick=GPU if is_quick else ()
             )

@@ -227,3 +227,14 @@ def test_checkpointing_draws_the_same_dropout_again(name):
     out = torch.utils.checkpoint.checkpoint(ours, x, pairs, use_reentrant=False)
     (gradient,), expected = torch.autograd.grad(out.sin().sum(), x), results(stock, x, pairs)
     torch.testing.assert_close((out, gradient), (expected[0], expected[1][0]), **ROUNDING)
+
+
+@pytest.mark.parametrize("is_too_wide", [False, True])
+def test_compiled_with_a_graph_break_at_the_self_loops(is_too_wide, monkeypatch):
+    monkeypatch.setattr(fusing, "MAX_FEATURES", 3 if is_too_wide else 4)
+    (stock, ours), graphs = both(ATTENTION["gatv2"]), []
+    torch.compiler.reset()
+    ours.compile(backend=lambda graph, _: graphs.append(graph.code) or graph)
+    args = features(), edges()
+    torch.testing.assert_close(results(ours, *args), results(stock, *args), **ROUNDING)
+    assert any("tkernels.graph_attention" in code for code in graphs) != is_too_wide
