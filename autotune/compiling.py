@@ -35,7 +35,10 @@ Verdict = Callable[[], str | None]
 
 
 def objection(candidate: Mapping[str, Traits], heuristic: Mapping[str, Traits]) -> str | None:
-    """Kernels come by name. The heuristic sets the standard, so it is never dropped."""
+    """Why a candidate is not worth timing, or None.
+
+    Its kernels are compared by name with the heuristic's, so the heuristic is never dropped.
+    """
     for name, traits in candidate.items():
         usual = heuristic.get(name, Traits(0, {}))
         if traits.spilled_bytes > usual.spilled_bytes:
@@ -53,7 +56,7 @@ class Compilers:
         self._pool = Pool(processes, timeout)
         self._futures: dict[object, Future[dict[str, Traits]]] = {}
 
-    def submit(self, call: calls.Call, gpu: Gpu, configs: list[Config]) -> list[Verdict]:
+    def submit(self, call: calls.CaughtCall, gpu: Gpu, configs: list[Config]) -> list[Verdict]:
         configs = [call.case.on(gpu).heuristic, *configs]
         futures = []
         for config, plan in zip(configs, call.plans(gpu, configs), strict=True):

@@ -16,7 +16,7 @@ Move = tuple[Hashable, Hashable]
 
 
 @dataclass(frozen=True)
-class Problem:
+class TuningProblem:
     space: Space
     gpu: Gpu
     dtype: torch.dtype
@@ -28,7 +28,7 @@ class Problem:
 
     @functools.cached_property
     def form(self) -> Hashable:
-        """The heuristic's."""
+        """What is compiled in of the heuristic's configuration."""
         return self.space.form(self.heuristic, **self.sizes)
 
     def move_to(self, config: Config) -> Move:
@@ -46,7 +46,7 @@ class Problem:
     def doublings(self) -> list[float]:
         return doublings(self.ordered_sizes)
 
-    def distance(self, other: "Problem") -> float:
+    def distance(self, other: "TuningProblem") -> float:
         return distance(self.doublings, other.doublings)
 
 
@@ -55,5 +55,5 @@ def doublings(sizes: Sequence[int]) -> list[float]:
 
 
 def distance(a: Sequence[float], b: Sequence[float]) -> float:
-    """In doublings, summed over the sizes."""
+    """How far apart two problems are: in doublings, summed over their sizes."""
     return sum(map(abs, map(operator.sub, a, b)))

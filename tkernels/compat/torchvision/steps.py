@@ -1,6 +1,6 @@
 """The `forward` of each detector in training, which checks all images' boxes at once.
 
-What is wrong with a target, torchvision's own `forward` says: it is called to raise its error.
+If a target is wrong, torchvision's own `forward` is called, so that it raises its usual error.
 """
 
 from typing import Any
@@ -40,7 +40,9 @@ class _Step(Replacement):
 
 
 class _DenseStep(_Step):
-    """Nothing else in the step waits for the GPU, so there a degenerate box fails an assertion."""
+    """Nothing else in this step waits for the GPU, so a degenerate box fails an assertion on the
+    device.
+    """
 
     def _accepts(self, is_degenerate: Tensor) -> bool:
         try:
@@ -52,8 +54,8 @@ class _DenseStep(_Step):
     def _train(self, batch: Any, features: dict[str, Tensor], targets: Targets) -> Any:
         maps = list(features.values())
         outputs, anchors = self.head(maps), self.anchor_generator(batch, maps)
-        rest = self._last_loss_arguments(targets, anchors, maps)
-        return self.eager_outputs(self.compute_loss(targets, outputs, anchors, *rest), [])
+        last_arguments = self._last_loss_arguments(targets, anchors, maps)
+        return self.eager_outputs(self.compute_loss(targets, outputs, anchors, *last_arguments), [])
 
 
 class RetinaNetStep(_DenseStep):

@@ -26,9 +26,14 @@ def binary(
 
 
 def in_types(
-    types: Types, a: Any, b: Any, number: Number | None, alpha: Number | None,
-    op: str, out_dtype: torch.dtype | None,
-) -> Tensor:  # fmt: skip
+    types: Types,
+    a: Any,
+    b: Any,
+    number: Number | None,
+    alpha: Number | None,
+    op: str,
+    out_dtype: torch.dtype | None,
+) -> Tensor:
     device = (b if a is None else a).device
     a, b = number if a is None else a, number if b is None else b
     x = _cast(_as_tensor(a, device), types.a, types.math)
@@ -57,7 +62,10 @@ def binary_out(out: Tensor, a: Any, b: Any, number: Any, alpha: Any, op: str) ->
 
 
 def _need_no_copy(out: Tensor, a: Tensor | None, b: Tensor | None, op: str) -> bool:
-    """Nothing is cast, and no operand is another view of `out`, which torch may refuse."""
+    """Whether torch can write straight to `out`.
+
+    Nothing may need a cast, and no operand may be another view of `out`, which torch may refuse.
+    """
     if a is None or b is None or a.dtype != b.dtype:
         return False
     start = out.data_ptr()
@@ -66,9 +74,17 @@ def _need_no_copy(out: Tensor, a: Tensor | None, b: Tensor | None, op: str) -> b
 
 
 def quantized(
-    a: Tensor, b: Tensor, a_zero_point: int, a_multiplier: int, a_shift: int,
-    b_zero_point: int, b_multiplier: int, b_shift: int, op: str, out_dtype: torch.dtype,
-) -> Tensor:  # fmt: skip
+    a: Tensor,
+    b: Tensor,
+    a_zero_point: int,
+    a_multiplier: int,
+    a_shift: int,
+    b_zero_point: int,
+    b_multiplier: int,
+    b_shift: int,
+    op: str,
+    out_dtype: torch.dtype,
+) -> Tensor:
     x = _rescale(a, Rescale(a_zero_point, a_multiplier, a_shift))
     y = _rescale(b, Rescale(b_zero_point, b_multiplier, b_shift))
     return definitions.OPERATORS[op].in_torch(x, y).to(out_dtype)
@@ -82,7 +98,7 @@ def _as_tensor(x: Tensor | Number, device: torch.device) -> Tensor:
 
 
 def _cast(x: Tensor, first: torch.dtype, second: torch.dtype) -> Tensor:
-    """Comparing dtypes is cheaper than a cast that does nothing."""
+    """`x.to(first).to(second)`. Comparing dtypes is cheaper than a cast that does nothing."""
     x = x if x.dtype == first else x.to(first)
     return x if first == second else x.to(second)
 

@@ -1,7 +1,6 @@
 """Compiles the kernels of a check on every core first. They land in Triton's cache on disk."""
 
 import contextlib
-import time
 from collections.abc import Sequence
 
 import torch
@@ -10,10 +9,10 @@ from tkernels.testing import record
 from tkernels.testing.check.cases import CASES, Case
 from tkernels.testing.check.report import trials_of
 from tkernels.testing.check.verdict import differentiable_inputs, outputs, seeded_inputs
-from tkernels.tuning.pool import Pool, spare_cores
+from tkernels.tuning.pool import compile_in_parallel, spare_cores
 
 _TIMEOUT = 60
-_BYTES_EACH = 2**31  # of a GPU's memory for each process, whose CUDA context takes a quarter
+_BYTES_EACH = 2**31  # GPU memory allowed for each process; its CUDA context takes a quarter
 
 
 def _compile(number: int, n: int, dtype: torch.dtype, device: torch.device) -> None:
@@ -28,16 +27,13 @@ def _compile(number: int, n: int, dtype: torch.dtype, device: torch.device) -> N
 def compile_ahead(
     cases: Sequence[Case], device: torch.device, *, large: bool, full: bool, jobs: int | None
 ) -> None:
-    """What fails here is left for the check itself to meet, and to report."""
-    trials = [(CASES.index(x), *trial) for x in cases for trial in trials_of(x, large, full)]
-    jobs, start = min(jobs or _affordable_jobs(device), len(trials)), time.monotonic()
-    if jobs < 2:
-        return
-    with Pool(jobs, _TIMEOUT) as pool:
-        futures = [pool.submit(_compile, *trial, device) for trial in trials]
-        compiled = sum(future.exception() is None for future in futures)
-    seconds = time.monotonic() - start
-    print(f"Compiled {compiled} of {len(trials)} calls in {jobs} processes, in {seconds:.0f} s\n")
+    """Failures are ignored here: the check itself will meet them again, and report them."""
+    trials = [
+        (CASES.index(x), *trial, device) for x in cases for trial in trials_of(x, large, full)
+    ]
+    jobs = jobs or _affordable_jobs(device)
+    if summary := compile_in_parallel(_compile, trials, "calls", jobs=jobs, timeout=_TIMEOUT):
+        print(summary, end="\n\n")
 
 
 def _affordable_jobs(device: torch.device) -> int:
