@@ -11,6 +11,7 @@ from . import (
     detection,
     detr,
     elementwise,
+    graph_layers,
     graphs,
     host,
     matching,
@@ -31,6 +32,7 @@ _FAMILIES = (
     scatter,
     graphs,
     attention,
+    graph_layers,
     elementwise,
     host,
 )
