@@ -29,6 +29,10 @@ def test_iou_stores_are_wide_for_any_column_count(columns, dtype):
 def test_division_is_correctly_rounded(fn):
     ptx = only_launch(fn, meta(4096, 4), meta(4096, 4))[0].asm["ptx"]
     assert "div.rn.f32" in ptx
+    if fn is tkernels.box_iou:  # which spells out the assembler's division: see test_division.py
+        reciprocal = "rcp.approx.ftz.f32"
+        assert ptx.count("fma.rn.f32") == 5 * ptx.count(reciprocal) > 0
+        ptx = ptx.replace(reciprocal, "")
     assert not any(rough in ptx for rough in ("div.full", "div.approx", "rcp.approx", ".ftz"))
 
 
