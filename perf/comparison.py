@@ -3,6 +3,9 @@
 There are two kinds of noise. Samples differ within a run, so a change must pass a rank test, and
 the two runs' interquartile ranges must not overlap. A whole machine also drifts between runs, so a
 change must show against the rivals too: their code is the same, and they ran in the same rounds.
+
+`python -m tests.perf.recorded` times the same code twice, and once more with a planted slowdown.
+The tests hold these rules to the committed timings of those runs.
 """
 
 import math

@@ -3,6 +3,7 @@
 They come from the predictions of facebook/detr-resnet-50 in all six decoder layers, for mosaics of
 scikit-image's public-domain photographs. The targets are model-labelled: they are the same model's
 confident detections in the mirror image. It needs transformers, timm, scikit-image and the model.
+A trained model's costs need other lengths of augmenting path than random costs do.
 """
 
 import numpy as np

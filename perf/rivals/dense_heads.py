@@ -1,4 +1,7 @@
-"""Task-aligned assignment and the focal loss, as detectors write them in torch."""
+"""Task-aligned assignment and the focal loss, as detectors write them in torch.
+
+YOLO's own assigner is AGPL, so a batched formulation of the same rule stands in for it.
+"""
 
 import math
 

@@ -34,7 +34,10 @@ def _nbytes(operand: Operand) -> int:
 
 
 def _traffic(plan: Plan) -> Iterator[int]:
-    """Every step is taken to pass once over each tensor it is given; twice if it updates it."""
+    """Every step is taken to pass once over each tensor it is given; twice if it updates it.
+
+    So a tensor that is only partly read counts whole.
+    """
     for step in plan.steps:
         given = leaves(step.args) if isinstance(step, Launch) else (*step.writes, *step.reads)
         for number, operand in {x.number: x for x in given if isinstance(x, Operand)}.items():

@@ -1,4 +1,9 @@
-"""Counts the torch operators, syncs and allocations of eager code."""
+"""Counts the torch operators, syncs and allocations of eager code.
+
+The counts are lower bounds. One operator may launch several kernels and hold scratch of its own, as
+`nms` and `index_put_` do, and a blocking copy from the host is not counted as a sync. Scratch is
+all that was allocated, so the peak may be lower.
+"""
 
 import contextlib
 import warnings

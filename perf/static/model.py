@@ -1,4 +1,7 @@
-"""A model of which limit binds on an H100. It ranks limits, and predicts no time."""
+"""A model of which limit binds on an H100. It ranks limits, and predicts no time.
+
+Contention among atomics is not modelled.
+"""
 
 from typing import Literal
 

@@ -2,6 +2,7 @@
 
 The main path is the one with the fewest instructions for each of the kernel's widest writes. So it
 is a whole tile's, and leaves out masked edges, slow paths of division and the combining of rows.
+At any other branch the shorter side counts, which understates `atan2`.
 """
 
 import re

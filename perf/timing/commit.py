@@ -42,7 +42,11 @@ def fingerprint(root: Path = ROOT) -> str:
 
 
 def current(root: Path = ROOT) -> str:
-    """COMMIT, COMMIT-dirty-FINGERPRINT or unknown-FINGERPRINT; installed, VERSION-FINGERPRINT."""
+    """COMMIT, COMMIT-dirty-FINGERPRINT or unknown-FINGERPRINT; installed, VERSION-FINGERPRINT.
+
+    The commit is git's, or that of a stamp whose fingerprint matches, and is dirty if there were
+    uncommitted changes. git does not ignore the stamp, so it travels with any copy of the tree.
+    """
     if IS_INSTALLED:
         return f"{tkernels.__version__}-{fingerprint(root)}"
     return _from_git(root) or _from_stamp(root) or f"unknown-{fingerprint(root)}"

@@ -1,4 +1,10 @@
-"""The expected result. It comes from the CPU, since some rivals' results are undefined on a GPU."""
+"""The expected result. It comes from the CPU, since some rivals' results are undefined on a GPU.
+
+It is that of the first rival that runs there, eagerly, and in float64 where the order of a sum
+matters. Indices must be equal, so the workloads' inputs avoid the ties that a GPU may break in
+another way. A rival that differs is still timed if `perf.rivals.excuses` allows the difference, or
+if it is right in the next wider dtype. tkernels is allowed neither.
+"""
 
 import contextlib
 from collections.abc import Callable

@@ -164,8 +164,8 @@ def assignment(
 def _from_lists(case: str, detector: Detector, images: int, own_anchors: bool) -> Workload:
     """A tensor of boxes for each image, and of anchors too if `own_anchors`, as in torchvision.
 
-    Padding the boxes takes a copy from the host and six torch operators, and stacking the anchors
-    one more, however many images there are.
+    The figures include what lists cost, however many images there are: a `cat` and the mask's copy
+    from the host, and a stack for the anchors.
     """
     lengths = scenes.counts(images)
     high, low, force = detector.rule

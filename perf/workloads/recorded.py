@@ -1,6 +1,7 @@
 """Workloads from the calls that `autotune record` noted: their shapes, strides and options.
 
 Their values were not noted, so they are drawn at random, with no padding.
+A call with options that no rival has is timed alone, and is left out of the script's total.
 """
 
 import collections

@@ -2,6 +2,7 @@
 
 Most `cuda` tests are parameters that exist only if torch sees a GPU. Without this, a selection
 that is empty by mistake would look like one that is empty for want of a GPU.
+`tests/gpu/test_rehearsal.py` rehearses every stage, so a wrong flag or a missing package fails CI.
 """
 
 import sys
