@@ -14,7 +14,7 @@ from tkernels.runtime import mode
 
 from ..rivals import attention as rivals
 from ..targets import Goal, Speedup
-from ..workload import Inputs, Workload
+from ..workload import GPU, Inputs, Workload
 from . import scenes
 
 _TIMED, _COUNTED = 20_000, 1000  # nodes
@@ -36,7 +36,7 @@ def workloads() -> Iterator[Workload]:
             issued=_PEER_ISSUED * edges, sectors_read=_PEER_SECTORS * edges
         )
         yield forward.within(path=_PEER_PATH / 3) if graph == "power-law" else forward
-        yield replace(transformer(graph, True), goal=AHEAD)
+        yield replace(transformer(graph, True), goal=AHEAD, quick=GPU if graph == "uniform" else ())
 
 
 def _with_edge(

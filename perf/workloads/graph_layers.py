@@ -17,7 +17,7 @@ from tkernels.compat import pyg
 from ..results import COMPILED
 from ..targets import Goal, Leaner, Speedup
 from ..workload import GPU, Contender, Inputs, Workload, and_compiled
-from .graphs import _GRAPHS, EDGES, NODES, _eighths
+from .graphs import EDGES, GRAPHS, NODES, eighths
 
 _HEADS, _WIDTH, _EDGE_WIDTH = 8, 256, 16
 _LEANER = Leaner(3, "PyG")
@@ -27,7 +27,7 @@ _workload = functools.partial(Workload, family="graphs", sums=True, judged_by_cp
 
 def workloads() -> Iterator[Workload]:
     for make, goal in LAYERS.items():
-        for graph in _GRAPHS if goal else ["power-law"]:
+        for graph in GRAPHS if goal else ["power-law"]:
             is_quick = graph == "uniform"
             yield replace(
                 make(graph, NODES, EDGES, _WIDTH), goal=goal, quick=GPU if is_quick else ()
@@ -35,7 +35,7 @@ def workloads() -> Iterator[Workload]:
 
 
 def _pairs(graph: str, nodes: int, edges: int) -> Tensor:
-    return torch.stack([_GRAPHS[graph](edges, nodes) for _ in range(2)])
+    return torch.stack([GRAPHS[graph](edges, nodes) for _ in range(2)])
 
 
 @functools.cache
@@ -59,10 +59,10 @@ def _whole(name: str, graph: str, nodes: int, edges: int, width: int) -> Workloa
     def inputs() -> Inputs:
         with torch.random.fork_rng([]):  # only the first call makes the layer
             state = _layer(name, width, False).state_dict()
-        state = {key: _eighths(*x.shape) / 8 for key, x in state.items()}
+        state = {key: eighths(*x.shape) / 8 for key, x in state.items()}
         rest = [_pairs(graph, nodes, edges)]
-        rest += [_eighths(edges, _EDGE_WIDTH)] if name == "gine" else []
-        return _eighths(nodes, width), state, rest, _eighths(nodes, width)
+        rest += [eighths(edges, _EDGE_WIDTH)] if name == "gine" else []
+        return eighths(nodes, width), state, rest, eighths(nodes, width)
 
     def call(x: Tensor, state: dict[str, Tensor], rest: list[Tensor], layer: Any) -> Tensor:
         return torch.func.functional_call(layer, state, (x, *rest))
@@ -90,7 +90,7 @@ def transformer_attention(graph: str, nodes: int, edges: int, width: int) -> Wor
     """The layer's `propagate`, and the call that the adapter makes in its place."""
 
     def inputs(nodes: int, edges: int) -> Inputs:
-        query, key, value, grad = (_eighths(nodes, _HEADS, width // _HEADS) for _ in range(4))
+        query, key, value, grad = (eighths(nodes, _HEADS, width // _HEADS) for _ in range(4))
         return query, key, value, _pairs(graph, nodes, edges), grad
 
     def propagate(query: Tensor, key: Tensor, value: Tensor, pairs: Tensor, layer: Any) -> Tensor:

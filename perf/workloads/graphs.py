@@ -27,7 +27,7 @@ EDGE_LIST = Goal("`gather_scatter` with backward, edge list", _AGAINST_PYG)
 SORTED = Goal("`gather_scatter` with backward, sorted", (Speedup(1.2, (rivals.SPARSE_MM.name,)),))
 
 _Ends = Callable[[int, int], Tensor]
-_GRAPHS: dict[str, _Ends] = {
+GRAPHS: dict[str, _Ends] = {
     "uniform": lambda edges, nodes: torch.randint(nodes, (edges,)),
     "power-law": scenes.power_law,
 }
@@ -35,21 +35,21 @@ _GRAPHS: dict[str, _Ends] = {
 
 def workloads() -> Iterator[Workload]:
     sizes = (256, torch.float32), (256, torch.bfloat16), (40, torch.float32)
-    for graph, is_sorted, (width, dtype) in itertools.product(_GRAPHS, (False, True), sizes):
+    for graph, is_sorted, (width, dtype) in itertools.product(GRAPHS, (False, True), sizes):
         each = summed(graph, is_sorted, width, dtype)
         if width == 256:
             each = replace(each, goal=SORTED if is_sorted else EDGE_LIST)
         if width == 256 and not is_sorted:
             each = each.within(atomic_bytes=32e6)
         yield replace(each, quick=GPU if (graph, width, dtype) == ("uniform", *sizes[0]) else ())
-    for graph in _GRAPHS:
+    for graph in GRAPHS:
         yield _with_heads(graph)
     for is_sorted, edges in itertools.product((False, True), (2000, 20_000, 200_000)):
         each = summed("uniform", is_sorted, 64, torch.float32, edges // 10, edges)
         yield replace(each, size=edges, quick=() if is_sorted else BOTH)
 
 
-def _eighths(*shape: int) -> Tensor:
+def eighths(*shape: int) -> Tensor:
     """From -1 to 1. Times small integers, float32 adds all of a hub's exactly in any order."""
     return torch.randint(-8, 9, shape) / 8
 
@@ -59,10 +59,10 @@ def _with_heads(graph: str) -> Workload:
     nodes, edges = 1000, 14_000
 
     def inputs() -> Inputs:
-        source, target = (_GRAPHS[graph](edges, nodes) for _ in range(2))
+        source, target = (GRAPHS[graph](edges, nodes) for _ in range(2))
         with mode.use(mode.ORDINARY):  # or it would be counted with the call
             by_target = tkernels.sort_index(target, nodes)
-        return _eighths(nodes, 4, 64), source, by_target, _eighths(edges, 4)
+        return eighths(nodes, 4, 64), source, by_target, eighths(edges, 4)
 
     return _workload(
         name=f"gather_scatter/{graph}-sorted-heads",
@@ -84,11 +84,11 @@ def summed(
     """As in a GCN, whose weights need no gradient. Sorting is not timed, nor is making a CSR."""
 
     def inputs(nodes: int, edges: int) -> Inputs:
-        ends: list[Any] = [_GRAPHS[graph](edges, nodes) for _ in range(2)]
+        ends: list[Any] = [GRAPHS[graph](edges, nodes) for _ in range(2)]
         if is_sorted:
             with mode.use(mode.ORDINARY):  # or it would be counted with the call
                 ends = [tkernels.sort_index(end, nodes) for end in ends]
-        x, grad = (_eighths(nodes, width).to(dtype) for _ in range(2))
+        x, grad = (eighths(nodes, width).to(dtype) for _ in range(2))
         return x, *ends, torch.randint(1, 4, (edges,)).to(dtype), grad
 
     return _workload(

@@ -151,14 +151,9 @@ def test_a_third_of_the_memory_at_arxivs_size(name, is_compiled):
     assert found.bytes <= theirs.bytes / 3 + saved_sums
 
 
-OVER = pytest.mark.xfail(
-    strict=True, raises=AssertionError, reason="att's gradient takes scratch for each target"
-)
-
-
 @pytest.mark.parametrize(
     ("name", "gigabytes"),
-    [pytest.param("gatv2", 3, marks=OVER), ("transformer", 4)]
+    [("gatv2", 3), ("transformer", 4)]
     + [(name, 2.6) for name in ("lightgcn", "appnp", "sgconv", "gcn2", "tag")],
 )
 def test_the_targets_at_arxivs_size(name, gigabytes):

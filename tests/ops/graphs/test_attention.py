@@ -199,6 +199,12 @@ def test_one_gradient_alone(backend, name):
     )
 
 
+@pytest.mark.interpreted
+def test_targets_share_the_rows_of_the_gradient_of_att(backend, monkeypatch):
+    monkeypatch.setattr("tkernels.ops.graphs.attention.configs.ATT_ROWS", 2)
+    compare(backend, "additive", *problem("additive", edges=20))
+
+
 def test_hubs_are_split(backend):
     """One target has exactly two chunks, one a little more, and the logits rise along the edges."""
     source, _, floats = problem("additive", edges=330)
@@ -357,12 +363,12 @@ def test_three_derivatives_against_finite_differences(score):
 @pytest.mark.interpreted
 @pytest.mark.parametrize("form", ["neither", "both"])
 def test_the_same_bits_on_every_run(kernels, form):
-    source, target, floats = problem("dot", edges=60)
+    source, target, floats = problem("additive", edges=60)
     grad, results = torch.randn(TARGETS, 2, 8), []
     for seed in range(2):
         with kernels.using(seed):
             options = {"deterministic": form == "neither"}
-            results.append(run(kernels, "dot", source, target, floats, grad, form, **options))
+            results.append(run(kernels, "additive", source, target, floats, grad, form, **options))
     assert_equal(*results)
     assert "accumulate_kernel" not in {launch.name for launch in kernels.launches}
 

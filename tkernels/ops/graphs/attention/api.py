@@ -50,7 +50,7 @@ def graph_attention(
             with its scaling.
         out_of_range: As in `gather_scatter`.
         deterministic: As in `scatter_nd`. The result always repeats; this is for the gradients of
-            `key` and `value`.
+            `key`, `value` and `att`.
 
     >>> query, key = torch.zeros(2, 1, 4), torch.randn(3, 1, 4)
     >>> value = torch.tensor([1.0, 10.0, 100.0]).view(3, 1, 1)

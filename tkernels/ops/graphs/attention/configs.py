@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 import torch
 
-from tkernels.runtime.layout import cdiv
+from tkernels.runtime.layout import cdiv, next_power_of_2
 
 CHUNK_SIZE = 64
 """A quarter of a plain sum's. An edge is more work here, and only half as many are in flight."""
+
+ATT_ROWS = 1024
 
 _ALIGNED_SIZES = (16, 32, 64, 128, 256, 1024, 4096)
 _OTHER_SIZES = (8, 32, 256, 4096)
@@ -29,3 +31,11 @@ def tile(features: int, vector: int, dtype: torch.dtype) -> Tile:
     registers = size // lanes * dtype.itemsize // 4  # that one row takes in each lane
     unroll = 4 if registers == 8 else 2 if registers == 16 and lanes < 256 else 1
     return Tile(cdiv(32, lanes), lanes, size // (lanes * vector), unroll, cdiv(lanes, 32))
+
+
+def att_rows(n_targets: int, repeats: bool) -> int:
+    """The rows over which the targets spread their atomics for `att`'s gradient: a power of two.
+
+    If the sum must repeat from run to run, each has its own. Otherwise a few rows spare the memory.
+    """
+    return next_power_of_2(n_targets if repeats else min(n_targets, ATT_ROWS))

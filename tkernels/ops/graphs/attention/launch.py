@@ -99,8 +99,8 @@ def graph_attention(
     walk.launch(attention.attention_kernel, (walk.view(out), walk.view(statistics)), state_sizes)
 
 
-def _sum_over_targets(total: Tensor, per_target: Tensor) -> None:
-    total.copy_(per_target.sum(0, keepdim=True))
+def _sum_rows(total: Tensor, parts: Tensor) -> None:
+    total.copy_(parts.sum(0, keepdim=True))
 
 
 @grouped
@@ -119,9 +119,13 @@ def backward(
     call.key.append(wanted)
     walk = _Walk(call, given, edges, scoring, out)
     (n_edges,), (n_sources, heads, key_features) = edges.source.shape, given.key.shape
+    repeats = edges.deterministic or edges.source_order is not None
     per_edge = functools.partial(call.empty, (n_edges, heads), walk.dtype)
     weight, d_logit = (per_edge() if name in names else None for name in ("value", "key"))
-    d_att = call.empty(tuple(given.query.shape), walk.dtype) if "att" in names else None
+    d_att, att_rows = None, configs.att_rows(out.shape[0], repeats)
+    if "att" in names:
+        d_att = call.empty((min(att_rows, out.shape[0]), heads, key_features), walk.dtype)
+        call.torch_step(Tensor.zero_, [d_att])
     d_edge, d_keep = (getattr(gradients, x) if x in names else None for x in ("edge", "keep"))
 
     for gradient, width in ((d_edge, heads * key_features), (d_keep, heads)):
@@ -137,14 +141,14 @@ def backward(
             )
     results = attention_backward.EdgeResults(*map(walk.view, (weight, d_logit, d_edge, d_keep)))
     saved = walk.view(grad), walk.view(out), walk.view(statistics)
-    sums = walk.view(gradients.query), walk.view(d_att)
+    sums = walk.view(gradients.query), walk.view(d_att), att_rows - 1
     walk.launch(
         attention_backward.attention_backward_kernel,
         (*sums, results, *saved),
         [walk.key_size] * (1 + (d_att is not None)),
     )
     if d_att is not None and gradients.att is not None:
-        call.torch_step(_sum_over_targets, [gradients.att], [d_att])
+        call.torch_step(_sum_rows, [gradients.att], [d_att])
 
     back = edges.reversed()
     if back.deterministic and back.target_order is None and {"key", "value"} & {*names}:

@@ -64,7 +64,7 @@ class Pair(NamedTuple):
 
 
 @triton.jit
-def _place(view: Strided, row: tl.tensor, wanted: tl.tensor, at: Columns) -> tl.tuple:
+def place_of(view: Strided, row: tl.tensor, wanted: tl.tensor, at: Columns) -> tl.tuple:
     """Pointers and their mask. The row is added last, so that a walk computes the rest once."""
     PIECES: tl.constexpr = at.feature.shape[0] // row.shape[0]
     ptr = address(view, 0, walk.for_each_piece(at.head, PIECES), at.feature)
@@ -77,7 +77,7 @@ def load_rows(
     view: Strided, row: tl.tensor, wanted: tl.tensor, at: Columns, DTYPE: tl.constexpr
 ) -> tl.tensor:
     """Zeros where the row is not wanted, and past the last feature."""
-    ptr, mask = _place(view, row, wanted, at)
+    ptr, mask = place_of(view, row, wanted, at)
     x = tl.load(ptr, mask, 0).to(DTYPE)
     return x.reshape(x.shape[0] // row.shape[0], row.shape[0], x.shape[1])
 
@@ -86,7 +86,7 @@ def load_rows(
 def store_rows(
     view: Strided, row: tl.tensor, wanted: tl.tensor, at: Columns, value: tl.tensor
 ) -> None:
-    ptr, mask = _place(view, row, wanted, at)
+    ptr, mask = place_of(view, row, wanted, at)
     tl.store(ptr, convert(value, view.ptr.dtype.element_ty).reshape(ptr.shape), mask)
 
 

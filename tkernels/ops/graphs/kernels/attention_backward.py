@@ -23,6 +23,7 @@ from tkernels.ops.graphs.kernels.attention import (
     load_rows,
     logit_of,
     pair_of,
+    place_of,
     read_edge,
     store_rows,
 )
@@ -69,7 +70,7 @@ def _differentiate(
     state: tl.tuple, context: _Backward, edges: tl.tuple, sources: tl.tuple
 ) -> tl.tuple:
     """The state is the query's gradient and, if that is wanted, this target's part of `att`'s."""
-    pair = context.target
+    pair = context.pair
     read: tl.tuple = ()
     for i in tl.static_range(len(edges)):  # no load could be moved above the stores below
         read += (read_edge(context.inputs, pair, edges[i], sources[i]),)
@@ -115,6 +116,7 @@ def _add_partial(state: tl.tuple, context: _Backward, partial: tl.tuple) -> tl.t
 def attention_backward_kernel(
     d_query: Strided,
     d_att: Strided | None,
+    att_mask: tl.tensor,
     results: EdgeResults,
     grad: Strided,
     out: Strided,
@@ -124,7 +126,7 @@ def attention_backward_kernel(
     heads: Divisor,
     tile: Blocks,
 ) -> None:
-    """`d_att` has a row for each target, and those are summed afterwards."""
+    """A target adds its part of `att`'s gradient to the row `target & att_mask` of `d_att`."""
     DTYPE: tl.constexpr = inputs.factor.dtype
     job, head = jobs_of(stage, heads, tile)
     if is_idle(stage, job):
@@ -151,7 +153,8 @@ def attention_backward_kernel(
     if stage.name == "segments":
         store_rows(d_query, node, job.real, pair.of_keys, state[0])
         if d_att is not None:
-            store_rows(d_att, node, job.real, pair.of_keys, state[1])
+            ptr, mask = place_of(d_att, node & att_mask, job.real, pair.of_keys)
+            tl.atomic_add(ptr, state[1].reshape(ptr.shape), mask, sem="relaxed")
 
 
 @triton.jit
