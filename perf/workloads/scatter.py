@@ -100,7 +100,9 @@ def _addends(index: Callable[[], Tensor], slots: int, width: int, dtype: torch.d
 def summed(
     case: str, index: Callable[[], Tensor], slots: int, width: int, dtype: torch.dtype, **rest: Any
 ) -> Workload:
-    limits = {"launches": 2} if dtype == torch.float32 else {}  # one, and the fill
+    limits: dict[str, float] = (
+        {"launches": 2} if dtype == torch.float32 else {}
+    )  # one, and the fill
     if width % 4 == 0:
         limits["reduce_bits"] = 128
     if width == 128:  # 300 instructions for each 16 values of a thread, and accumulators in L2
