@@ -323,3 +323,11 @@ def test_refusals(change, error, message):
     arguments = {"x": X, "source": INDEX, "target": INDEX, "dim_size": 2, **change}
     with pytest.raises(error, match=f"gather_scatter: .*{message}"):
         tkernels.gather_scatter(**arguments)
+
+
+@pytest.mark.interpreted
+def test_one_feature_under_a_wide_tile_as_the_edges_grow(kernels):
+    """The weight of a vector `x` is as wide as its rows, and so shortens the tile."""
+    with kernels.using(scatter_tile={"ROWS": 128, "COLS": 16, "num_warps": 4}):
+        for edges in (10, 11, 30):
+            compare(kernels, *graph(edges=edges), "max")

@@ -37,10 +37,9 @@ def gather_scatter(
         return None
     if not have_shape((dim_size, *features), at_target):
         return None
-    tuned_as, operands = (
-        sum_or_max(dtype, reduce),
-        1 + (at_source is not None) + (at_target is not None),
-    )
+    has_wide_weight = weight is not None and not features  # as `Term.wide_operands` counts
+    operands = 1 + (at_source is not None) + (at_target is not None) + has_wide_weight
+    tuned_as = sum_or_max(dtype, reduce)
     sizes = tiles(call, tuned_as, dtype, edges.target, n_edges, dim_size, features, operands)
     if sizes is None:
         return None
