@@ -258,7 +258,8 @@ def test_a_skipped_edge_counts_for_nothing(backend, score, form):
     source[::5], target[1::7], source[2::11], target[3::13] = -1, -1, SOURCES, 2**40
     source[target == 0] = -1
     kept = (source >= 0) & (source < SOURCES) & (target >= 0) & (target < TARGETS)
-    floats["edge"][~kept], floats["keep"][~kept], floats["query"][-1] = NAN, INF, NAN
+    floats["edge"][~kept], floats["keep"][~kept] = NAN, INF
+    floats["query"][[0, -1]] = NAN  # the one has only skipped edges, and the other has none
     grad = torch.randn(TARGETS, 2, 8)
 
     def on_the_kept(edge, keep, **x):

@@ -86,7 +86,7 @@ def _differentiate(
             d_logit *= context.inputs.factor
             state = (tl.fma(d_logit, scored, state[0]),)
             if context.results.d_edge is not None:
-                d_edge = tl.fma(d_logit, pair.query, weight * context.grad)
+                d_edge = tl.where(is_kept, tl.fma(d_logit, pair.query, weight * context.grad), 0)
         else:
             d_activated = leak(scored, d_logit, context.inputs.factor)
             d_edge = d_activated * pair.att
@@ -140,7 +140,7 @@ def attention_backward_kernel(
     inverse_total = exact_divide(tl.full(total.shape, 1, DTYPE), total)
 
     zeros = tl.zeros([tile.key_pieces, tile.rows, tile.key_width], DTYPE)
-    state, _ = walk.reduce(
+    state, count = walk.reduce(
         stage,
         job,
         head,
@@ -153,7 +153,8 @@ def attention_backward_kernel(
     if stage.name == "segments":
         store_rows(d_query, node, job.real, pair.of_keys, state[0])
         if d_att is not None:
-            ptr, mask = place_of(d_att, node & att_mask, job.real, pair.of_keys)
+            # If all its edges are skipped, a target's query may hold anything, even NaN.
+            ptr, mask = place_of(d_att, node & att_mask, job.real & (count > 0), pair.of_keys)
             tl.atomic_add(ptr, state[1].reshape(ptr.shape), mask, sem="relaxed")
 
 
