@@ -129,3 +129,17 @@ def test_attention_compiles_few_kernels_for_any_head_size():
             graph_attention(x, x, x, index, index)
         variants.add(launches[-1].launch.signature)
     assert len(variants) <= 12
+
+
+@pytest.mark.thorough
+def test_attention_without_vectors_does_not_spill():
+    """Each feature then has an address of its own. Backward with every operand needs the most."""
+    index, nodes = meta_indices(100), meta(10, 2, 30)
+
+    def fn(query, key, value, edge, att, keep):
+        options = {"score": "additive", "edge": edge, "att": att, "keep": keep}
+        return graph_attention(query, key, value, index, index, **options)
+
+    operands = *[nodes.clone() for _ in range(3)], meta(100, 2, 30), meta(2, 30), meta(100, 2)
+    launches, _ = allocated(fn, *operands)
+    audit([x for x in launches if x.name == "attention_backward_kernel"][-1].compiled)

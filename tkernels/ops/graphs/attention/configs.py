@@ -30,6 +30,8 @@ def tile(features: int, vector: int, dtype: torch.dtype) -> Tile:
     lanes = min(size // 8, 256)
     registers = size // lanes * dtype.itemsize // 4  # that one row takes in each lane
     unroll = 4 if registers == 8 else 2 if registers == 16 and lanes < 256 else 1
+    if vector == 1:  # each feature has an address of its own, and backward would spill
+        unroll = cdiv(unroll, 2)
     return Tile(cdiv(32, lanes), lanes, size // (lanes * vector), unroll, cdiv(lanes, 32))
 
 
