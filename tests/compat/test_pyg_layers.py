@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
+from torch_geometric import nn
 
 from tests.compat.graph_layers import EDGES, NODES, Operators, edges, features
 from tests.compat.pyg_catalogue import CATALOGUE, NO_BFLOAT16, Inputs, drawn_options
@@ -151,3 +152,26 @@ def test_compiled_it_is_one_graph_for_any_number_of_edges(name):
         torch.testing.assert_close(actual, expected, **ROUNDING)
     (code,) = graphs
     assert f"tkernels.{entry.operator}" in code
+
+
+@pytest.mark.parametrize(
+    ("make", "own"),
+    [
+        (lambda: nn.GINEConv(torch.nn.Identity()), [(EDGES, 4)]),
+        (nn.LGConv, [(EDGES,)]),
+        (lambda: nn.SimpleConv("max"), []),
+    ],
+    ids=["edge features", "learned weights", "max"],
+)
+def test_the_caller_may_add_the_result_to_the_input_in_place(make, own):
+    pairs, leaves = edges(), [torch.rand(x).add(1).requires_grad_() for x in [(NODES, 4), *own]]
+
+    def gradients(layer):
+        x = leaves[0] * 2
+        x += layer(x, pairs, *leaves[1:])
+        return torch.autograd.grad(x.sin().sum(), leaves)
+
+    with Operators() as operators:
+        actual = gradients(accelerate(make()))
+    assert any("gather" in name for name in operators.names)
+    torch.testing.assert_close(actual, gradients(make()), **ROUNDING)

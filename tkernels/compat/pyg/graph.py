@@ -43,6 +43,10 @@ class Graph(NamedTuple):
 
     def gather_scatter(self, x: Tensor, reduce: str, **terms: Any) -> Tensor:
         """`x` and the result have their nodes along `axis`. The terms have their edges first."""
+        weight, edge = terms.get("weight"), terms.get("edge")
+        reads_x = edge is not None or reduce in ("max", "min")
+        if guard.wants_gradient([x, weight, edge] if reads_x else [weight]):
+            x = x.clone()  # backward reads it, and with PyG's layer `x += layer(x, ...)` works
         if self.axis == 0:
             return tkernels.gather_scatter(x, *self._ends(x), self.n_targets, reduce, **terms)
         x = x.movedim(self.axis, 0)
