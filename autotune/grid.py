@@ -83,7 +83,12 @@ GRIDS = {
     },
     GATHER_TILE.name: Grid(recipes.scatter_backward, _EDGES, (16, 1), ("float32", "bfloat16")),
     "scatter_owner": Grid(recipes.scatter_owner, _EDGES, (2, 1), ("float32", "bfloat16")),
-    "gather_owner": Grid(recipes.gather_owner, _EDGES, (2, 1), ("float32", "bfloat16")),
+    "gather_owner": Grid(
+        recipes.gather_owner,
+        {**_EDGES, "cols": (1, 4, 16, 32, 64, 128, 256)},
+        (2, 1),
+        ("float32", "bfloat16"),
+    ),
     "elementwise_flat": Grid(recipes.flat, {"elements": _ELEMENTS}, (1_024,), _FLOATS),
     "elementwise_gathered": Grid(recipes.gathered, {"elements": _ELEMENTS}, (600,), _FLOATS),
     "elementwise_rows": Grid(recipes.by_rows, _MATRICES, (2, 32), _FLOATS),

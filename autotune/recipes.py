@@ -5,6 +5,7 @@ import math
 import torch
 
 import tkernels
+from tkernels.ops.scatter.configs import SLAB_BYTES
 
 from .inputs import Inputs
 
@@ -59,7 +60,9 @@ def augment(make: Inputs, problems: int, side: int) -> object:
 
 
 def scatter_tile(kind: str, crowded: str, make: Inputs, rows: int, cols: int) -> object:
-    slots = {"sparse": 2 * rows, "hot": max(rows // 1000, 1)}.get(crowded, _slots(rows))
+    in_one_slab = SLAB_BYTES // (8 * cols)  # or the call would be tuned as one of fewer columns
+    usual = min(_slots(rows), in_one_slab)
+    slots = {"sparse": 2 * rows, "hot": max(rows // 1000, 1)}.get(crowded, usual)
     index, src = make.indices(rows, slots), make.values(rows, cols)
     if kind == "max":
         return tkernels.scatter_max(src, index, 0, slots)

@@ -280,8 +280,11 @@ def segment_csr(a: Any) -> Form:
 def gather_scatter(a: Any) -> Form:
     def run(a: Any) -> Tensor:
         messages = a.x.index_select(0, a.source)
+        if hasattr(a, "features"):
+            messages = messages + a.features
+            messages = messages.relu() if a.activation else messages
         if a.weight is not None:
-            messages = a.weight.view(*a.weight.shape, *[1] * (a.x.ndim > 1)) * messages
+            messages = a.weight.view(*a.weight.shape, *[1] * (a.x.ndim - a.weight.ndim)) * messages
         return _reduced(messages, a.target, 0, a.dim_size, a.reduce)
 
     def without_counts(results: list[Tensor], a: Any) -> list[Tensor]:
@@ -289,6 +292,37 @@ def gather_scatter(a: Any) -> Form:
         return results[:1] if is_extreme else [x for x in results if x.dtype != torch.int32]
 
     return _of("gather_scatter", run, observe=without_counts, rounds=True)
+
+
+def gather_add_scatter(a: Any) -> Form:
+    return gather_scatter(a)
+
+
+def graph_attention(a: Any) -> Form:
+    def run(a: Any) -> Tensor:
+        query, n_targets = a.query.index_select(0, a.target), len(a.query)
+        keys, messages = (x.index_select(0, a.source) for x in (a.key, a.value))
+        if a.edge is not None:
+            keys, messages = keys + a.edge, messages + a.edge if a.score == "dot" else messages
+        if a.score == "dot":
+            scale = query.shape[-1] ** -0.5 if a.factor is None else a.factor
+            logits = scale * (query * keys).sum(-1)
+        else:
+            activated = torch.nn.functional.leaky_relu(query + keys, a.factor)
+            logits = (activated if a.att is None else a.att * activated).sum(-1)
+        weights = (
+            logits - _reduced(logits.detach(), a.target, 0, n_targets, "max")[a.target]
+        ).exp()
+        weights = weights / _reduced(weights, a.target, 0, n_targets, "add")[a.target]
+        weights = weights if a.keep is None else weights * a.keep
+        return _reduced(weights[..., None] * messages, a.target, 0, n_targets, "add")
+
+    def without_what_backward_needs(results: list[Tensor], a: Any) -> list[Tensor]:
+        """Ours returns statistics and a sort after its result."""
+        is_ours = not all(x.is_floating_point() for x in results)
+        return [results[0], *results[4:]] if is_ours else results
+
+    return _of("graph_attention", run, observe=without_what_backward_needs, rounds=True)
 
 
 def scatter_nd(a: Any, name: str = "scatter_nd") -> Form:
@@ -349,6 +383,7 @@ _FORMS: dict[str, Callable[[Any], Form]] = {
             *(box_iou, assign_boxes, argmax_match, bipartite_match, linear_assignment, nms),
             *(assign_task_aligned, focal_loss, scatter, scatter_into, scatter_arg, scatter_exp),
             *(segment_csr, gather_scatter, scatter_nd, scatter_nd_into, sort_index, arithmetic),
+            *(gather_add_scatter, graph_attention),
         )
     },
 }

@@ -12,12 +12,13 @@ import tkernels
 from tkernels import SortedIndex
 from tkernels.runtime import mode
 
+from .. import excerpts
 from ..rivals import attention as rivals
 from ..targets import Goal, Speedup
 from ..workload import GPU, Inputs, Workload
 from . import scenes
 
-_TIMED, _COUNTED = 20_000, 1000  # nodes
+_TIMED, _COUNTED = 14_000, 1000  # nodes
 _DEGREE, _HEADS, _FEATURES = 14, 4, 64
 
 
@@ -75,10 +76,11 @@ def transformer(graph: str, trains: bool, nodes: int = _TIMED) -> Workload:
         backward=4 if trains else 0,
         observe=_sums_of_edge_gradient if trains else lambda result, *inputs: result,
         sums=True,
+        excerpt=excerpts.of_features,  # which here picks heads
     )
 
 
 def _sums_of_edge_gradient(result: tuple[Tensor, ...], *inputs: Any) -> tuple[Tensor, ...]:
     """Contenders keep the edges in different orders."""
     *of_nodes, of_edges = result
-    return *of_nodes, of_edges.square().sum(0)
+    return *of_nodes, of_edges.square().sum(0, keepdim=True)

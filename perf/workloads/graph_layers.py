@@ -14,6 +14,7 @@ from torch import Tensor
 import tkernels
 from tkernels.compat import pyg
 
+from .. import excerpts
 from ..results import COMPILED
 from ..targets import Goal, Leaner, Speedup
 from ..workload import GPU, Contender, Inputs, Workload, and_compiled
@@ -108,6 +109,7 @@ def transformer_attention(graph: str, nodes: int, edges: int, width: int) -> Wor
         run=lambda query, key, value, pairs: tkernels.graph_attention(query, key, value, *pairs),
         rivals=and_compiled(Contender("PyG", propagate, "torch_geometric", with_stock)),
         backward=3,
+        excerpt=excerpts.of_features,  # which here picks heads
     )
 
 

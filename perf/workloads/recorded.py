@@ -37,7 +37,7 @@ Arguments = dict[str, Any]
 _SIDE = 800
 _BOXES = ("boxes1", "boxes2", "gt", "anchors", "boxes", "pred_boxes")
 _INDICES = ("index", "source", "target")
-_OPTIONS = ("mode", "force", "reduce")
+_OPTIONS = ("mode", "force", "reduce", "score")
 
 
 def workloads(path: Path) -> Iterator[Workload]:
@@ -84,7 +84,9 @@ def _coordinates(shape: torch.Size, bounds: torch.Size) -> Tensor:
 def _bound(name: str, given: Arguments) -> int:
     """Of the index that has this name."""
     if name == "source":
-        return len(given["x" if "x" in given else "at_source"])
+        return len(next(given[rows] for rows in ("x", "key", "at_source") if rows in given))
+    if "query" in given:
+        return len(given["query"])
     if "dim_size" in given:
         return given["dim_size"]
     return given["into"].shape[given["dim"]] if "into" in given else given["p"].shape[given["dim"]]
@@ -104,6 +106,8 @@ def _values(name: str, x: Tensor, given: Arguments) -> Tensor:
     if name.endswith("labels"):
         scores = given.get("logits", given.get("pred_scores"))
         return torch.randint(80 if scores is None else scores.shape[-1], x.shape)
+    if name in ("query", "key"):  # were all sums of one sign, the queries' gradient would be 0
+        return torch.randn(x.shape)
     if name == "points":
         return torch.rand(x.shape) * _SIDE
     if name in ("score", "scores", "pred_scores", "cost"):
@@ -169,7 +173,7 @@ def of_call(call: StoredCall, count: int) -> Workload:
         contenders += and_compiled(each) if rival is form.compiled else [each]
     sizes = tensors.shapes([given[name] for name in names[:2]]).replace(", ", "-")
     sizes += f"-into-{given['dim_size']}" if "dim_size" in given else ""
-    chosen = [given[name] for name in _OPTIONS if name in given]
+    chosen = [given[name] for name in _OPTIONS if name in options]
     return Workload(
         family="script",
         name=f"{form.name}/{'-'.join([*chosen, sizes, *['backward'] * bool(leaves)])}",

@@ -69,7 +69,7 @@ _IN_ORDER = (
     _benchmark("bench-training", 90, "-f training --rounds 12"),
     _benchmark("bench-detection", 140, "--targets -f boxes matching"),
     # The smallest step is DETR's, which needs transformers, which is optional.
-    _benchmark("bench-steps", 80, "--targets -f detection", rehearsal="-w ssdlite/training"),
+    _benchmark("bench-steps", 80, "--targets -f detection yolo", rehearsal="-w ssdlite/training"),
     pytest_stage("suite", 240, _WORKERS, 180, *_SUITE),
     _benchmark("bench-sums", 80, "--targets -w scatter segment_csr"),
     _benchmark("bench-scatter", 60, "--targets -w scatter_*"),

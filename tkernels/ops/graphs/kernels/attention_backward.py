@@ -90,10 +90,11 @@ def _differentiate(
         else:
             d_activated = leak(scored, d_logit, context.inputs.factor)
             d_edge = d_activated * pair.att
+            d_query = tl.fma(d_activated, pair.att, state[0])
             if len(state) == 1:
-                state = (state[0] + d_edge,)
+                state = (d_query,)
             else:
-                state = state[0] + d_edge, tl.fma(d_activated, scored, state[1])
+                state = d_query, tl.fma(d_activated, scored, state[1])
 
         head = pair.of_keys.head
         _store_for_head(context.results.weight, edges[i], head, weight)
