@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from datetime import datetime
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -291,5 +291,6 @@ def _last(history: list[tuple[Run, Measurement]]) -> tuple[Run, Measurement]:
     *before, (run, last) = [(run, each) for run, each in history if each.was_tried] or history
     for then, earlier in reversed(before):
         if then.environment.ran_same_code(run.environment) and earlier.shapes == last.shapes:
-            return run, Repeat(**vars(last), earlier=earlier)
+            own = {each.name: getattr(last, each.name) for each in fields(last)}
+            return run, Repeat(**own, earlier=earlier)
     return run, last

@@ -31,7 +31,7 @@ class WholeTarget(NamedTuple):
             NOISY if verdict.evidence == NOISY else verdict.outcome for _, verdict in self.parts
         )
         if [*counts] == [self.outcome]:
-            return f"all {len(self.parts)}"
+            return f"all {len(self.parts)} {self.outcome}"
         return ", ".join(f"{counts[outcome]} {outcome}" for outcome in sorted(counts))
 
     def row(self) -> Row:

@@ -4,7 +4,7 @@ import xml.etree.ElementTree as ET
 
 import pytest
 
-from perf import results, workloads
+from perf import documents, results, workloads
 from perf.commands import main, publish
 from perf.report import curves, pages, spreadsheet, units
 from perf.results import OURS
@@ -144,6 +144,17 @@ def test_two_runs_of_one_commit_must_agree(earlier, commit, is_published):
     page = published(run(*timed(earlier), commit=commit), run(*timed(timing(OURS, 1)), day=2))
     for figure in ("| met | 80.00x |", "| assign_boxes | 1 | 80.00x |", "| 1.00 s |", "| 4.00x |"):
         assert (figure in page) == is_published
+
+
+def test_two_runs_of_one_commit_are_compared_when_read_from_files(tmp_path):
+    for day, seconds in ((1, 1.3), (2, 1)):
+        found = measurement(
+            timing(OURS, seconds), timing("torchvision", 80), name="assign_boxes/ssd300"
+        )
+        documents.save(tmp_path / f"{day}.json", run(found, day=day))
+    (by_key,) = results.latest(results.load_all([tmp_path])).values()
+    ((_, last),) = by_key.values()
+    assert last.is_time_noisy()
 
 
 def test_another_card_meets_no_target_of_an_h100():
