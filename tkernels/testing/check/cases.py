@@ -216,18 +216,24 @@ def _graphs() -> Iterator[Case]:
         return fn(x, source, target, 19, weight=weight, edge=edge, activation="relu")
 
     def attended(n_keys: int) -> Callable[[int, torch.dtype], Inputs]:
+        """Targets have several edges, whose additive scores fall on both sides of 0.
+
+        Otherwise the queries' gradient is 0, and there would be only rounding errors to compare.
+        """
+
         def inputs(n: int, dtype: torch.dtype) -> Inputs:
-            nodes = n // 8 + 20
-            query, key = (signed(dtype, nodes, 2, n_keys) / 8 for _ in range(2))
-            source, target = (torch.randint(nodes, (n,)) for _ in range(2))
-            return query, key, signed(dtype, nodes, 2, 8), source, target
+            sources, targets = n // 8 + 20, n // 8 + 3
+            query = signed(dtype, targets, 2, n_keys) / 32
+            key, value = signed(dtype, sources, 2, n_keys) / 8, signed(dtype, sources, 2, 8)
+            return query, key, value, torch.randint(sources, (n,)), torch.randint(targets, (n,))
 
         return inputs
 
     def additive(fn: Callable[..., Any], *inputs: Tensor) -> Any:
         query, key, value, source, target = inputs
-        ends = (tkernels.sort_index(end, query.shape[0]) for end in (source, target))
-        return fn(query, key, value, *ends, score="additive")
+        by_source = tkernels.sort_index(source, key.shape[0])
+        by_target = tkernels.sort_index(target, query.shape[0])
+        return fn(query, key, value, by_source, by_target, score="additive")
 
     case = partial(Case, "gather_scatter", differentiable=True, largest=2**17)
     yield case("", hub, FLOATS, weighted("sum", lambda index, n: index))
