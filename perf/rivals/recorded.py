@@ -294,10 +294,6 @@ def gather_scatter(a: Any) -> Form:
     return _of("gather_scatter", run, observe=without_counts, rounds=True)
 
 
-def gather_add_scatter(a: Any) -> Form:
-    return gather_scatter(a)
-
-
 def graph_attention(a: Any) -> Form:
     def run(a: Any) -> Tensor:
         query, n_targets = a.query.index_select(0, a.target), len(a.query)
@@ -383,9 +379,10 @@ _FORMS: dict[str, Callable[[Any], Form]] = {
             *(box_iou, assign_boxes, argmax_match, bipartite_match, linear_assignment, nms),
             *(assign_task_aligned, focal_loss, scatter, scatter_into, scatter_arg, scatter_exp),
             *(segment_csr, gather_scatter, scatter_nd, scatter_nd_into, sort_index, arithmetic),
-            *(gather_add_scatter, graph_attention),
+            graph_attention,
         )
     },
+    "gather_add_scatter": gather_scatter,
 }
 
 

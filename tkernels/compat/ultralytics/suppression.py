@@ -79,9 +79,8 @@ def _of_wanted_classes(scores: Tensor, labels: Tensor, options: Options) -> Tens
 
 def _first_true(mask: Tensor, most: int) -> tuple[Tensor, Tensor]:
     """The places of the first `most` in each row, padded, and how many there are at all."""
-    return mask.view(torch.uint8).argsort(dim=1, descending=True, stable=True)[:, :most], mask.sum(
-        1
-    )
+    order = mask.view(torch.uint8).argsort(dim=1, descending=True, stable=True)
+    return order[:, :most], mask.sum(1)
 
 
 def _confident(rows: Tensor, options: Options) -> _Kept:

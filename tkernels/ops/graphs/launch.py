@@ -14,6 +14,7 @@ from tkernels.ops.graphs.kernels import per_edge, terms
 from tkernels.ops.scatter import strategies
 from tkernels.ops.scatter.problem import EdgeOperands, ScatterProblem, Term, column, slots_of
 from tkernels.runtime import dtypes, layout
+from tkernels.runtime.autograd import only_wanted
 from tkernels.runtime.call import Call
 from tkernels.runtime.groups import grouped
 from tkernels.runtime.layout import VECTOR_BYTES, Strided, cdiv, divisor
@@ -186,6 +187,7 @@ def gather_add_scatter_backward(
             term = terms.share_if_active if best is None else terms.share_if_best
             reduce_edges(call, grad_x, edges.reversed(), term, own, (share, best), [x])
     if "weight" in names or "edge" in names:
-        of_weight = grad_weight if "weight" in names else None
-        of_features = grad_features if "edge" in names else None
+        of_weight, of_features = only_wanted(
+            wanted, ("weight", "edge"), (grad_weight, grad_features)
+        )
         _edge_gradients(call, of_weight, of_features, edges, own, x, share, best)

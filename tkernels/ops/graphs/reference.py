@@ -10,6 +10,7 @@ from tkernels.ops.graphs.chunks import Chunk, KeptEdges
 from tkernels.ops.graphs.edges import Edges
 from tkernels.ops.graphs.formulas import FORMULAS, Edge, leading, widen
 from tkernels.ops.scatter import reference as scatter
+from tkernels.runtime.autograd import only_wanted
 from tkernels.runtime.groups import grouped
 
 
@@ -138,7 +139,8 @@ def gather_add_scatter_backward(
         term = formulas.share_if_active if best is None else formulas.share_if_best
         grad_x, _ = _reduce(x.dtype, len(x), edges.reversed(), term, own, (share, best), [x])
     if "weight" in names or "edge" in names:
-        of_weight = grad_weight if "weight" in names else None
-        of_features = grad_features if "edge" in names else None
+        of_weight, of_features = only_wanted(
+            wanted, ("weight", "edge"), (grad_weight, grad_features)
+        )
         _edge_gradients(of_weight, of_features, edges, own, x, share, best)
     return grad_x, grad_weight, grad_features

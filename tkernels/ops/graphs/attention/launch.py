@@ -16,6 +16,7 @@ from tkernels.ops.scatter import segments
 from tkernels.ops.scatter.problem import given_segments, slots_of
 from tkernels.runtime import dtypes, layout
 from tkernels.runtime.arguments import const, number_of
+from tkernels.runtime.autograd import only_wanted
 from tkernels.runtime.call import Call
 from tkernels.runtime.groups import grouped
 from tkernels.runtime.layout import VECTOR_BYTES, Strided, cdiv, divisor
@@ -126,7 +127,7 @@ def backward(
     if "att" in names:
         d_att = call.empty((min(att_rows, out.shape[0]), heads, key_features), walk.dtype)
         call.torch_step(Tensor.zero_, [d_att])
-    d_edge, d_keep = (getattr(gradients, x) if x in names else None for x in ("edge", "keep"))
+    d_edge, d_keep = only_wanted(wanted, ("edge", "keep"), (gradients.edge, gradients.keep))
 
     for gradient, width in ((d_edge, heads * key_features), (d_keep, heads)):
         if gradient is not None and edges.target_range == "skip":
